@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+# For example: make test PYTEST_ARGS="-m 'not rabbitmq'"
+PYTEST_ARGS ?=
+# For the demo, the benchmarks and the chaos run.
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: test lint format servers demo bench chaos docs
+
+test: lint servers
+	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python -m mypy
+
+format: $(VENV)/.dev-installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+servers: $(VENV)/.dev-installed
+	$(BIN)/python -m tests.support.install
+
+demo: $(VENV)/.demo-installed
+	$(BIN)/python examples/campaigns/demo.py $(ARGS)
+
+bench: servers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: servers
+	$(BIN)/python -m chaos $(ARGS)
+
+docs: $(VENV)/.docs-installed
+	$(BIN)/python -m sphinx -W --keep-going docs docs/_build/html
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.%-installed: setup.cfg $(wildcard requirements/*.txt) | $(BIN)/python
+	@echo "Installing requirements/$*.txt into $(VENV)"
+	$(INSTALL) --editable ".[redis,prometheus]" --requirement requirements/$*.txt
+	@touch $@
