@@ -1,0 +1,23 @@
+import os
+
+from celery import Celery
+from celery.signals import worker_ready
+
+from tests.project.config import config
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tests.project.settings")
+
+app = Celery("project", **config.app_options)
+app.config_from_object("django.conf:settings", namespace="CELERY")
+app.autodiscover_tasks()
+
+if config.plugin and config.bootstep:
+    from celery_safeguards import SafeguardsStep
+
+    app.steps["consumer"].add(SafeguardsStep)
+
+
+@worker_ready.connect
+def tell_the_harness(**kwargs):
+    if config.directory:
+        (config.directory / f"{config.name}.ready").touch()

@@ -1,0 +1,44 @@
+"""The far end of `tests.support.producer`."""
+
+import logging
+import os
+import pickle
+import traceback
+from importlib import import_module
+from multiprocessing.connection import Connection
+
+import django
+
+from tests.project import app
+from tests.support import shipping
+
+
+def main() -> None:
+    connection = Connection(int(os.environ["TEST_PRODUCER_SOCKET"]))
+    os.set_inheritable(connection.fileno(), False)
+    logging.basicConfig(level=logging.INFO, format="[%(asctime)s: %(levelname)s] %(message)s")
+    django.setup()
+    # Not Celery's loader: it would run the system checks, which a web process does not.
+    for module in ("tests.project.tasks", *app.conf.imports):
+        import_module(module)
+    while True:
+        connection.send_bytes(answer(connection.recv_bytes()))
+
+
+def answer(request: bytes) -> bytes:
+    try:
+        function, args, kwargs = pickle.loads(request)
+        return shipping.dumps((function(*args, **kwargs), None))
+    except BaseException as error:  # pytest's failures are not Exceptions.
+        return shipping.dumps((portable(error), traceback.format_exc()))
+
+
+def portable(error: BaseException) -> BaseException:
+    try:
+        return pickle.loads(shipping.dumps(error))
+    except Exception:
+        return AssertionError(f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The test harness. Only `fixtures`, `nodes` and `skips` depend on pytest."""

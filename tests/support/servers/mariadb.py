@@ -1,0 +1,75 @@
+import getpass
+from typing import Any
+
+from tests.support.servers.base import Server
+
+
+class MariaDB(Server):
+    """`durable` keeps InnoDB's default flush at each commit."""
+
+    program = "mariadbd"
+    debian_package = "mariadb-server"
+    user = "root"
+
+    def __init__(self, *, durable: bool = False) -> None:
+        super().__init__()
+        self._options = [
+            "--no-defaults",
+            f"--datadir={self.directory}/data",
+            f"--tmpdir={self.directory}",
+            f"--user={getpass.getuser()}",
+            "--innodb-log-file-size=32M",
+            *([] if durable else ["--innodb-flush-log-at-trx-commit=2", "--debug-no-sync"]),
+        ]
+
+    def execute(self, sql: str, database: str | None = None) -> list[tuple[Any, ...]]:
+        with self._connect(database) as connection, connection.cursor() as cursor:
+            cursor.execute(sql)
+            return list(cursor.fetchall())
+
+    def create_database(self, name: str, template: str | None = None) -> None:
+        self.execute(f"CREATE DATABASE `{name}` CHARACTER SET utf8mb4")
+        if template is None:
+            return
+        with self._connect(name) as connection, connection.cursor() as cursor:
+            cursor.execute("SET foreign_key_checks = 0")
+            for (table,) in self.execute("SHOW TABLES", template):
+                cursor.execute(f"SHOW CREATE TABLE `{template}`.`{table}`")
+                cursor.execute(cursor.fetchone()[1])
+                cursor.execute(f"INSERT INTO `{table}` SELECT * FROM `{template}`.`{table}`")
+
+    def drop_database(self, name: str) -> None:
+        self.execute(f"DROP DATABASE `{name}`")
+
+    def _connect(self, database: str | None):
+        import pymysql
+
+        return pymysql.connect(
+            host=self.host,
+            port=self.port,
+            user=self.user,
+            database=database,
+            autocommit=True,
+            ssl_disabled=True,
+        )
+
+    def _initialize(self) -> None:
+        options = ["--auth-root-authentication-method=normal", "--skip-test-db"]
+        self._run("mariadb-install-db", *self._options, *options)
+
+    def _arguments(self) -> list[object]:
+        return [
+            *self._options,
+            f"--bind-address={self.host}",
+            f"--port={self.port}",
+            f"--socket={self.directory}/socket",
+            "--max-allowed-packet=64M",
+        ]
+
+    def _is_ready(self) -> bool:
+        import pymysql
+
+        try:
+            return bool(self.execute("SELECT 1"))
+        except pymysql.OperationalError:
+            return False
