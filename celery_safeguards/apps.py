@@ -1,0 +1,18 @@
+from importlib import import_module
+
+from django.apps import AppConfig
+from django.core.checks import register
+
+from celery_safeguards import checks, hooks
+
+
+class SafeguardsConfig(AppConfig):
+    name = "celery_safeguards"
+    verbose_name = "Celery safeguards"
+
+    def ready(self) -> None:
+        register(checks.check_settings)
+        register(checks.check_bootstep)
+        register(checks.check_tenants)
+        hooks.install()
+        import_module("celery_safeguards.tasks")

@@ -1,0 +1,63 @@
+"""The consumer bootstep: wiring only."""
+
+from collections.abc import Callable
+from typing import Any
+
+from celery import bootsteps
+
+from celery_safeguards import conf
+from celery_safeguards.requeue.abilities import OwnAbilities
+from celery_safeguards.requeue.acks import Acks
+from celery_safeguards.requeue.intake import Intake
+from celery_safeguards.requeue.parker import Parker
+from celery_safeguards.services import Services
+from celery_safeguards.store.connections import close_pools
+
+
+class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Keeps the tasks that this worker cannot run, and sends what producers left behind.
+
+    Enable it with ``app.steps["consumer"].add(SafeguardsStep)``.
+    """
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+
+    def __init__(self, consumer: Any, **options: Any) -> None:
+        super().__init__(consumer, **options)
+        conf.settings()  # A wrong setting stops the worker here.
+        self._is_running = False
+        self._acks: Acks | None = None
+        create_stock_handler = consumer.create_task_handler
+
+        def create_task_handler(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
+            stock_handler = create_stock_handler(*args, **kwargs)
+            return Intake(consumer, stock_handler, self.parker.keep).on_message
+
+        consumer.create_task_handler = create_task_handler
+
+    def start(self, consumer: Any) -> None:
+        """Called again after each reconnect to the broker."""
+        self._services = Services(consumer.app, consumer.hostname, OwnAbilities(consumer).current)
+        self._acks = Acks(consumer)
+        self.parker = Parker(
+            consumer, self._acks, self._services.publisher, self._services.wake_relays
+        )
+        self._services.start()
+        self.parker.start()
+        self._is_running = True
+
+    def stop(self, consumer: Any) -> None:
+        if self._is_running and self._acks:
+            self._is_running = False
+            self.parker.stop()
+            self._acks.flush()
+            self._acks.close()
+            self._services.stop()
+
+    terminate = stop
+
+    def shutdown(self, consumer: Any) -> None:
+        self.stop(consumer)
+        if self._acks:
+            self._acks.flush()  # A slow write may have ended while the pool finished its tasks.
+        close_pools()

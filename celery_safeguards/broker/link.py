@@ -1,0 +1,149 @@
+"""One connection to a broker of any kind."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any, TypeVar
+
+from kombu import Connection
+
+from celery_safeguards import declarations
+from celery_safeguards.marks import HEADER
+from celery_safeguards.message import Message
+from celery_safeguards.store.rows import random_id
+
+T = TypeVar("T")
+
+#: Seconds after which a link starts on no further message, so that a lease is not outlasted.
+TIME_PER_BATCH = 1
+
+
+class Unroutable(Exception):
+    def __init__(self, message: Message) -> None:
+        super().__init__(
+            f"no queue is bound to exchange {message.exchange!r} with key {message.routing_key!r}"
+        )
+
+
+@dataclass(slots=True)
+class Report:
+    """What became of a batch, by position. A message in neither list may be tried again."""
+
+    sent: list[int] = field(default_factory=list)
+    refused: list[tuple[int, Exception]] = field(default_factory=list)
+    #: Why the broker could not be reached, if so.
+    outage: Exception | None = None
+
+    def left_open(self, batch: Sequence[T]) -> list[T]:
+        if len(self.sent) == len(batch):
+            return []
+        settled = {*self.sent, *(position for position, _ in self.refused)}
+        return [item for position, item in enumerate(batch) if position not in settled]
+
+
+class Link:
+    #: Whether `probe` passing shows that the broker takes messages.
+    probe_is_proof = False
+
+    def __init__(self, template: Connection, timeout: float) -> None:
+        options = {**template.transport_options, **self.options(template, timeout)}
+        self.connection = template.clone(connect_timeout=timeout, transport_options=options)
+        self.timeout = timeout
+        self.declared: set[str] = set()
+        self.outages = (OSError, *self.connection.connection_errors)
+        try:
+            failovers = max(len(self.connection.alt) - 1, 0)
+            self.connection.ensure_connection(max_retries=failovers, interval_start=0)
+            self.open()
+        except BaseException:
+            self.close()
+            raise
+
+    def options(self, template: Connection, timeout: float) -> dict[str, Any]:
+        """The transport options that make calls time out."""
+        return {}
+
+    def open(self) -> None:
+        self.channel = self.connection.default_channel
+
+    def close(self) -> None:
+        with suppress(Exception):
+            self.connection.collect()
+
+    def probe(self) -> None:
+        """Raise if the broker would not take a message."""
+
+    def send(self, messages: Sequence[Message], report: Report) -> None:
+        """Publish in order, noting each outcome. Raises only if the link is of no further use."""
+        deadline = monotonic() + TIME_PER_BATCH
+        for position, message in enumerate(messages):
+            try:
+                self.declare(message)
+                self._require_route(message)
+                self.publish(message, self.prepare(message))
+            except self.outages:
+                raise
+            except Exception as error:
+                report.refused.append((position, error))
+            else:
+                report.sent.append(position)
+            if monotonic() > deadline:
+                return
+
+    def announce(self, event: Message) -> None:
+        """Publish a monitoring event, which nobody need be listening for."""
+        self.declare(event)
+        self.publish(event, self._encode(event, event.headers))
+
+    def declare(self, message: Message) -> None:
+        for declaration in message.declare:
+            if declaration not in self.declared:
+                entity = declarations.load(declaration)
+                self.declare_entity(entity)
+                if entity.can_cache_declaration:
+                    self.declared.add(declaration)
+
+    def declare_entity(self, entity: Any) -> None:
+        entity.declare(channel=self.channel)
+
+    def prepare(self, message: Message) -> Any:
+        if message.marks.once is not None:
+            message.marks.copy = random_id()
+        return self._encode(message, {**message.headers, HEADER: message.marks.dump()})
+
+    def _encode(self, message: Message, headers: dict[str, Any]) -> Any:
+        return self.channel.prepare_message(
+            message.body,
+            message.priority,
+            message.content_type,
+            message.content_encoding,
+            headers,
+            dict(message.properties),
+        )
+
+    def publish(self, message: Message, prepared: Any) -> None:
+        self.channel.basic_publish(
+            prepared, exchange=message.exchange, routing_key=message.routing_key
+        )
+
+    def _require_route(self, message: Message) -> None:
+        # kombu's virtual transports drop a message that matches no binding, without a word.
+        if (
+            message.exchange
+            and self.channel.typeof(message.exchange).type != "fanout"
+            and not self.channel._lookup(message.exchange, message.routing_key)
+        ):
+            self.declared.clear()
+            raise Unroutable(message)
+
+
+class SQSLink(Link):
+    def options(self, template: Connection, timeout: float) -> dict[str, Any]:
+        given = template.transport_options.get("client-config", {})
+        quick = {
+            "connect_timeout": timeout,
+            "read_timeout": timeout,
+            "retries": {"total_max_attempts": 1},
+        }
+        return {"client-config": {**given, **quick}}

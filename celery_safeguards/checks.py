@@ -1,0 +1,43 @@
+"""Mistakes that `manage.py check` can find."""
+
+from typing import Any
+
+from celery import current_app
+from django.conf import settings
+from django.core import checks
+from kombu.utils.imports import symbol_by_name
+
+from celery_safeguards import conf
+from celery_safeguards.bootstep import SafeguardsStep
+
+
+def check_settings(**_: Any) -> list[checks.CheckMessage]:
+    problems = conf.parse()[1]
+    return [checks.Error(message, id=f"celery_safeguards.{check}") for check, message in problems]
+
+
+def check_bootstep(**_: Any) -> list[checks.CheckMessage]:
+    steps = map(symbol_by_name, current_app.steps["consumer"])
+    if any(issubclass(step, SafeguardsStep) for step in steps):
+        return []
+    return [
+        checks.Warning(
+            "SafeguardsStep is not enabled: workers will throw unknown tasks away, "
+            "and will not send what a producer could not.",
+            hint='Add app.steps["consumer"].add(SafeguardsStep) to your celery.py, '
+            "and import that module in your project's __init__.py.",
+            id="celery_safeguards.W001",
+        )
+    ]
+
+
+def check_tenants(**_: Any) -> list[checks.CheckMessage]:
+    if not any(app.startswith("celery_safeguards") for app in getattr(settings, "TENANT_APPS", ())):
+        return []
+    return [
+        checks.Error(
+            "celery_safeguards is in TENANT_APPS, but workers read only the public schema.",
+            hint="List it in SHARED_APPS alone.",
+            id="celery_safeguards.E007",
+        )
+    ]

@@ -1,0 +1,109 @@
+"""What a new message takes over from the running task that sends it: stamps and routes."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from enum import Enum, auto
+from typing import Any
+
+from celery import Celery
+
+from celery_safeguards import declarations, running, workflows
+from celery_safeguards.marks import HEADER, Marks
+from celery_safeguards.policy import find_task
+from celery_safeguards.running import Origin
+from celery_safeguards.workflows import Step
+
+#: The id of the task that is inside `self.replace()`.
+replacing: ContextVar[str | None] = ContextVar("replacing", default=None)
+
+_ROUTING = ("queue", "exchange", "routing_key")
+
+
+class Kin(Enum):
+    CHILD = auto()
+    #: A retry or a replacement. Both raise, which rolls the task's own transaction back.
+    SUCCESSOR = auto()
+    #: The next step of a workflow, sent once the task's body has returned.
+    STEP = auto()
+
+
+def trace(name: str, options: Mapping[str, Any], in_atomic: bool) -> tuple[Origin | None, Kin]:
+    task = running.task()
+    if task is None:
+        # The main process retries a task whose pool process died.
+        if options.get("retries") and (header := (options.get("headers") or {}).get(HEADER)):
+            return Origin(Marks.load(header)), Kin.SUCCESSOR
+        return None, Kin.CHILD
+    request = task.request
+    origin = running.origin_of(request)
+    if options.get("task_id") == request.id or replacing.get() == request.id:
+        return origin, Kin.SUCCESSOR
+    if not in_atomic and (task.name == workflows.CHORD_UNLOCK or _is_step(request, name, options)):
+        return origin, Kin.STEP
+    return origin, Kin.CHILD
+
+
+def _is_step(request: Any, name: str, options: Mapping[str, Any]) -> bool:
+    if options.get("parent_id") == request.id:
+        return True
+    if "safeguards_steps" not in vars(request):
+        request.safeguards_steps = {
+            workflows.options_of(step).get("task_id") or step["task"]
+            for step in workflows.steps_in([request.callbacks, request.errbacks, request.chord])
+        }
+    return name in request.safeguards_steps or options.get("task_id") in request.safeguards_steps
+
+
+def inherit_stamps(marks: Marks, origin: Origin, kin: Kin, may_gain_scopes: bool) -> None:
+    """`may_gain_scopes`: it has later steps, or only the worker will know its scopes."""
+    if kin is not Kin.CHILD:
+        marks.stamp = origin.marks.stamp
+    if kin is Kin.STEP:
+        marks.inherited = origin.marks.inherited
+        return
+    stamps = origin.stamps()
+    if not may_gain_scopes:
+        stamps = {scope: stamps[scope] for scope in marks.scopes or () if scope in stamps}
+    marks.inherited = stamps or None
+
+
+def routes_for(
+    app: Celery, steps: Sequence[Step], origin: Origin | None
+) -> dict[str, dict[str, Any]] | None:
+    """Where this release sends each later step, for a worker that has never heard of it."""
+    earlier = (origin and origin.marks.routes) or {}
+    routes = {}
+    for name, step in {step["task"]: step for step in steps}.items():
+        task = find_task(app, name)
+        if task is None and name in earlier:
+            routes[name] = earlier[name]
+        elif route := _route(app, task, step):
+            routes[name] = route
+    return routes or None
+
+
+def _route(app: Celery, task: Any, step: Step) -> dict[str, Any] | None:
+    options = {key: value for key in _ROUTING if (value := getattr(task, key, None))}
+    try:
+        routed = app.amqp.router.route(options, step["task"], step["args"], step["kwargs"], task)
+    except Exception:
+        return None  # A router may need the previous step's result.
+    route = {key: getattr(routed[key], "name", routed[key]) for key in _ROUTING if routed.get(key)}
+    if task is None and route == {"queue": app.conf.task_default_queue}:
+        return None  # We know no more than the worker will.
+    if "queue" in route:
+        route["queue"] = declarations.dump(routed["queue"])
+    return route
+
+
+def follow_route(name: str, options: dict[str, Any], origin: Origin) -> None:
+    """Send a step that this release does not know where the release that made it would have."""
+    route = (origin.marks.routes or {}).get(name)
+    if not route or any(options.get(key) for key in _ROUTING):
+        return
+    with suppress(Exception):  # A header that makes no sense leaves the routing to Celery.
+        chosen = {key: str(route[key]) for key in _ROUTING if key in route}
+        if "queue" in chosen:
+            chosen["queue"] = declarations.load(chosen["queue"])
+        options.update(chosen)

@@ -1,0 +1,224 @@
+"""A finished message on its way out: written just before the commit, published just after."""
+
+import logging
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from time import monotonic
+from typing import Any
+
+from celery import Celery, states
+from celery.exceptions import TaskRevokedError
+from django.db import Error, OperationalError
+from kombu.exceptions import OperationalError as BrokerError
+
+from celery_safeguards import conf, log, signals
+from celery_safeguards.broker import publisher
+from celery_safeguards.broker.publisher import Publisher
+from celery_safeguards.commit import holding
+from celery_safeguards.commit.plans import Plan, read_stamp
+from celery_safeguards.commit.transactions import Call
+from celery_safeguards.delivery import Courier
+from celery_safeguards.message import Message
+from celery_safeguards.store import connections, messages, schema, sql
+from celery_safeguards.store.connections import Database, Given
+from celery_safeguards.store.rows import Row, State, random_id
+from celery_safeguards.store.sql import Connection
+from celery_safeguards.text import describe
+
+
+class Outgoing(Call):
+    #: Set once its row is written: when the relays may take it, on the monotonic clock.
+    lease_ends: float | None = None
+
+    def __init__(
+        self, app: Celery, message: Message, plan: Plan, elsewhere: Publisher | None
+    ) -> None:
+        super().__init__(message.task_id, message.marks)
+        self.app = app
+        #: The caller's own choice of broker, which no relay would know.
+        self.elsewhere = elsewhere
+        self.is_durable = elsewhere is None and plan.policy is not None and plan.policy.durable
+        self.needs_stamp, self.may_be_held = plan.needs_stamp, plan.may_be_held
+        # Encoded now, so that a header that cannot be stored fails its own call and no other.
+        self.row = Row(0, State.WAITING, message, message.envelope())
+
+    def on_drop(self, result: Any, release: Callable[[], None] | None, is_in_chord: bool) -> None:
+        self._result, self._release, self._is_in_chord = weakref.ref(result), release, is_in_chord
+
+    def drop(self) -> None:
+        error = TaskRevokedError("its transaction rolled back")
+        if (result := self._result()) is not None:  # Or its `.get()` would wait for ever.
+            result._cache = {"status": states.REVOKED, "result": error, "traceback": None}
+        if self._release:
+            self._release()
+        # Celery polls for these chords, and would never stop.
+        if self._is_in_chord and not getattr(self.app.backend, "is_async", False):
+            self.app.backend.store_result(self.task_id, error, states.REVOKED)
+
+    @classmethod
+    def before_commit(cls, connection: Connection, waiters: Sequence["Outgoing"]) -> None:
+        is_main = connection.alias == conf.settings().database
+        durable = [outgoing for outgoing in waiters if outgoing.is_durable]
+        if durable and not _can_store(connection):
+            durable = []
+        # Stamped while the caller holds its row locks, so that the last to commit wins.
+        if not is_main and any(outgoing.needs_stamp for outgoing in waiters):
+            _stamp(waiters, read_stamp())
+        for app, its_own in _by_app(durable):
+            if (written_at := _write(connection, app, its_own)) and is_main:
+                _stamp(waiters, written_at)
+        if any(outgoing.needs_stamp and outgoing.marks.stamp is None for outgoing in waiters):
+            _stamp(waiters, sql.clock(connection))
+
+    @classmethod
+    def after_commit(cls, database: Database, waiters: Sequence["Outgoing"]) -> None:
+        for app, its_own in _by_app([w for w in waiters if w.lease_ends is not None]):
+            _deliver(database, app, its_own)
+        send_now([outgoing for outgoing in waiters if outgoing.lease_ends is None])
+
+
+def send_now(outgoings: Sequence[Outgoing]) -> None:
+    """Publish messages that have no row. What the broker does not take gets one."""
+    with ExitStack() as each:  # One that fails does not stop the others.
+        for app, its_own in _by_app([o for o in outgoings if o.elsewhere is None]):
+            each.callback(_publish_or_store, app, [o.row for o in its_own if not _held(o)])
+        for outgoing in reversed(outgoings):
+            if outgoing.elsewhere:
+                each.callback(_publish_elsewhere, outgoing.elsewhere, outgoing.row)
+
+
+def _can_store(connection: Connection) -> bool:
+    if schema.is_ready(connection):
+        return True
+    if connection.alias == conf.settings().database:
+        template = "%s Until then, tasks are sent after the commit, but a crash can lose them."
+        log.once(logging.ERROR, "migrate", template, schema.NotMigrated(connection.alias))
+    else:
+        template = (
+            "Database %r takes no celery_safeguards rows, so a crash just after its commits can "
+            "lose tasks. If it is not a replica, run `manage.py migrate --database %s`."
+        )
+        log.once(logging.ERROR, connection.alias, template, connection.alias, connection.alias)
+    return False
+
+
+def _stamp(outgoings: Sequence[Outgoing], stamp: int) -> None:
+    for outgoing in outgoings:
+        if outgoing.marks.stamp is None:
+            outgoing.marks.stamp = stamp
+
+
+def _write(connection: Connection, app: Celery, outgoings: Sequence[Outgoing]) -> int | None:
+    """Returns the instant of writing, or None if the messages are to go with no row."""
+    namespace, relay_after = conf.namespace(app), conf.settings().relay_after
+    is_broker_away = publisher.for_callers(app).outage is not None
+    first_id, lease_ends = random_id(), monotonic() + relay_after
+    for position, outgoing in enumerate(outgoings):
+        row = outgoing.row
+        row.id = first_id + position  # The relay then keeps the order of the calls.
+        if (delay := _hold_delay(outgoing, connection)) is not None:
+            row.state, row.delay = State.HELD, delay
+        elif not is_broker_away:
+            row.owner, row.delay = first_id, relay_after
+    try:
+        written_at = messages.insert(connection, namespace, [o.row for o in outgoings])
+    except OperationalError as error:
+        # SQLite refuses a first write after a stale read. Then nothing else was written either.
+        if connection.vendor != "sqlite" or "locked" not in str(error):
+            raise
+        return None
+    for outgoing in outgoings:
+        outgoing.lease_ends = lease_ends
+    return written_at
+
+
+def _hold_delay(outgoing: Outgoing, committing: Connection | None = None) -> float | None:
+    if not outgoing.may_be_held or outgoing.row.message.eta is None:
+        return None
+    is_main = committing is not None and committing.alias == conf.settings().database
+    database = Given(committing) if committing and is_main else connections.for_reading()
+    return holding.delay_for(outgoing.row.message, conf.namespace(outgoing.app), database)
+
+
+def _deliver(database: Database, app: Celery, outgoings: Sequence[Outgoing]) -> None:
+    owned = [outgoing.row for outgoing in outgoings if outgoing.row.owner is not None]
+    if not owned:
+        return
+    courier = Courier(app, database, publisher.for_callers(app), owned[0].owner or 0)
+    try:
+        courier.deliver(owned, outgoings[0].lease_ends or 0)
+    except Error as error:
+        log.logger.warning(
+            "Lost the database just after a commit (%s). A worker will send its tasks, "
+            "and may send some a second time.",
+            describe(error),
+        )
+
+
+def _held(outgoing: Outgoing) -> bool:
+    with suppress(Error):  # With the database down, the broker can hold it.
+        if outgoing.is_durable and (delay := _hold_delay(outgoing)) is not None:
+            _store(outgoing.app, [outgoing.row], State.HELD, delay)
+            return True
+    return False
+
+
+def _store(app: Celery, rows: Sequence[Row], state: str, delay: float) -> None:
+    first_id = random_id()
+    for position, row in enumerate(rows):
+        row.id, row.state, row.delay, row.owner = first_id + position, state, delay, None
+    connections.for_writing().run(_keep, conf.namespace(app), rows)
+
+
+def _keep(connection: Connection, namespace: str, rows: Sequence[Row]) -> None:
+    schema.require(connection)
+    messages.keep(connection, namespace, rows)
+
+
+def _publish(broker: Publisher, rows: Sequence[Row]) -> tuple[list[Row], Exception | None]:
+    """Returns the rows that the broker does not have, and the last reason why."""
+    unsent, cause = [], None
+    for batch in messages.batches((row, messages.size_of(row)) for row in rows):
+        while batch:
+            report = broker.publish([row.message for row in batch])
+            for message in (batch[position].message for position in report.sent):
+                signals.sent.emit(message.task, task_id=message.task_id, queue=message.queue)
+            for position, cause in report.refused:
+                log.will_retry(
+                    batch[position].message.task, f"could not be sent ({describe(cause)})"
+                )
+                unsent.append(batch[position])
+            batch = report.left_open(batch)
+            if report.outage:
+                unsent, cause, batch = unsent + batch, report.outage, []
+    return unsent, cause
+
+
+def _publish_or_store(app: Celery, rows: Sequence[Row]) -> None:
+    unsent, cause = _publish(publisher.for_callers(app), rows)
+    if unsent and cause:
+        try:
+            _store(app, unsent, State.WAITING, 0)
+        except Exception as error:
+            raise BrokerError(
+                f"{len(unsent)} tasks were not sent: neither the broker ({describe(cause)}) "
+                f"nor the database ({describe(error)}) took them."
+            ) from error
+
+
+def _publish_elsewhere(broker: Publisher, row: Row) -> None:
+    try:
+        unsent, cause = _publish(broker, [row])
+    finally:
+        broker.close()
+    if unsent:
+        raise BrokerError(f"The task was not sent to {broker.address}.") from cause
+
+
+def _by_app(outgoings: Sequence[Outgoing]) -> list[tuple[Celery, list[Outgoing]]]:
+    apps = defaultdict(list)
+    for outgoing in outgoings:
+        apps[outgoing.app].append(outgoing)
+    return list(apps.items())

@@ -1,0 +1,120 @@
+"""Letting Celery build a message as it always does, and keeping it instead of publishing it."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import asdict
+from functools import cache, wraps
+from typing import Any
+
+from celery import Celery
+from kombu import Connection, Exchange, Producer, Queue
+
+from celery_safeguards import declarations
+from celery_safeguards.marks import HEADER
+from celery_safeguards.message import Message, epoch_seconds
+
+
+class Recorder(Producer):  # type: ignore[misc]
+    exchange = Exchange("")
+    auto_declare = False
+
+    def __init__(self, app: Celery, connection: Connection) -> None:
+        self._app, self.__connection__ = app, connection
+        self.messages: list[Message] = []
+        self.also_declare: list[Queue] = []
+
+    @property
+    def channel(self) -> Any:
+        return self.connection.default_channel
+
+    def publish(self, body: Any, *args: Any, **options: Any) -> None:
+        self._unserialized = body
+        super().publish(body, *args, **options)
+
+    def _publish(
+        self,
+        body: str | bytes,
+        priority: int | None,
+        content_type: str,
+        content_encoding: str,
+        headers: dict[str, Any],
+        properties: dict[str, Any],
+        routing_key: str,
+        mandatory: bool,
+        immediate: bool,
+        exchange: str,
+        declare: list[Queue | Exchange],
+        *_: Any,
+    ) -> None:
+        facts = headers if "task" in headers else self._unserialized
+        is_task = "task" in facts
+        if isinstance(properties.get("reply_to"), Queue):
+            properties["reply_to"] = properties["reply_to"].name
+        queues = [entity.name for entity in declare if isinstance(entity, Queue)]
+        self.messages.append(
+            Message(
+                task=facts.get("task", ""),
+                task_id=facts.get("id", ""),
+                queue=queues[0] if queues else routing_key,
+                body=body,
+                content_type=content_type,
+                content_encoding=content_encoding,
+                headers=headers,
+                properties=properties,
+                priority=priority,
+                exchange=exchange,
+                routing_key=routing_key,
+                declare=[declarations.dump(entity) for entity in (*declare, *self.also_declare)],
+                eta=epoch_seconds(self._app, facts, "eta") if is_task else None,
+                expires=epoch_seconds(self._app, facts, "expires") if is_task else None,
+            )
+        )
+
+
+def record(
+    send: Callable[..., Any], app: Celery, connection: Connection, options: dict[str, Any]
+) -> tuple[Message, Any]:
+    """Call `send`, which is `send_task` but for its options. Returns the message and the result."""
+    _keep_off_the_network(app.backend.__class__)
+    recorder = Recorder(app, connection)
+    # With `retry`, Celery and kombu would ask the producer to connect.
+    ours = {"producer": recorder, "retry": False, "publisher": None, "connection": None}
+    result = send(**{**options, **ours})
+    message, *events = recorder.messages
+    message.headers.pop(HEADER, None)
+    if options.get("headers") or options.get("stamped_headers"):
+        message.headers = deepcopy(message.headers)  # The caller may change them before the commit.
+    if events:
+        message.event = asdict(events[0])
+        del message.event["marks"]
+    return message, result
+
+
+@cache
+def _keep_off_the_network(backend_class: Any) -> None:
+    """Result backends subscribe when a task is called. `.get()` works without that."""
+    on_task_call = backend_class.on_task_call
+
+    @wraps(on_task_call)
+    def unless_recording(backend: Any, producer: Any, task_id: str) -> Any:
+        if not isinstance(producer, Recorder) or not backend.is_async:
+            return on_task_call(backend, producer, task_id)
+        if hasattr(backend, "binding"):  # The rpc:// backend: its queue must precede the reply.
+            producer.also_declare.append(backend.binding)
+        return None
+
+    backend_class.on_task_call = unless_recording
+    if hasattr(getattr(backend_class, "ResultConsumer", None), "_consume_from"):
+        _unsubscribe_only_if_subscribed(backend_class.ResultConsumer)
+
+
+def _unsubscribe_only_if_subscribed(consumer_class: Any) -> None:
+    # Each result unsubscribes when it is collected, which would wait for a Redis that is down.
+    cancel_for = consumer_class.cancel_for
+
+    @wraps(cancel_for)
+    def if_subscribed(consumer: Any, task_id: str) -> None:
+        if consumer.subscribed_to and consumer._get_key_for_task(task_id) in consumer.subscribed_to:
+            cancel_for(consumer, task_id)
+
+    consumer_class.cancel_for = if_subscribed

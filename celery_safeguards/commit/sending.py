@@ -1,0 +1,83 @@
+"""`send_task` with the safeguards. Every way of calling a task comes through it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from celery import Celery
+from kombu import Connection
+
+from celery_safeguards import locks, signals
+from celery_safeguards.broker import publisher
+from celery_safeguards.broker.publisher import CALLER_TIMEOUT, Publisher
+from celery_safeguards.commit import plans, recorder, transactions
+from celery_safeguards.commit.outbox import Outgoing, send_now
+from celery_safeguards.marks import HEADER
+from celery_safeguards.policy import find_task
+
+#: An option of `send_task`: send this through Celery, with the header that it has.
+VERBATIM = "safeguards_verbatim"
+
+
+@contextmanager
+def immediately() -> Iterator[None]:
+    """Tasks sent inside this block do not wait for the commit, and a rollback leaves them sent."""
+    token = plans.is_immediate.set(True)
+    try:
+        yield
+    finally:
+        plans.is_immediate.reset(token)
+
+
+def send_task(
+    stock: Callable[..., Any],
+    app: Celery,
+    name: str,
+    args: Any,
+    kwargs: Any,
+    options: dict[str, Any],
+) -> Any:
+    send = partial(stock, app, name, args, kwargs)
+    if options.pop(VERBATIM, False):
+        return send(**options)
+    task = options.get("task_type") or find_task(app, name)
+    plan = plans.plan(app, task, name, args, kwargs, options)
+    if plan is None:
+        if HEADER in (options.get("headers") or ()):  # A retry's, or passed on by its parent.
+            options["headers"] = {k: v for k, v in options["headers"].items() if k != HEADER}
+        return send(**options)
+
+    if plan.needs_stamp and not plan.awaited:
+        plan.marks.stamp = plans.read_stamp()
+    broker = publisher.for_callers(app)
+    elsewhere = _other_broker(broker, options)
+    if plan.policy is None or (elsewhere and not plan.awaited):
+        options["headers"] = {**(options.get("headers") or {}), HEADER: plan.marks.dump()}
+        return send(**options)
+
+    message, result = recorder.record(send, app, broker.template, options)
+    message.marks = plan.marks
+    outgoing = Outgoing(
+        app, message, plan, Publisher(elsewhere, CALLER_TIMEOUT) if elsewhere else None
+    )
+    if plan.awaited:
+        # Only `apply_async` takes a lock, and it alone names the task's type.
+        release = locks.releaser(options.get("task_type"), message.task_id, args, kwargs)
+        outgoing.on_drop(result, release, is_in_chord=bool(options.get("chord")))
+        transactions.wait(outgoing, plan.awaited)
+        signals.deferred.emit(name, task_id=message.task_id, queue=message.queue)
+    else:
+        send_now([outgoing])
+    return result
+
+
+def _other_broker(ours: Publisher, options: dict[str, Any]) -> Connection | None:
+    """The connection that the caller chose, if it leads to another broker than the app's."""
+    producer = options.get("producer") or options.get("publisher")
+    connection = options.get("connection") or (producer and producer.connection)
+    if connection is None:
+        return None
+    if "safeguards_address" not in vars(connection):  # Groups ask once for each member.
+        connection.safeguards_address = publisher.address_of(connection)
+    return None if connection.safeguards_address == ours.identity else connection

@@ -1,0 +1,271 @@
+"""Waiting for a commit. Django has no hook just before COMMIT, so we wrap the connection.
+
+The wrappers sit on the one connection, from its first waiter to the end of that transaction: a
+transaction that sends nothing pays nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from time import perf_counter
+from typing import Any, ClassVar
+
+from django.db import DEFAULT_DB_ALIAS, Error, connections
+
+from celery_safeguards import log
+from celery_safeguards.marks import Marks
+from celery_safeguards.store.connections import Committing, Database, Given, in_transaction
+from celery_safeguards.store.sql import Connection
+from celery_safeguards.text import describe
+
+_ATTRIBUTE = "safeguards_transaction"
+
+
+class Waiter:
+    """Something that happens if every transaction that it waits for commits."""
+
+    #: Finished ahead of other kinds, whatever the order of the calls.
+    goes_first: ClassVar[bool] = False
+    commits_awaited = 0
+    is_dropped = False
+    #: The last of its transactions, from its commit until the waiter is finished.
+    due_after: "Transaction | None" = None
+
+    def drop(self) -> None:
+        """One of its transactions has rolled back."""
+
+    @classmethod
+    def before_commit(cls, connection: Connection, waiters: Sequence[Any]) -> None:
+        """Called inside the last of their transactions. An error rolls it back."""
+
+    @classmethod
+    def after_commit(cls, database: Database, waiters: Sequence[Any]) -> None:
+        """`database` is the one that committed."""
+
+
+class Call(Waiter):
+    """A call of a task."""
+
+    def __init__(self, task_id: str, marks: Marks) -> None:
+        self.task_id, self.marks = task_id, marks
+        self.made_at = perf_counter()
+
+
+class _Run:
+    """The `on_commit` callback for waiters that came with no other callback between them."""
+
+    def __init__(self, transaction: "Transaction") -> None:
+        self.transaction = transaction
+        self.waiters: list[Waiter] = []
+
+    def __call__(self) -> None:
+        self.transaction.finish(self.transaction.first, self)
+
+
+class Transaction:
+    WRAPPED = ("commit", "rollback", "close", "savepoint", "savepoint_rollback", "set_autocommit")
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        #: With autocommit off, Django runs no `on_commit` callback at the commit.
+        self.is_manual = not (connection.in_atomic_block and connection.commit_on_exit)
+        #: Each reading of the database's clock, with the `perf_counter` just after it.
+        self.clock_readings: dict[int, float] = {}
+        self.first = _Run(self)
+        self._runs: list[_Run] = []
+        self._waiters: list[Waiter] = []
+        self._savepoints: dict[str, int] = {}
+        self._calls_by_id: dict[str, Call] = {}
+        self._calls_by_scope: dict[str, list[Call]] = defaultdict(list)
+        self._stock = {name: getattr(connection, name) for name in self.WRAPPED}
+        wrappers = {name: getattr(self, f"_{name}") for name in self.WRAPPED}
+        self._unwrap = _shadow(connection, {_ATTRIBUTE: self, **wrappers})
+
+    def add(self, waiter: Waiter) -> None:
+        waiter.commits_awaited += 1
+        self._waiters.append(waiter)
+        callbacks = self.connection.run_on_commit
+        if not self._runs or not (
+            self.is_manual or (callbacks and callbacks[-1][1] is self._runs[-1])
+        ):
+            self._runs.append(_Run(self))
+            if not self.is_manual:
+                self.connection.on_commit(self._runs[-1])
+        (self.first if waiter.goes_first else self._runs[-1]).waiters.append(waiter)
+        if isinstance(waiter, Call):
+            self._calls_by_id[waiter.task_id] = waiter
+            for scope in waiter.marks.scopes or ():
+                self._calls_by_scope[scope].append(waiter)
+
+    def holds(self, task_id: str) -> bool:
+        call = self._calls_by_id.get(task_id)
+        return call is not None and not call.is_dropped
+
+    def calls_in(self, scope: str) -> Sequence[Call]:
+        return self._calls_by_scope.get(scope, ())
+
+    def commit_with(self, commit: Callable[[], None]) -> None:
+        """Write what is due, and commit. The caller is to `finish_all` afterwards."""
+        live = [waiter for waiter in self._waiters if not waiter.is_dropped]
+        due = [waiter for waiter in live if waiter.commits_awaited == 1]
+        try:
+            for kind, waiters in _by_kind(due):
+                kind.before_commit(self.connection, waiters)
+            commit()
+        except BaseException:
+            # Left open, MySQL and SQLite would commit it when autocommit is turned back on.
+            with suppress(Error):
+                self._stock["rollback"]()
+            self.abandon()
+            raise
+        self._unwrap()
+        for waiter in live:
+            waiter.commits_awaited -= 1
+        for waiter in due:
+            waiter.due_after = self
+
+    def abandon(self) -> None:
+        self._unwrap()
+        self._drop_from(0)
+
+    def finish_all(self) -> None:
+        self.finish(self.first, *self._runs)
+
+    def finish(self, *runs: _Run) -> None:
+        due = [waiter for run in runs for waiter in run.waiters if waiter.due_after is self]
+        if not due:
+            return
+        for waiter in due:
+            waiter.due_after = None
+        is_manual = self.is_manual and in_transaction(self.connection)
+        database = (Committing if is_manual else Given)(self.connection)
+        with ExitStack() as kinds:  # An error in one kind does not stop the next.
+            for kind, waiters in reversed(_by_kind(due)):
+                kinds.callback(kind.after_commit, database, waiters)
+
+    def _commit(self) -> None:
+        self.connection.validate_no_atomic_block()
+        self.commit_with(self._stock["commit"])
+        if self.is_manual:
+            self.finish_all()
+        else:
+            self._finish_even_if_a_callback_raises()
+
+    def _finish_even_if_a_callback_raises(self) -> None:
+        run_callbacks = self.connection.run_and_clear_commit_hooks
+
+        def run_and_clear_commit_hooks() -> None:
+            unwrap()
+            try:
+                run_callbacks()
+            finally:
+                self.finish_all()
+
+        unwrap = _shadow(
+            self.connection, {"run_and_clear_commit_hooks": run_and_clear_commit_hooks}
+        )
+
+    def _rollback(self) -> None:
+        self.connection.validate_no_atomic_block()
+        try:
+            self._stock["rollback"]()
+        finally:
+            self.abandon()
+
+    def _close(self) -> None:
+        try:
+            self._stock["close"]()
+        finally:
+            # SQLite's in-memory databases ignore `close`.
+            if self.connection.connection is None or self.connection.closed_in_transaction:
+                if self._waiters:
+                    log.logger.warning(
+                        "Database %r was closed with no commit: %d tasks or revocations that "
+                        "waited for one are dropped.",
+                        self.connection.alias,
+                        len(self._waiters),
+                    )
+                self.abandon()
+
+    def _savepoint(self) -> str | None:
+        savepoint: str | None = self._stock["savepoint"]()
+        if savepoint:
+            self._savepoints[savepoint] = len(self._waiters)
+        return savepoint
+
+    def _savepoint_rollback(self, sid: str) -> None:
+        self._stock["savepoint_rollback"](sid)
+        self._drop_from(self._savepoints.get(sid, 0))  # One that we did not see precedes them all.
+
+    def _set_autocommit(self, autocommit: bool, *args: Any, **kwargs: Any) -> None:
+        # Where the database allows this in the middle of a transaction, it is a commit.
+        self._stock["set_autocommit"](autocommit, *args, **kwargs)
+        if autocommit:
+            self.commit_with(lambda: None)
+            self.finish_all()
+
+    def _drop_from(self, position: int) -> None:
+        dropped, self._waiters[position:] = self._waiters[position:], []
+        for waiter in reversed(dropped):
+            if not waiter.is_dropped:
+                waiter.is_dropped = True
+                try:
+                    waiter.drop()
+                except Exception as error:
+                    log.logger.error("Could not tidy up after a rollback: %s", describe(error))
+
+
+def _shadow(target: object, attributes: dict[str, Any]) -> Callable[[], None]:
+    """Set attributes on one instance. Returns what puts the earlier ones back."""
+    own = vars(target)
+    earlier = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+
+    def restore() -> None:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(earlier)
+
+    return restore
+
+
+def _by_kind(waiters: Sequence[Waiter]) -> list[tuple[type[Waiter], list[Waiter]]]:
+    kinds = defaultdict(list)
+    for waiter in waiters:
+        kinds[type(waiter)].append(waiter)
+    return list(kinds.items())
+
+
+def _initialized() -> Sequence[Connection]:
+    if not connections.settings.get(DEFAULT_DB_ALIAS, {}).get("AUTOCOMMIT", True):
+        connections[DEFAULT_DB_ALIAS]  # It is in a transaction even before its first use.
+    return connections.all(initialized_only=True)
+
+
+def open_connections() -> list[Connection]:
+    """This thread's connections that are in a transaction."""
+    return [
+        connection
+        for connection in _initialized()
+        # An unused connection with autocommit off is in no transaction that anyone will commit.
+        if in_transaction(connection)
+        and (connection.connection is not None or connection.alias == DEFAULT_DB_ALIAS)
+    ]
+
+
+def under_test_case(opened: Sequence[Connection] | None = None) -> bool:
+    """Whether a `TestCase` has wrapped us in a transaction whose commit will never come."""
+    return any(
+        connection.atomic_blocks and connection.atomic_blocks[0]._from_testcase  # type: ignore[attr-defined]
+        for connection in (open_connections() if opened is None else opened)
+    )
+
+
+def watched() -> list[Transaction]:
+    """This thread's transactions that something waits for."""
+    return [vars(c)[_ATTRIBUTE] for c in _initialized() if _ATTRIBUTE in vars(c)]
+
+
+def wait(waiter: Waiter, opened: Sequence[Connection]) -> None:
+    for connection in opened:
+        (vars(connection).get(_ATTRIBUTE) or Transaction(connection)).add(waiter)

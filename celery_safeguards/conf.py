@@ -1,0 +1,194 @@
+"""The CELERY_SAFEGUARDS setting, read on first use."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+from celery import Celery
+from django.conf import settings as django_settings
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+
+from celery_safeguards.text import printable, suggest
+
+SETTING = "CELERY_SAFEGUARDS"
+LONGEST_TIME = timedelta(days=3650)
+LONGEST_NAMESPACE = 100
+
+
+@dataclass(frozen=True)
+class Settings:
+    requeue_delay: float = 30
+    max_requeues: int = 10
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    retired: frozenset[str] = frozenset()
+    all_tasks: bool | Literal["warn"] = False
+    relay_after: float = 10
+    hold_after: float | None = None
+    database: str = "default"
+    namespace: str | None = None
+
+
+class Problem(NamedTuple):
+    check: str
+    message: str
+
+
+class _Invalid(Exception):
+    check = "E003"
+
+
+class _OutOfRange(_Invalid):
+    check = "E004"
+
+
+class _UnknownDatabase(_Invalid):
+    check = "E005"
+
+
+class _Contradiction(_Invalid):
+    check = "E006"
+
+
+def _number(value: object, wanted: str) -> float:
+    if isinstance(value, bool):
+        raise _Invalid(f"must be {wanted}")
+    try:
+        number = float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        raise _Invalid(f"must be {wanted}") from None
+    if not number >= 0:
+        raise _OutOfRange("must be zero or more")
+    return number
+
+
+def _seconds(value: object) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    seconds = _number(value, "a number of seconds or a timedelta")
+    if seconds > LONGEST_TIME.total_seconds():
+        raise _OutOfRange(f"must be at most {LONGEST_TIME.days} days")
+    return seconds
+
+
+def _optional_seconds(value: object) -> float | None:
+    return None if str(value).strip().lower() in ("", "none") else _seconds(value)
+
+
+def _count(value: object) -> int:
+    number = _number(value, "a whole number")
+    if not number.is_integer():
+        raise _Invalid("must be a whole number")
+    return int(number)
+
+
+def _all_tasks(value: object) -> bool | Literal["warn"]:
+    match str(value).strip().lower():
+        case "true" | "1" | "yes" | "on":
+            return True
+        case "false" | "0" | "no" | "off" | "":
+            return False
+        case "warn":
+            return "warn"
+    raise _Invalid('must be True, False or "warn"')
+
+
+def _are_names(values: Any) -> bool:
+    return all(isinstance(name, str) and name for name in values)
+
+
+def _retired(value: object) -> frozenset[str]:
+    if isinstance(value, str):
+        value = value.replace(",", " ").split()
+    if not isinstance(value, list | tuple | set | frozenset) or not _are_names(value):
+        raise _Invalid("must be a list of task names")
+    return frozenset(value)
+
+
+def _renamed(value: object) -> dict[str, str]:
+    """Each old name with the name that its renames end at."""
+    if not isinstance(value, Mapping) or not _are_names([*value, *value.values()]):
+        raise _Invalid("must be a dict from old task names to new ones")
+    latest = {}
+    for old in value:
+        path = [old]
+        while path[-1] in value:
+            path.append(value[path[-1]])
+            if path[-1] in path[:-1]:
+                raise _Contradiction(f"must have no cycle ({' -> '.join(path)})")
+        latest[old] = path[-1]
+    return latest
+
+
+def _database(value: object) -> str:
+    if not isinstance(value, str):
+        raise _Invalid("must be a database alias")
+    if value not in django_settings.DATABASES:
+        hint = suggest(value, django_settings.DATABASES)
+        raise _UnknownDatabase(f"must be an alias in DATABASES ({hint})")
+    return value
+
+
+def _namespace(value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str) or not value or printable(value, LONGEST_NAMESPACE) != value:
+        raise _Invalid(f"must be text of 1 to {LONGEST_NAMESPACE} printable characters")
+    return value
+
+
+_PARSERS: dict[str, Callable[[object], Any]] = {
+    "REQUEUE_DELAY": _seconds,
+    "MAX_REQUEUES": _count,
+    "RENAMED": _renamed,
+    "RETIRED": _retired,
+    "ALL_TASKS": _all_tasks,
+    "RELAY_AFTER": _seconds,
+    "HOLD_AFTER": _optional_seconds,
+    "DATABASE": _database,
+    "NAMESPACE": _namespace,
+}
+
+
+def parse() -> tuple[Settings, list[Problem]]:
+    given = getattr(django_settings, SETTING, {})
+    if not isinstance(given, Mapping):
+        return Settings(), [Problem("E001", f"{SETTING} must be a dict, not {given!r}.")]
+    values, problems = {}, []
+    for key, value in given.items():
+        if key not in _PARSERS:
+            hint = suggest(str(key), _PARSERS)
+            problems.append(Problem("E002", f"{SETTING} has no key {key!r}. {hint}"))
+            continue
+        try:
+            values[key.lower()] = _PARSERS[key](value)
+        except _Invalid as error:
+            problems.append(Problem(error.check, f"{SETTING}[{key!r}] {error}, got {value!r}."))
+    parsed = Settings(**values)
+    if both := sorted(parsed.retired & parsed.renamed.keys()):
+        message = f"{SETTING} has {', '.join(both)} in both RENAMED and RETIRED. Keep one."
+        problems.append(Problem(_Contradiction.check, message))
+    return parsed, problems
+
+
+@cache
+def settings() -> Settings:
+    parsed, problems = parse()
+    if problems:
+        raise ImproperlyConfigured(
+            " ".join(f"(celery_safeguards.{check}) {message}" for check, message in problems)
+        )
+    return parsed
+
+
+def namespace(app: Celery) -> str:
+    return settings().namespace or printable(app.main or "celery", LONGEST_NAMESPACE)
+
+
+@receiver(setting_changed)
+def _forget(setting: str, **_: Any) -> None:
+    if setting == SETTING:
+        settings.cache_clear()

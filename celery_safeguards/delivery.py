@@ -1,0 +1,112 @@
+"""Publishing rows that we own, and deleting each once the broker has it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from time import monotonic
+
+from celery import Celery
+
+from celery_safeguards import conf, endings, log, running, signals
+from celery_safeguards.broker.link import TIME_PER_BATCH, Report
+from celery_safeguards.broker.publisher import Publisher
+from celery_safeguards.message import accepted_content
+from celery_safeguards.store import messages
+from celery_safeguards.store.connections import Database
+from celery_safeguards.store.rows import Row
+from celery_safeguards.text import describe
+
+#: Seconds for which a claimed row is its publisher's alone.
+LEASE = 15
+FEWEST_RETRIES = 2
+
+
+@dataclass
+class Courier:
+    app: Celery
+    database: Database
+    publisher: Publisher
+    owner: int
+    #: True in a relay, which looks into a failure. The caller of a task just leaves it there.
+    is_relay: bool = False
+
+    def deliver(self, rows: Sequence[Row], lease_ends: float) -> None:
+        """`lease_ends` is on the monotonic clock, and no later than the database would say."""
+        for batch in _batches(rows):
+            self._deliver_batch(batch, lease_ends)
+
+    def _deliver_batch(self, rows: list[Row], lease_ends: float) -> None:
+        longest_publish = TIME_PER_BATCH + 3 * self.publisher.timeout + 1
+        while rows and self.publisher.outage is None:
+            if monotonic() + longest_publish > lease_ends:
+                lease_ends = monotonic() + LEASE
+                owned = self.database.run(messages.renew, _ids(rows), self.owner, LEASE)
+                if not (rows := [row for row in rows if row.id in owned]):
+                    return
+            report = self.publisher.publish([row.message for row in rows])
+            rows = self._settle(rows, report)
+            if report.outage:
+                # A message can itself break the connection, and must not block the rest for ever.
+                if rows and self.is_relay and self.publisher.is_proven_up():
+                    return self._retry_later([(row, report.outage) for row in rows])
+                break
+        if rows:
+            self.database.run(messages.give_back, _ids(rows), self.owner)
+        return None
+
+    def _settle(self, rows: list[Row], report: Report) -> list[Row]:
+        """Record a report. Returns the rows that it leaves open."""
+        if sent := [rows[position] for position in report.sent]:
+            try:
+                self.database.run(messages.delete, _ids(sent))
+            finally:
+                self._announce(sent)
+        if report.refused:
+            self._retry_later([(rows[position], error) for position, error in report.refused])
+        return report.left_open(rows)
+
+    def _announce(self, rows: list[Row]) -> None:
+        for row in rows:
+            message = row.message
+            if not self.is_relay:
+                event = signals.sent
+            else:
+                event = signals.relayed if message.marks.kept_at is None else signals.requeued
+            event.emit(message.task, task_id=message.task_id, queue=message.queue)
+
+    def _retry_later(self, failures: list[tuple[Row, Exception]]) -> None:
+        alike = defaultdict(list)
+        for row, error in failures:
+            alike[row.attempts, f"could not be sent ({describe(error)})"].append(row)
+        for (attempts, reason), rows in alike.items():
+            delay = back_off(attempts)
+            self.database.run(messages.postpone, _ids(rows), self.owner, reason, delay)
+            for row in rows:
+                if delay is None:
+                    pickle = self.is_relay or running.in_worker()
+                    request = row.message.request(accepted_content(self.app, pickle=pickle))
+                    endings.fail(self.app, request, RuntimeError(f"The task {reason}."), reason)
+                else:
+                    log.will_retry(row.message.task, reason)
+
+
+def back_off(attempts: int) -> float | None:
+    """Seconds until a row is tried again, after `attempts` earlier failures. None: give up."""
+    settings = conf.settings()
+    if attempts >= max(settings.max_requeues, FEWEST_RETRIES):
+        return None
+    return float(min(2 ** min(attempts, 20), settings.requeue_delay))
+
+
+def _batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    # A row that has failed goes alone, where it can spoil no other.
+    for has_failed, run in groupby(rows, lambda row: row.attempts > 0):
+        if has_failed:
+            yield from ([row] for row in run)
+        else:
+            yield from messages.batches((row, messages.size_of(row)) for row in run)
+
+
+def _ids(rows: Sequence[Row]) -> list[int]:
+    return [row.id for row in rows]

@@ -1,0 +1,105 @@
+"""The tables. Times are microseconds since 1970 on the database's clock (see `instants`)."""
+
+from typing import ClassVar
+
+from django.db import models
+
+from celery_safeguards.store.rows import State
+
+
+class StoredMessage(models.Model):
+    """A task message that the broker does not have."""
+
+    id = models.BigIntegerField(primary_key=True)
+    format = models.SmallIntegerField()
+    namespace = models.CharField(max_length=100)
+    state = models.CharField(max_length=7, choices=[(state, state) for state in State.ALL])
+    # Printable copies, for looking things up. The exact values are in the envelope.
+    task = models.CharField(max_length=255)
+    task_id = models.CharField(max_length=255)
+    queue = models.CharField(max_length=255)
+    shape = models.CharField(max_length=255)
+    reason = models.TextField()
+    attempts = models.IntegerField()
+    created_at = models.BigIntegerField()
+    # When a relay may take the row: never, if null. While it has an owner, the end of the lease.
+    due_at = models.BigIntegerField(null=True)
+    owner = models.BigIntegerField(null=True)
+    size = models.BigIntegerField()
+    marks = models.TextField()
+    envelope = models.TextField()
+    body = models.BinaryField()
+
+    class Meta:
+        db_table = "celery_safeguards_message"
+        verbose_name = "message"
+        default_permissions = ("view",)
+        permissions = (
+            ("view_arguments", "Can view task arguments"),
+            ("replay_message", "Can replay message"),
+            ("discard_message", "Can discard message"),
+        )
+        indexes: ClassVar = [
+            models.Index(fields=["namespace", "due_at", "id"], name="safeguards_due"),
+            models.Index(
+                fields=["namespace", "state", "task", "queue", "created_at"],
+                name="safeguards_summary",
+            ),
+            models.Index(fields=["task_id"], name="safeguards_task_id"),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.task}[{self.task_id}]"
+
+
+class Revocation(models.Model):
+    """A scope's cutoff."""
+
+    # A digest of namespace and scope, since MySQL's collations take "aB" for "ab".
+    id = models.CharField(primary_key=True, max_length=32)
+    namespace = models.CharField(max_length=100)
+    scope = models.TextField()
+    cutoff = models.BigIntegerField()
+    covers_unstamped = models.BooleanField()
+
+    class Meta:
+        db_table = "celery_safeguards_revocation"
+        default_permissions = ("view",)
+        permissions = (("revoke_scope", "Can revoke a scope"),)
+        indexes: ClassVar = [models.Index(fields=["namespace", "cutoff"], name="safeguards_cutoff")]
+
+    def __str__(self) -> str:
+        return self.scope
+
+
+class Heartbeat(models.Model):
+    """A worker, or a dedicated relay, and what it can run."""
+
+    id = models.BigIntegerField(primary_key=True)
+    namespace = models.CharField(max_length=100)
+    hostname = models.CharField(max_length=255)
+    abilities = models.TextField()
+    seen_at = models.BigIntegerField()
+
+    class Meta:
+        db_table = "celery_safeguards_heartbeat"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.hostname
+
+
+class Start(models.Model):
+    """Which copy of a `once=True` message has started."""
+
+    id = models.BigIntegerField(primary_key=True)
+    copy = models.BigIntegerField()
+    started_at = models.BigIntegerField()
+
+    class Meta:
+        db_table = "celery_safeguards_start"
+        default_permissions = ()
+        indexes: ClassVar = [models.Index(fields=["started_at"], name="safeguards_started")]
+
+    def __str__(self) -> str:
+        return str(self.id)

@@ -1,0 +1,1 @@
+"""The deploy safeguard: keep a task that this worker cannot run, until one can."""

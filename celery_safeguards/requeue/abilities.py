@@ -1,0 +1,121 @@
+"""What a worker can run: on which queues, which names, with which arguments."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from inspect import Parameter, Signature, getattr_static, signature
+from typing import Any
+
+from celery import Task
+from celery.app.trace import task_has_custom
+
+from celery_safeguards import conf
+from celery_safeguards.store import heartbeats
+from celery_safeguards.store.sql import Connection
+
+LONGEST_SHAPE = 2000
+
+
+def argument_check(task: Any) -> Callable[..., Any] | None:
+    """A function that raises TypeError for arguments that do not fit. None if we cannot tell."""
+    if task is None:
+        return None
+    header = getattr(task, "__header__", None)
+    # Either may change the arguments, unless `delay` is known to hold callers to the header.
+    if task.Strategy != Task.Strategy or (
+        task_has_custom(task, "__call__") and not (header and task.typing)
+    ):
+        return None
+    if header is None:
+        run = getattr_static(type(task), "run").__get__(task, type(task))
+        return signature(run, follow_wrapped=False).bind
+    check: Callable[..., Any] = header
+    return check
+
+
+def _parameters(task: Any) -> list[tuple[str, int, bool]] | None:
+    if (check := argument_check(task)) is None:
+        return None
+    accepted = getattr(check, "__self__", None) or signature(check)
+    return [(p.name, p.kind, p.default is not p.empty) for p in accepted.parameters.values()]
+
+
+def shape_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    """What decides whether arguments fit a signature, without their values."""
+    shape = json.dumps([len(args), *sorted(kwargs)], separators=(",", ":"))
+    return shape if len(shape) <= LONGEST_SHAPE else None
+
+
+@dataclass(frozen=True)
+class Abilities:
+    queues: Sequence[str] = ()
+    #: Each name with its parameters as (name, kind, has a default); None takes anything.
+    tasks: Mapping[str, Sequence[tuple[str, int, bool]] | None] = field(default_factory=dict)
+
+    def can_run(self, task: str, queue: str, shape: str | None) -> bool:
+        if queue not in self.queues or task not in self.tasks:
+            return False
+        if not shape or (parameters := self.tasks[task]) is None:
+            return True
+        try:
+            count, *keywords = json.loads(shape)
+            Signature(
+                [
+                    Parameter(name, kind, default=None if optional else Parameter.empty)  # type: ignore[arg-type]
+                    for name, kind, optional in parameters
+                ]
+            ).bind(*[None] * min(count, len(parameters) + 1), **dict.fromkeys(keywords))
+        except (TypeError, ValueError, RecursionError):
+            return False
+        return True
+
+    def dump(self) -> str:
+        return json.dumps({"queues": self.queues, "tasks": self.tasks})
+
+    @classmethod
+    def load(cls, text: str) -> "Abilities":
+        fields = json.loads(text)
+        return cls(fields["queues"], fields["tasks"])
+
+
+class OwnAbilities:
+    def __init__(self, consumer: Any) -> None:
+        self._consumer = consumer
+        self._seen: object = None
+        self._abilities = Abilities()
+
+    def current(self) -> Abilities:
+        """The same object, until a queue or a task is added or removed."""
+        consumer, settings = self._consumer, conf.settings()
+        queues = sorted(queue.name for queue in consumer.task_consumer.queues)
+        names = list(consumer.strategies)
+        if (queues, names) != self._seen:
+            tasks = {name: _parameters(consumer.app.tasks.get(name)) for name in names}
+            tasks |= {old: tasks[new] for old, new in settings.renamed.items() if new in tasks}
+            retired = [old for old, new in settings.renamed.items() if new in settings.retired]
+            tasks |= dict.fromkeys([*retired, *settings.retired])
+            self._seen, self._abilities = (queues, names), Abilities(queues, tasks)
+        return self._abilities
+
+
+class Roster:
+    """The abilities of the live workers."""
+
+    def __init__(self, namespace: str) -> None:
+        self._namespace = namespace
+        self._workers: dict[int, Abilities] = {}
+        self._verdicts: dict[tuple[str, str, str | None], bool] = {}
+
+    def refresh(self, connection: Connection) -> None:
+        alive = heartbeats.alive(connection, self._namespace)
+        if newcomers := [worker for worker in alive if worker not in self._workers]:
+            for worker, text in heartbeats.abilities(connection, newcomers).items():
+                self._workers[worker] = Abilities.load(text)
+        self._workers = {worker: self._workers[worker] for worker in self._workers.keys() & alive}
+        self._verdicts.clear()
+
+    def can_run(self, task: str, queue: str, shape: str | None) -> bool:
+        kind = (task, queue, shape)
+        if kind not in self._verdicts:
+            self._verdicts[kind] = any(worker.can_run(*kind) for worker in self._workers.values())
+        return self._verdicts[kind]

@@ -1,0 +1,116 @@
+"""Sorting a worker's messages into those that Celery can run and those that we keep."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import kombu
+from celery.exceptions import NotRegistered
+from kombu.common import Broadcast
+
+from celery_safeguards import conf
+from celery_safeguards.message import PICKLE, Message, accepted_content
+from celery_safeguards.requeue.abilities import argument_check, shape_of
+
+
+class Retired(Exception):
+    pass
+
+
+@dataclass(slots=True)
+class Arrival:
+    """A message that this worker cannot run, and has not yet acked."""
+
+    delivery: kombu.Message
+    message: Message
+    problem: Exception
+    #: How far the prefetch window was widened to make up for it.
+    credit: int = 0
+    #: Set once a write with it has failed, in case it was the cause.
+    is_suspect: bool = False
+
+
+class Intake:
+    def __init__(
+        self, consumer: Any, run: Callable[[Any], Any], keep: Callable[[Arrival], None]
+    ) -> None:
+        self._app, self._known = consumer.app, consumer.strategies
+        self._task_consumer = consumer.task_consumer
+        self._run, self._keep = run, keep
+        self._renamed, self._retired = conf.settings().renamed, conf.settings().retired
+        self._accept = accepted_content(consumer.app, pickle=True)
+        self._is_amqp = consumer.connection.transport.driver_type == "amqp"
+        self._checks: dict[str, Callable[..., Any] | None] = {}
+        self._queue = ""
+        self._note_queues(self._task_consumer.channel)
+
+    def _note_queues(self, channel: Any) -> None:
+        # A message does not say which queue it came from. Only its consumer's callback knows.
+        basic_consume = channel.basic_consume
+
+        def consume_noting_queue(*, queue: str, callback: Any, **options: Any) -> Any:
+            def on_delivery(raw: Any) -> Any:
+                self._queue = queue
+                return callback(raw)
+
+            return basic_consume(queue=queue, callback=on_delivery, **options)
+
+        channel.basic_consume = consume_noting_queue
+
+    def on_message(self, delivery: kombu.Message) -> Any:
+        try:
+            problem = self._problem_with(delivery)
+            arrival = problem and self._arrival(delivery, problem)
+        except Exception:
+            arrival = None  # Malformed, and Celery has its own way with those.
+        return self._keep(arrival) if arrival else self._run(delivery)
+
+    def _problem_with(self, delivery: kombu.Message) -> Exception | None:
+        facts = delivery.headers if "task" in delivery.headers else delivery.payload
+        name = facts["task"]
+        latest = self._renamed.get(name, name)
+        if latest in self._retired:
+            return Retired()
+        if latest not in self._known:
+            if name not in self._known:
+                unknown: Exception = NotRegistered(name)
+                return unknown
+            latest = name
+        if latest not in self._checks:
+            self._checks[latest] = argument_check(self._app.tasks.get(latest))
+        if check := self._checks[latest]:
+            args, kwargs = _arguments(delivery.payload)
+            try:
+                check(*args, **kwargs)
+            except TypeError as error:
+                return error.with_traceback(None)
+        facts["task"] = latest
+        return None
+
+    def _arrival(self, delivery: kombu.Message, problem: Exception) -> Arrival | None:
+        queue = next(queue for queue in self._task_consumer.queues if queue.name == self._queue)
+        if delivery.content_type not in self._accept or self._is_broadcast(queue):
+            return None
+        message = Message.received(self._app, delivery, queue.name, queue)
+        if not isinstance(message.task, str) or not isinstance(message.task_id, str):
+            return None
+        # The pickle of an unknown task may need classes that this release lacks.
+        if delivery.content_type != PICKLE or isinstance(problem, TypeError):
+            message.marks.shape = shape_of(*_arguments(delivery.payload))
+        return Arrival(delivery, message, problem)
+
+    def _is_broadcast(self, queue: kombu.Queue) -> bool:
+        """Whether the queue is this worker's alone, so that no other could take the message."""
+        if isinstance(queue, Broadcast) or queue.exclusive:
+            return True
+        return not self._is_amqp and getattr(queue.exchange, "type", None) == "fanout"
+
+
+def _arguments(payload: Any) -> tuple[Any, Any]:
+    if isinstance(payload, (list, tuple)):
+        args, kwargs, _ = payload
+    else:
+        args, kwargs = payload.get("args", ()), payload.get("kwargs", {})
+    if not isinstance(args, (list, tuple)) or not isinstance(kwargs, (dict, Mapping)):
+        raise ValueError("malformed arguments")
+    return args, kwargs

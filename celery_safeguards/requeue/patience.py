@@ -1,0 +1,67 @@
+"""How long a message that could not run waits this time, and when its patience is spent."""
+
+from dataclasses import replace
+from hashlib import blake2b
+from time import time
+
+from celery_safeguards import conf
+from celery_safeguards.instants import span
+from celery_safeguards.message import Message
+from celery_safeguards.store.rows import Row, State
+
+#: With a capable worker alive, the wait is short, and grows with each time that it is missed.
+FIRST_MISS_DELAY = 0.5
+MISS_DELAY_STEP = 0.05
+SHORTEST_DELAY = 0.05
+
+
+def next_row(received: Message, reason: str, now: int, is_runnable_elsewhere: bool) -> Row:
+    """The row for a message. Its marks are those that it will carry when it is next sent."""
+    settings, envelope = conf.settings(), received.envelope()
+    marks = replace(received.marks, row=_identity(received, envelope))
+    # Anyone can write these marks, so a time in the future is not believed.
+    marks.kept_at = min(marks.kept_at or now, now)
+    delay: float | None
+    if is_runnable_elsewhere:
+        misses = marks.misses or 0
+        delay = min(FIRST_MISS_DELAY + MISS_DELAY_STEP * misses, settings.requeue_delay)
+        marks.misses = misses + 1
+        marks.renew_patience()
+    elif received.eta is not None and received.eta > time():
+        delay = received.eta - time()
+        marks.renew_patience()
+    else:
+        marks.patient_since = min(marks.patient_since or now, now)
+        requeues = marks.requeues or 0
+        has_waited = (
+            now - marks.patient_since >= span(settings.requeue_delay) * settings.max_requeues
+        )
+        if requeues >= settings.max_requeues and has_waited:
+            delay = None
+        else:
+            delay, marks.requeues = settings.requeue_delay, requeues + 1
+    if delay is not None:
+        if received.expires is not None:
+            delay = min(delay, received.expires - time())
+        delay = max(delay, SHORTEST_DELAY)
+    assert marks.row is not None
+    return Row(
+        id=marks.row,
+        state=State.FAILED if delay is None else State.PARKED,
+        message=replace(received, marks=marks),
+        envelope=envelope,
+        delay=delay,
+        reason=reason,
+        created_at=marks.kept_at,
+    )
+
+
+def _identity(message: Message, envelope: str) -> int:
+    """The same for a redelivery, which is then stored once.
+
+    It differs for a requeue, whose marks name the row that it came from. Otherwise a message could
+    be parked into the very row that its relay is about to delete.
+    """
+    digest = blake2b(message.body_bytes(), digest_size=8)
+    digest.update(f"{envelope}{message.marks.dump()}".encode())
+    return int.from_bytes(digest.digest(), "big") >> 1

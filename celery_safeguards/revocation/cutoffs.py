@@ -1,0 +1,71 @@
+"""Reading a cutoff as people give it, and comparing stamps with it."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from decimal import Decimal
+from typing import TypeAlias
+
+from django.utils.dateparse import parse_datetime
+
+from celery_safeguards.instants import SECOND, from_datetime, to_datetime
+from celery_safeguards.marks import Marks
+from celery_safeguards.store.revocations import Cutoff
+
+CutoffLike: TypeAlias = datetime | str | float | Decimal
+
+#: Seconds by which a cutoff may be ahead of the database's clock, and count as now.
+TOLERATED_SKEW = 5
+
+_FORMS = "an aware datetime, an ISO 8601 string with an offset, or epoch seconds"
+
+
+def instant_of(cutoff: CutoffLike, now: int) -> int:
+    instant = _parse(cutoff)
+    if instant - now > TOLERATED_SKEW * SECOND:
+        raise ValueError(
+            f"The cutoff {cutoff!r} is {(instant - now) // SECOND:,} seconds ahead of the "
+            "database's clock, and would silence the scope until then. "
+            "Take cutoffs from celery_safeguards.now()."
+        )
+    return max(min(instant, now), 0)
+
+
+def _parse(cutoff: object) -> int:
+    if isinstance(cutoff, datetime):
+        if cutoff.utcoffset() is None:
+            raise ValueError(
+                f"The cutoff {cutoff.isoformat()} is naive: with no time zone it could be hours "
+                f"off. Give {_FORMS}."
+            )
+        return from_datetime(cutoff)
+    if isinstance(cutoff, bool) or not isinstance(cutoff, str | int | float | Decimal):
+        raise TypeError(f"A cutoff must be {_FORMS}, not {type(cutoff).__name__}.")
+    text = str(cutoff).strip().upper().replace(" UTC", "Z")
+    # Eight digits are more likely a date than a moment in 1970.
+    is_date = isinstance(cutoff, str) and len(text) == 8 and text.isdigit()
+    with suppress(ValueError, OverflowError):
+        if not is_date:
+            return round(float(text) * SECOND)
+    moment = None
+    with suppress(ValueError):
+        moment = parse_datetime(text)
+    if moment is None:
+        raise ValueError(
+            f"The cutoff {text[:50]!r} is not {_FORMS}, like '2030-01-31T09:30:00+00:00'."
+        )
+    return _parse(moment)
+
+
+def reason_to_skip(marks: Marks, cutoffs: Mapping[str, Cutoff]) -> str | None:
+    """A sentence with scope, stamp and cutoff, if one of the task's scopes has been revoked."""
+    for scope in marks.scopes or ():
+        stamp = marks.stamp_for(scope)
+        if (cutoff := cutoffs.get(scope)) and cutoff.covers(stamp):
+            created = "it has no stamp" if stamp is None else f"it was created at {_text(stamp)}"
+            return f"{created}, and scope {scope!r} was revoked with cutoff {_text(cutoff.instant)}"
+    return None
+
+
+def _text(instant: int) -> str:
+    return to_datetime(instant).isoformat(timespec="microseconds")

@@ -1,0 +1,113 @@
+"""The worker's check, just before a task's body."""
+
+import logging
+from dataclasses import replace
+from time import sleep
+from typing import Any
+
+from celery import Task
+from celery.app.task import Context
+from celery.exceptions import Ignore
+from django.db import Error
+
+from celery_safeguards import conf, endings, log, running
+from celery_safeguards.commit.sending import VERBATIM
+from celery_safeguards.instants import END_OF_TIME
+from celery_safeguards.marks import HEADER, Marks
+from celery_safeguards.policy import Policy
+from celery_safeguards.revocation.cutoffs import reason_to_skip
+from celery_safeguards.store import connections, revocations, sql, starts
+from celery_safeguards.store.sql import Connection
+from celery_safeguards.text import describe
+
+LONGEST_WAIT = 5
+
+
+def admit(task: Any, policy: Policy, args: Any, kwargs: Any) -> None:
+    """Return if the task may run. Otherwise end it, or send it again, and raise `Ignore`."""
+    request = task.request
+    if request.is_eager and running.header_of(request) is None:
+        return  # `apply()`: it was created just now.
+    marks = running.origin_of(request).marks
+    if marks.scopes is None:
+        marks.scopes = _scopes_from_arguments(task, policy, args, kwargs)
+    if not marks.scopes and marks.once is None:
+        return
+    while True:
+        try:
+            verdict = connections.for_reading().run(_judge, conf.namespace(task.app), marks)
+            break
+        except Error as error:
+            if request.is_eager:
+                raise
+            _try_again_later(task, error)
+    if verdict is None:
+        return
+    cause, reason = verdict
+    ended = Context(vars(request), task=task.name)
+    if cause == "duplicate":
+        endings.announce_skip(ended, cause, reason)  # The result is the other copy's.
+    else:
+        endings.skip(task.app, ended, cause, reason)
+    raise Ignore
+
+
+def is_revoked() -> bool:
+    """Inside a running task: has one of its scopes been revoked since it was created?"""
+    task = running.task()
+    if task is None:
+        return False
+    origin = running.origin_of(task.request)
+    if not origin.marks.scopes:
+        return False
+    marks = replace(origin.marks, inherited=origin.stamps())
+    namespace = conf.namespace(task.app)
+    cutoffs = connections.for_reading().run(revocations.cutoffs, namespace, origin.marks.scopes)
+    return reason_to_skip(marks, cutoffs) is not None
+
+
+def _scopes_from_arguments(task: Any, policy: Policy, args: Any, kwargs: Any) -> list[str]:
+    try:
+        return policy.scopes.of(args, kwargs) if policy.scopes else []
+    except Exception as error:
+        template = "A %s task runs with no scope, since its arguments make none (%s)."
+        log.once(logging.WARNING, (task.name, "scope"), template, task.name, type(error).__name__)
+        return []
+
+
+def _judge(connection: Connection, namespace: str, marks: Marks) -> tuple[str, str] | None:
+    """The cause and the reason, if the task is not to run."""
+    scopes = marks.scopes or []
+    undated = [scope for scope in scopes if marks.stamp_for(scope) in (None, END_OF_TIME)]
+    started_at = sql.clock(connection) if undated else 0
+    # First: a copy that was revoked later must not overwrite the result of one that ran.
+    if marks.once is not None and not starts.claim(connection, marks.once, marks.copy or 0):
+        return "duplicate", "another copy of it has started"
+    if reason := reason_to_skip(marks, revocations.cutoffs(connection, namespace, scopes)):
+        return "revoked", reason
+    # It existed by now, so a later cutoff stops it and what it sends.
+    for scope in undated:
+        marks.inherit(scope, started_at)
+    return None
+
+
+def _try_again_later(task: Any, error: Exception) -> None:
+    """Send the task back with a countdown. Returns, after a pause, if the broker is away too."""
+    log.once(
+        logging.ERROR,
+        "gate",
+        "Cannot read cutoffs (%s). Tasks that need them wait until the database is back.",
+        describe(error),
+    )
+    countdown = min(max(conf.settings().requeue_delay, 1), LONGEST_WAIT)
+    again = task.signature_from_request(countdown=countdown)
+    options = {**again.options, VERBATIM: True}
+    if header := running.header_of(task.request):
+        options["headers"] = {**(options["headers"] or {}), HEADER: header}
+    try:
+        # Not the task's own method: celery-singleton would take this for a duplicate.
+        Task.apply_async(task, again.args, again.kwargs, **options)
+    except Exception:
+        sleep(1)
+    else:
+        raise Ignore

@@ -1,0 +1,130 @@
+"""`revoke` and `now`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import Enum
+from time import perf_counter
+
+from celery import current_app
+
+from celery_safeguards import conf, running, signals
+from celery_safeguards.commit import transactions
+from celery_safeguards.commit.transactions import Call, Waiter
+from celery_safeguards.instants import SECOND, to_datetime
+from celery_safeguards.revocation.cutoffs import CutoffLike, instant_of
+from celery_safeguards.scopes import validated
+from celery_safeguards.store import connections, revocations, schema, sql
+from celery_safeguards.store.connections import Database
+from celery_safeguards.store.revocations import Cutoff
+from celery_safeguards.store.sql import Connection
+
+
+class _Default(Enum):
+    NOW = "now"
+
+    def __repr__(self) -> str:
+        return "<now>"
+
+
+def now() -> datetime:
+    """The time on the clock that stamps tasks, to pass as a cutoff later."""
+    return to_datetime(_read_clock())
+
+
+def revoke(*scopes: str, created_before: CutoffLike | _Default | None = _Default.NOW) -> datetime:
+    """Skip the scopes' tasks that were created before a cutoff, and return that cutoff.
+
+    It is part of the caller's transaction. `created_before` is an aware datetime, an ISO 8601
+    string with an offset, or epoch seconds. `None` means now, and also covers the messages that
+    have no stamp: use it to cancel or destroy.
+    """
+    if not scopes:
+        raise TypeError("revoke() needs at least one scope, like 'campaign:7'.")
+    scopes = tuple(map(validated, scopes))
+    connections.for_reading().run(schema.require)
+    instant = clock = _read_clock()
+    if created_before is not None and created_before is not _Default.NOW:
+        instant = instant_of(created_before, clock)
+    revocation = _Revocation(
+        conf.namespace(current_app), scopes, Cutoff(instant, created_before is None)
+    )
+    revocation.backdate_waiting_calls(clock)
+    if task := running.task():
+        own = running.origin_of(task.request).own_cutoffs
+        own.update({scope: max(instant, own.get(scope, 0)) for scope in scopes})
+
+    alias = conf.settings().database
+    if transactions.under_test_case():
+        _finish(connections.for_reading(), [revocation])
+    elif awaited := transactions.open_connections():
+        transactions.wait(revocation, [c for c in awaited if c.alias == alias] or awaited)
+    else:
+        _finish(connections.for_writing(), [revocation])
+    return to_datetime(instant)
+
+
+def _read_clock() -> int:
+    instant = connections.for_reading().run(sql.clock)
+    for transaction in transactions.watched():
+        transaction.clock_readings[instant] = perf_counter()
+    return instant
+
+
+@dataclass(eq=False)
+class _Revocation(Waiter):
+    """Written at the commit, with the transaction's others, so that no two can deadlock."""
+
+    namespace: str
+    scopes: Sequence[str]
+    cutoff: Cutoff
+    is_written: bool = False
+    backdated: list[tuple[Call, dict[str, int] | None]] = field(default_factory=list)
+
+    goes_first = True
+
+    def backdate_waiting_calls(self, clock: int) -> None:
+        """The caller's earlier tasks would be stamped at its commit, and so outlive this."""
+        stamp = self.cutoff.instant - 1
+        for transaction in transactions.watched():
+            readings = transaction.clock_readings
+            estimate = readings[clock] - (clock - self.cutoff.instant) / SECOND
+            cut_at = readings.get(self.cutoff.instant, estimate)
+            for scope in self.scopes:
+                for call in transaction.calls_in(scope):
+                    current = call.marks.stamp_for(scope)
+                    if call.made_at < cut_at and (current is None or current > stamp):
+                        self.backdated.append((call, call.marks.inherited))
+                        call.marks.inherit(scope, stamp)
+
+    def drop(self) -> None:
+        for call, inherited in reversed(self.backdated):
+            call.marks.inherited = inherited
+
+    @classmethod
+    def before_commit(cls, connection: Connection, waiters: Sequence["_Revocation"]) -> None:
+        if connection.alias == conf.settings().database:
+            _write(connection, waiters)
+
+    @classmethod
+    def after_commit(cls, database: Database, waiters: Sequence["_Revocation"]) -> None:
+        _finish(connections.for_writing(), waiters)
+
+
+def _finish(database: Database, waiters: Sequence[_Revocation]) -> None:
+    if not waiters[0].is_written:
+        database.run(_write, waiters)
+    for revocation in waiters:
+        for scope in revocation.scopes:
+            signals.revoked.emit(None, scope=scope, cutoff=to_datetime(revocation.cutoff.instant))
+
+
+def _write(connection: Connection, waiters: Sequence[_Revocation]) -> None:
+    latest: dict[tuple[str, str], Cutoff] = defaultdict(lambda: Cutoff(0, False))
+    for revocation in waiters:
+        for scope in revocation.scopes:
+            name = (revocation.namespace, scope)
+            latest[name] = latest[name].merged(revocation.cutoff)
+        revocation.is_written = True
+    revocations.advance(connection, latest)

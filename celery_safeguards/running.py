@@ -1,0 +1,45 @@
+"""The task that is running in this thread, as the origin of what it sends."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from celery._state import get_current_worker_task
+
+from celery_safeguards.marks import HEADER, Marks
+
+
+@dataclass(slots=True)
+class Origin:
+    marks: Marks
+    #: The cutoffs that this task set itself. What it sends afterwards outlives them.
+    own_cutoffs: dict[str, int] = field(default_factory=dict)
+
+    def stamps(self) -> dict[str, int]:
+        """For each scope that it has or carries, when its further work counts as created."""
+        scopes = [*(self.marks.scopes or ()), *(self.marks.inherited or ())]
+        return {
+            scope: max(stamp, self.own_cutoffs.get(scope, 0))
+            for scope in scopes
+            if (stamp := self.marks.stamp_for(scope)) is not None
+        }
+
+
+def task() -> Any:
+    return get_current_worker_task()
+
+
+def in_worker() -> bool:
+    current = task()
+    return current is not None and not current.request.is_eager
+
+
+def header_of(request: Any) -> str | None:
+    # Sentry's own header replaces `request.headers`, and eager tasks have nothing else.
+    return getattr(request, HEADER, None) or (request.headers or {}).get(HEADER)
+
+
+def origin_of(request: Any) -> Origin:
+    if "safeguards_origin" not in vars(request):
+        request.safeguards_origin = Origin(Marks.load(header_of(request)))
+    origin: Origin = request.safeguards_origin
+    return origin

@@ -1,0 +1,139 @@
+"""Scopes: exact text, made from a task's arguments."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from inspect import Parameter, signature
+from string import Formatter
+from typing import Any, TypeAlias
+
+from kombu.utils import json
+
+from celery_safeguards.text import suggest
+
+ScopeSpec: TypeAlias = str | Callable[..., Any]
+
+LONGEST_SCOPE = 500
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def validated(scope: object) -> str:
+    if not isinstance(scope, str):
+        raise TypeError(f"A scope must be text, like 'campaign:7', not {type(scope).__name__}.")
+    if not scope.strip():
+        raise ValueError("A scope must not be empty.")
+    if len(scope) > LONGEST_SCOPE:
+        raise ValueError(f"A scope has at most {LONGEST_SCOPE} characters, not {len(scope)}.")
+    if _UNSTORABLE.search(scope):
+        raise ValueError("A scope must not contain a NUL or a lone surrogate.")
+    return str.__str__(scope)
+
+
+def _as_delivered(value: Any) -> Any:
+    """An argument as the worker will see it, so that both ends make the same scope."""
+    if type(value) in (str, int):
+        return value
+    try:
+        return json.loads(json.dumps(value))
+    except (TypeError, ValueError):
+        return value.value if isinstance(value, Enum) else value
+
+
+@dataclass(frozen=True)
+class _Rule:
+    fields: frozenset[str]
+    fill: Callable[[Mapping[str, Any]], Any]
+
+
+class Scopes:
+    """The scope rules of one task, checked against its parameters."""
+
+    def __init__(
+        self, specs: ScopeSpec | Sequence[ScopeSpec], function: Callable[..., Any], bind: bool
+    ) -> None:
+        parameters = list(signature(function).parameters.values())[1 if bind else 0 :]
+        self._task = function.__name__
+        self._positional = [p.name for p in parameters if p.kind in _POSITIONAL]
+        self._names = [p.name for p in parameters if p.kind not in _VARIADIC]
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        listed = specs if isinstance(specs, list | tuple) else [specs]
+        self._rules = [self._rule(spec) for spec in listed]
+
+    def of(self, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> list[str]:
+        values = {**self._defaults, **dict(zip(self._positional, args or (), strict=False))}
+        values.update(kwargs or ())
+        scopes = [scope for rule in self._rules for scope in self._fill(rule, values)]
+        return list(dict.fromkeys(scopes))
+
+    def filled_by(self, fields: Mapping[str, Any]) -> str:
+        self._require_parameters(fields, "scope_for")
+        values = {**self._defaults, **fields}
+        fillable = [rule for rule in self._rules if rule.fields <= values.keys()]
+        exact = [rule for rule in fillable if rule.fields == fields.keys()]
+        covering = [rule for rule in fillable if rule.fields >= fields.keys()]
+        scopes = {s for rule in exact or covering or fillable for s in self._fill(rule, values)}
+        if len(scopes) != 1:
+            wanted = " or ".join(f"({', '.join(sorted(rule.fields))})" for rule in self._rules)
+            raise TypeError(
+                f"scope_for({', '.join(fields)}) fills {len(scopes)} scopes of {self._task}, "
+                f"and must fill one. Its scopes take {wanted or 'nothing: it has none'}."
+            )
+        return scopes.pop()
+
+    def _fill(self, rule: _Rule, values: Mapping[str, Any]) -> list[str]:
+        if missing := rule.fields - values.keys():
+            raise TypeError(f"The scope of {self._task} needs {', '.join(sorted(missing))}.")
+        filled = rule.fill({name: _as_delivered(values[name]) for name in rule.fields})
+        if isinstance(filled, list | tuple | set | frozenset):
+            return [validated(scope) for scope in filled]
+        return [] if filled is None else [validated(filled)]
+
+    def _rule(self, spec: object) -> _Rule:
+        if isinstance(spec, str):
+            return self._template_rule(validated(spec))
+        if callable(spec):
+            return self._callable_rule(spec)
+        raise TypeError(
+            f"The scope of {self._task} must be a template, a callable or a list of those, "
+            f"not {spec!r}."
+        )
+
+    def _template_rule(self, template: str) -> _Rule:
+        try:
+            paths = [path for _, path, _, _ in Formatter().parse(template) if path is not None]
+        except ValueError as error:
+            raise ValueError(f"Scope {template!r} of {self._task}: {error}.") from None
+        fields = frozenset(re.split(r"[.\[]", path)[0] for path in paths)
+        self._require_parameters(fields, f"Scope {template!r}")
+        return _Rule(fields, template.format_map)
+
+    def _callable_rule(self, function: Callable[..., Any]) -> _Rule:
+        parameters = signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in _VARIADIC]
+        required = {p.name for p in named if p.default is p.empty}
+        kinds = {p.kind for p in parameters}
+        if required <= set(self._names) and not kinds & {Parameter.POSITIONAL_ONLY, _VARIADIC[0]}:
+            takes_all = Parameter.VAR_KEYWORD in kinds
+            fields = {name for name in self._names if takes_all or name in {p.name for p in named}}
+            return _Rule(frozenset(fields), lambda values: function(**values))
+        try:
+            signature(function).bind(*self._positional)
+        except TypeError:
+            self._require_parameters(required, "The scope callable")
+            raise
+        return _Rule(
+            frozenset(self._positional),
+            lambda values: function(*(values[name] for name in self._positional)),
+        )
+
+    def _require_parameters(self, fields: Any, subject: str) -> None:
+        for name in sorted(fields):
+            if name not in self._names:
+                raise ValueError(
+                    f"{subject} names {name!r}, which is not a parameter of {self._task}. "
+                    f"{suggest(name, self._names)}"
+                )

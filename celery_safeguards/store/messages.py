@@ -1,0 +1,262 @@
+"""Each change of state of a stored message.
+
+A publisher owns a row by lease: `owner` is its token, and `due_at` is when the lease ends. That
+needs no lock or open transaction, so it is the same on every database and behind PgBouncer.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from celery_safeguards.instants import SECOND, span
+from celery_safeguards.store import sql, starts
+from celery_safeguards.store.rows import FORMAT, RawRow, Row, State
+from celery_safeguards.store.schema import MESSAGES
+from celery_safeguards.store.sql import Connection
+from celery_safeguards.text import printable
+
+T = TypeVar("T")
+
+BATCH_ROWS = 1000
+BATCH_BYTES = 4 * 2**20
+
+_COLUMNS = (
+    "id, format, namespace, state, task, task_id, queue, shape, reason, attempts, owner, size, "
+    "marks, envelope, body, created_at, due_at"
+)
+_COLUMN_COUNT = _COLUMNS.count(",") + 1
+_INSERT = f"INSERT INTO {MESSAGES} ({_COLUMNS})"
+_VALUES = f"({sql.placeholders(_COLUMN_COUNT)})"
+# A row of a newer format is left for a newer worker.
+_OURS = f"namespace = %s AND format <= {FORMAT}"
+
+
+def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
+    """Split items, each given with its size in bytes, into batches of bounded count and size."""
+    batch: list[T] = []
+    total = 0
+    for item, size in sized:
+        if batch and (len(batch) == BATCH_ROWS or total + size > BATCH_BYTES):
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch
+
+
+def size_of(row: Row) -> int:
+    return len(row.message.body) + len(row.envelope)
+
+
+def _untimed(namespace: str, row: Row) -> list[Any]:
+    message = row.message
+    shape = message.marks.shape or ""
+    return [
+        row.id,
+        FORMAT,
+        namespace,
+        row.state,
+        printable(message.task),
+        printable(str(message.task_id)),
+        printable(message.queue),
+        shape if printable(shape) == shape else "",
+        row.reason,
+        row.attempts,
+        row.owner,
+        size_of(row),
+        message.marks.dump(),
+        row.envelope,
+        message.body_bytes(),
+    ]
+
+
+def _values(namespace: str, row: Row, now: int) -> list[Any]:
+    due_at = None if row.delay is None else now + span(row.delay)
+    return [*_untimed(namespace, row), row.created_at or now, due_at]
+
+
+def insert(connection: Connection, namespace: str, rows: Sequence[Row]) -> int:
+    """Write new rows in the open transaction. Returns the instant of writing."""
+    if connection.vendor == "postgresql" and len(rows) == 1:
+        return _insert_reading_clock(connection, namespace, rows[0])
+    now = sql.clock(connection)
+    if sql.has_psycopg3(connection):
+        with (
+            connection.wrap_database_errors,
+            sql.cursor(connection).copy(f"COPY {MESSAGES} ({_COLUMNS}) FROM STDIN") as copy,
+        ):
+            for row in rows:
+                copy.write_row(_values(namespace, row, now))
+    else:
+        _insert_batches(connection, namespace, rows, now, "")
+    return now
+
+
+def _insert_reading_clock(connection: Connection, namespace: str, row: Row) -> int:
+    now = sql.now(connection)
+    statement = (
+        f"{_INSERT} VALUES ({sql.placeholders(_COLUMN_COUNT - 2)}, {now}, {now} + %s) "
+        "RETURNING created_at"
+    )
+    params = [*_untimed(namespace, row), span(row.delay or 0)]
+    return int(sql.fetch(connection, statement, params)[0][0])
+
+
+def keep(connection: Connection, namespace: str, rows: Sequence[Row]) -> None:
+    """Write rows outside a transaction. Writing one again, after a reconnect, changes nothing."""
+    now = sql.clock(connection)
+    _insert_batches(connection, namespace, rows, now, sql.unless_present(connection))
+
+
+def clock_once_unlocked(connection: Connection) -> int:
+    """Read the clock. If the table is locked, as by a migration, wait here and not in a write."""
+    statement = f"SELECT {sql.now(connection)}, COUNT(*) FROM {MESSAGES} WHERE id = 0"
+    return int(sql.fetch(connection, statement)[0][0])
+
+
+def park(connection: Connection, namespace: str, rows: Sequence[Row]) -> None:
+    """`keep`, on a connection of our own that is closed if this fails."""
+    # In a transaction: a blocked INSERT would otherwise go through after its worker has left.
+    sql.execute(connection, "BEGIN")
+    keep(connection, namespace, rows)
+    for marks in (row.message.marks for row in rows):
+        if marks.once is not None and marks.copy is not None:
+            starts.hand_over(connection, marks.once, marks.copy)
+    sql.execute(connection, "COMMIT")
+
+
+def _insert_batches(
+    connection: Connection, namespace: str, rows: Sequence[Row], now: int, ending: str
+) -> None:
+    for batch in batches((row, size_of(row)) for row in rows):
+        statement = f"{_INSERT} VALUES {', '.join([_VALUES] * len(batch))} {ending}"
+        params = [value for row in batch for value in _values(namespace, row, now)]
+        sql.execute(connection, statement, params)
+
+
+def seconds_until_due(connection: Connection, namespace: str) -> float | None:
+    first = sql.fetch(
+        connection,
+        f"SELECT due_at - {sql.now(connection)} FROM {MESSAGES} "
+        f"WHERE {_OURS} AND due_at IS NOT NULL ORDER BY due_at LIMIT 1",
+        [namespace],
+    )
+    return first[0][0] / SECOND if first else None
+
+
+def claim_due(connection: Connection, namespace: str, owner: int, lease: float) -> list[RawRow]:
+    """Take one batch of the rows that are due, oldest first."""
+    is_due = f"due_at <= {sql.now(connection)}"
+    due = sql.fetch(
+        connection,
+        f"SELECT id, size FROM {MESSAGES} WHERE {_OURS} AND {is_due} "
+        f"ORDER BY due_at, id LIMIT {BATCH_ROWS}",
+        [namespace],
+    )
+    return _claim(connection, next(batches(due), []), is_due, owner, lease)
+
+
+def claim(connection: Connection, ids: Sequence[int], owner: int, lease: float) -> list[RawRow]:
+    """Take these rows, due or not, except those that someone is sending."""
+    is_free = f"format <= {FORMAT} AND (owner IS NULL OR due_at <= {sql.now(connection)})"
+    return _claim(connection, ids, is_free, owner, lease)
+
+
+def _claim(
+    connection: Connection, ids: Sequence[int], condition: str, owner: int, lease: float
+) -> list[RawRow]:
+    if not ids:
+        return []
+    among = f"id IN ({sql.integers(ids)})"
+    # The condition is tested again under the row's lock, so only one claimant wins.
+    sql.execute(
+        connection,
+        f"UPDATE {MESSAGES} SET owner = %s, due_at = {sql.now(connection)} + %s "
+        f"WHERE {among} AND {condition}",
+        [owner, span(lease)],
+    )
+    won = sql.fetch(
+        connection,
+        "SELECT id, state, task, task_id, queue, attempts, created_at, marks, envelope, body "
+        f"FROM {MESSAGES} WHERE {among} AND owner = %s",
+        [owner],
+    )
+    by_id = {columns[0]: RawRow(*columns) for columns in won}
+    return [by_id[row_id] for row_id in ids if row_id in by_id]
+
+
+def renew(connection: Connection, ids: Sequence[int], owner: int, lease: float) -> set[int]:
+    """Extend a lease. Returns the rows that nobody else has taken meanwhile."""
+    owned = f"id IN ({sql.integers(ids)}) AND owner = {owner:d}"
+    statement = f"UPDATE {MESSAGES} SET due_at = {sql.now(connection)} + %s WHERE {owned}"
+    if sql.execute(connection, statement, [span(lease)]) == len(ids):
+        return set(ids)
+    return {row[0] for row in sql.fetch(connection, f"SELECT id FROM {MESSAGES} WHERE {owned}")}
+
+
+def delete(connection: Connection, ids: Sequence[int]) -> None:
+    statement = f"DELETE FROM {MESSAGES} WHERE id IN ({sql.integers(ids)})"
+    if connection.vendor == "postgresql":
+        # No need to wait for the disk: if a crash undoes this, the task is sent twice, not lost.
+        statement += " AND set_config('synchronous_commit', 'off', true) = 'off'"
+    sql.execute(connection, statement)
+
+
+def give_back(connection: Connection, ids: Sequence[int], owner: int) -> None:
+    """End a lease. Failed rows rest again, and the others are due at once."""
+    sql.execute(
+        connection,
+        f"UPDATE {MESSAGES} SET owner = NULL, "
+        f"due_at = CASE WHEN state = '{State.FAILED}' THEN NULL ELSE {sql.now(connection)} END "
+        f"WHERE id IN ({sql.integers(ids)}) AND owner = %s",
+        [owner],
+    )
+
+
+def postpone(
+    connection: Connection, ids: Sequence[int], owner: int, reason: str, delay: float | None
+) -> None:
+    """Count a failed attempt to send. With no `delay`, it was the last."""
+    if delay is None:
+        outcome = f"state = '{State.FAILED}', due_at = NULL"
+    else:
+        outcome = f"due_at = {sql.now(connection)} + {span(delay)}"
+    sql.execute(
+        connection,
+        f"UPDATE {MESSAGES} SET owner = NULL, attempts = attempts + 1, reason = %s, {outcome} "
+        f"WHERE id IN ({sql.integers(ids)}) AND owner = %s",
+        [reason, owner],
+    )
+
+
+def parked_kinds(connection: Connection, namespace: str) -> Sequence[tuple[str, str, str]]:
+    """Each (task, queue, shape) that is parked."""
+    return sql.fetch(
+        connection,
+        f"SELECT DISTINCT task, queue, shape FROM {MESSAGES} "
+        f"WHERE {_OURS} AND state = '{State.PARKED}'",
+        [namespace],
+    )
+
+
+def release_parked(connection: Connection, namespace: str, kind: tuple[str, str, str]) -> int:
+    """Make one kind of parked row due now."""
+    now = sql.now(connection)
+    return sql.execute(
+        connection,
+        f"UPDATE {MESSAGES} SET due_at = {now} WHERE {_OURS} AND state = '{State.PARKED}' "
+        f"AND task = %s AND queue = %s AND shape = %s AND owner IS NULL AND due_at > {now}",
+        [namespace, *kind],
+    )
+
+
+def overdue_elsewhere(
+    connection: Connection, namespace: str, seconds: float
+) -> Sequence[tuple[str, int]]:
+    """Other namespaces, each with its count of rows that have been due for this long."""
+    return sql.fetch(
+        connection,
+        f"SELECT namespace, COUNT(*) FROM {MESSAGES} WHERE (namespace < %s OR namespace > %s) "
+        f"AND due_at < {sql.now(connection)} - %s GROUP BY namespace",
+        [namespace, namespace, span(seconds)],
+    )

@@ -1,0 +1,89 @@
+"""Running statements on PostgreSQL, MySQL and SQLite, and reading their clocks."""
+
+from collections.abc import Iterable, Sequence
+from threading import Lock
+from time import time_ns
+from typing import Any, TypeAlias
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from celery_safeguards.instants import SECOND
+
+Connection: TypeAlias = BaseDatabaseWrapper
+
+# The time of the statement, not of its transaction, whatever the session's time zone.
+_CLOCKS = {
+    "postgresql": "(EXTRACT(EPOCH FROM statement_timestamp()) * 1000000)::bigint",
+    "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
+}
+VENDORS = frozenset({*_CLOCKS, "sqlite"})
+
+
+class _HostClock:
+    """SQLite's own clock counts milliseconds, and ties. Its host is this one."""
+
+    def __init__(self) -> None:
+        self._last = 0
+        self._lock = Lock()
+
+    def read(self) -> int:
+        with self._lock:
+            now = time_ns() // 1000
+            self._last = self._last + 1 if 0 <= self._last - now < SECOND else now
+            return self._last
+
+
+_host_clock = _HostClock()
+
+
+def now(connection: Connection) -> str:
+    """An SQL expression for the current instant."""
+    return _CLOCKS.get(connection.vendor) or str(_host_clock.read())
+
+
+def clock(connection: Connection) -> int:
+    if connection.vendor == "sqlite":
+        return _host_clock.read()
+    return int(fetch(connection, f"SELECT {now(connection)}")[0][0])
+
+
+def has_psycopg3(connection: Connection) -> bool:
+    return bool(connection.Database.__name__ == "psycopg")  # type: ignore[attr-defined]
+
+
+def cursor(connection: Connection) -> Any:
+    # The driver's cursor: Django's would show task arguments to DEBUG logging and to tracers.
+    connection.close_if_health_check_failed()
+    connection.ensure_connection()
+    if has_psycopg3(connection):
+        return connection.Database.Cursor(connection.connection)  # type: ignore[attr-defined]
+    return connection.create_cursor()
+
+
+def fetch(connection: Connection, statement: str, params: Sequence[Any] = ()) -> Sequence[Any]:
+    with connection.wrap_database_errors:
+        opened = cursor(connection)
+        opened.execute(statement, params)
+        return opened.fetchall()  # type: ignore[no-any-return]
+
+
+def execute(connection: Connection, statement: str, params: Sequence[Any] = ()) -> int:
+    with connection.wrap_database_errors:
+        opened = cursor(connection)
+        opened.execute(statement, params)
+        return int(opened.rowcount)
+
+
+def placeholders(count: int) -> str:
+    return ", ".join(["%s"] * count)
+
+
+def integers(values: Iterable[int]) -> str:
+    return ", ".join([f"{value:d}" for value in values])
+
+
+def unless_present(connection: Connection) -> str:
+    """The end of an INSERT that leaves a row with the same id as it is."""
+    if connection.vendor == "mysql":
+        return "ON DUPLICATE KEY UPDATE id = id"
+    return "ON CONFLICT (id) DO NOTHING"
