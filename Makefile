@@ -8,10 +8,17 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: test lint format servers demo bench chaos docs
+.PHONY: test corners matrix lint format servers demo bench chaos docs
 
 test: lint servers
 	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(PYTEST_ARGS)
+
+# The oldest and the newest supported versions, against the built wheel.
+corners: servers
+	$(BIN)/tox run -e oldest,newest --discover $$($(BIN)/python -m tests.support.pythons 3.10 3.13)
+
+matrix: servers
+	$(BIN)/tox run --discover $$($(BIN)/python -m tests.support.pythons 3.10 3.11 3.12 3.13) -- $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

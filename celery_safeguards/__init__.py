@@ -1,5 +1,6 @@
 """Safeguards for Celery tasks in Django projects: deploys, transactions and late clean-ups."""
 
+from celery_safeguards import inspection  # noqa: F401  Registers `celery inspect safeguards`.
 from celery_safeguards.bootstep import SafeguardsStep
 from celery_safeguards.commit.sending import immediately
 from celery_safeguards.decorator import SafeTask, safe_task

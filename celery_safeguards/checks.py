@@ -5,14 +5,23 @@ from typing import Any
 from celery import current_app
 from django.conf import settings
 from django.core import checks
+from django.db import connections
 from kombu.utils.imports import symbol_by_name
 
 from celery_safeguards import conf
 from celery_safeguards.bootstep import SafeguardsStep
+from celery_safeguards.store.sql import VENDORS
 
 
 def check_settings(**_: Any) -> list[checks.CheckMessage]:
-    problems = conf.parse()[1]
+    parsed, problems = conf.parse()
+    vendor = connections[parsed.database].vendor
+    if vendor not in VENDORS:
+        message = (
+            f"Database {parsed.database!r} is {vendor}, and celery_safeguards needs PostgreSQL, "
+            f"MySQL, MariaDB or SQLite. Name one in {conf.SETTING}['DATABASE']."
+        )
+        problems.append(conf.Problem("E008", message))
     return [checks.Error(message, id=f"celery_safeguards.{check}") for check, message in problems]
 
 

@@ -177,7 +177,10 @@ class Deployment:
         if self.options.broker == "sqlite":
             self.client.queue_length()
         if self.options.result_backend == "sqlite":
-            self.client.state("no-such-task")
+            from celery.backends.database.session import SessionManager
+
+            # Before Celery 5.5, the default manager creates tables once in a process's life.
+            self.client.app.backend.ResultSession(SessionManager()).close()
 
     def _new_name(self, kind: str) -> str:
         return f"{kind}-{next(self._numbers)}"

@@ -1,0 +1,9 @@
+project = "celery-safeguards"
+extensions = ["myst_parser", "sphinx.ext.autodoc"]
+exclude_patterns = ["_build"]
+myst_heading_anchors = 3
+autodoc_member_order = "bysource"
+autodoc_preserve_defaults = True
+autodoc_typehints = "none"
+default_role = "literal"
+html_show_copyright = False

@@ -1,0 +1,9 @@
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def samples(page: Path) -> list[tuple[str, str]]:
+    """Each fenced block of a page, as (language, text)."""
+    return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
