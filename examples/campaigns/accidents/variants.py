@@ -22,8 +22,7 @@ def apply(installed_apps: list[str], **task_options) -> None:
 
     def decorator(scope=None, **options):
         if not KEPT:
-            return shared_task(**options)
-        scope = scope if "cutoff" in KEPT else None
+            return shared_task(scope_for=staticmethod(_scope_for), **options)
         return safe_task(scope=scope, on_commit="commit" in KEPT, **options, **task_options)
 
     celery_safeguards.safe_task = decorator
@@ -62,10 +61,6 @@ def _clean_up_by_purging() -> None:
     stand_in = sys.modules["celery_safeguards.tasks"] = ModuleType("celery_safeguards.tasks")
     stand_in.revoke_scope = purge
     celery_safeguards.now = timezone.now
-    decorator = celery_safeguards.safe_task
-    celery_safeguards.safe_task = lambda **options: decorator(
-        scope_for=staticmethod(_scope_for), **options
-    )
 
 
 def _scope_for(campaign_id: int) -> str:

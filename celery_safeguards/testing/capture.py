@@ -1,0 +1,174 @@
+"""What a test sees: the tasks that reached the broker, to assert on and to run."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import TestCase
+
+from celery import Celery, states
+from kombu import Message
+
+from celery_safeguards import signals
+from celery_safeguards.testing import worker
+from celery_safeguards.testing.commits import real_looking_commits, refuse_later_test_transaction
+from celery_safeguards.testing.enqueued import EnqueuedTask, Pattern
+from celery_safeguards.testing.offline import offline
+
+__unittest = True  # Keeps these frames out of a failure's traceback.
+
+MOST_SHOWN = 20
+
+
+class CapturedTasks:
+    """Wherever a method takes a task, it takes a task's name too."""
+
+    def __init__(self) -> None:
+        #: The tasks that `run` has taken off their queues, in that order.
+        self.history: list[EnqueuedTask] = []
+        self._queued: list[EnqueuedTask] = []
+        self._uncommitted: dict[str, str] = {}
+        self._is_active = True
+
+    def enqueued(self, task: Any = None, /, *args: Any, **kwargs: Any) -> list[EnqueuedTask]:
+        """The tasks that wait on a queue, oldest first; or those that have these arguments.
+
+        An argument matches whether it was passed by position, by keyword or by default.
+        """
+        return list(filter(Pattern(task, args, kwargs).matches, self._queued))
+
+    def assert_enqueued(self, task: Any, /, *args: Any, **kwargs: Any) -> list[EnqueuedTask]:
+        """Fail unless `enqueued` finds something. Returns what it finds."""
+        __tracebackhide__ = True
+        if not (found := self.enqueued(task, *args, **kwargs)):
+            headline = f"Expected {Pattern(task, args, kwargs)} to be enqueued."
+            raise AssertionError(self._report(headline, Pattern(task, (), {})))
+        return found
+
+    def assert_not_enqueued(self, task: Any = None, /, *args: Any, **kwargs: Any) -> None:
+        """Fail if `enqueued` finds something."""
+        __tracebackhide__ = True
+        if found := self.enqueued(task, *args, **kwargs):
+            pattern = Pattern(task, args, kwargs)
+            headline = f"Expected {pattern} not to be enqueued, and found {len(found)}."
+            raise AssertionError(self._report(headline, pattern))
+
+    def run(
+        self,
+        task: Any = None,
+        /,
+        *,
+        queue: str | None = None,
+        recursive: bool = True,
+        propagate: bool = True,
+        limit: int = 1000,
+    ) -> list[EnqueuedTask]:
+        """Run the enqueued tasks as a worker would, cutoffs included. Returns them.
+
+        Tasks with an ETA go last, in its order, and nothing waits for it.
+
+        :param task: Run only this task.
+        :param queue: Run only this queue's tasks.
+        :param recursive: Also run what they enqueue: children, retries and workflow steps.
+        :param propagate: Raise the exception of a task that fails.
+        :param limit: Fail once this many tasks that were enqueued meanwhile have run.
+        """
+        __tracebackhide__ = True
+        if not self._is_active:
+            raise RuntimeError("Call run() inside the `with capture_tasks()` block.")
+        pattern, start = Pattern(task, (), {}), len(self.history)
+
+        def due() -> list[EnqueuedTask]:
+            return [t for t in self._queued if queue in (None, t.queue) and pattern.matches(t)]
+
+        batch = due()
+        most = start + len(batch) + limit
+        while batch:
+            for enqueued in _next_of(batch, recursive):
+                if len(self.history) >= most:
+                    headline = (
+                        f"Tasks still enqueue more after {limit} of them. If that never ends, "
+                        "use run(recursive=False); if it does, raise run()'s limit."
+                    )
+                    raise AssertionError(self._report(headline, pattern))
+                self._run_one(enqueued, propagate)
+            batch = due() if recursive else []
+        return self.history[start:]
+
+    def clear(self) -> None:
+        """Throw the enqueued tasks away."""
+        self._queued.clear()
+
+    def _run_one(self, enqueued: EnqueuedTask, propagate: bool) -> None:
+        __tracebackhide__ = True
+        task = worker.task_of(enqueued)
+        self._queued.remove(enqueued)
+        self.history.append(enqueued)
+        worker.run(task, enqueued)
+        if propagate and enqueued.state == states.FAILURE:
+            raise enqueued.result
+
+    def _receive(self, app: Celery, queue: str, message: Message) -> None:
+        refuse_later_test_transaction()
+        # Events and remote control are messages too. A task's id is its correlation id.
+        if "task" in message.headers or (
+            app.conf.task_protocol == 1 and "correlation_id" in message.properties
+        ):
+            self._queued.append(EnqueuedTask(app, queue, message))
+            self._uncommitted.pop(self._queued[-1].id, None)
+
+    def _note_deferred(self, sender: str, task_id: str, **_: Any) -> None:
+        self._uncommitted[task_id] = sender
+
+    def _report(self, headline: str, first: Pattern) -> str:
+        def likeliest_first(tasks: Iterable[EnqueuedTask]) -> list[EnqueuedTask]:
+            return sorted(tasks, key=lambda task: not first.matches(task))
+
+        sections = [
+            _section("Enqueued", likeliest_first(self._queued)) or "Nothing is enqueued.",
+            _section("Already run", likeliest_first(self.history)),
+            _section("Rolled back, or still waiting for a commit", [*self._uncommitted.values()]),
+        ]
+        return "\n".join([headline, *filter(None, sections)])
+
+
+def _next_of(tasks: Sequence[EnqueuedTask], recursive: bool) -> list[EnqueuedTask]:
+    at_once = [task for task in tasks if task.eta is None]
+    later = sorted((task for task in tasks if task.eta), key=lambda task: task.eta or 0)
+    # What a task enqueues may be due before the next ETA.
+    return (at_once or later[:1]) if recursive else at_once + later
+
+
+def _section(title: str, items: Sequence[object]) -> str:
+    lines = [f"  {item}" for item in items[:MOST_SHOWN]]
+    if len(items) > MOST_SHOWN:
+        lines.append(f"  ... and {len(items) - MOST_SHOWN} more")
+    return "\n".join([f"{title}:", *lines]) if lines else ""
+
+
+@contextmanager
+def capture_tasks() -> Iterator[CapturedTasks]:
+    """Keep every task that would reach a broker inside this block.
+
+    Under `TestCase`, the end of the code's outermost `atomic` block counts as its commit.
+    """
+    captured = CapturedTasks()
+    with real_looking_commits(), offline(captured._receive):
+        signals.deferred.connect(captured._note_deferred)
+        try:
+            yield captured
+        finally:
+            captured._is_active = False
+            signals.deferred.disconnect(captured._note_deferred)
+
+
+class CaptureTasksMixin(TestCase):
+    """For a Django test case: `self.captured_tasks` captures during `setUp` and each test."""
+
+    captured_tasks: CapturedTasks
+
+    def _callSetUp(self) -> None:
+        # Not in `setUp`, which a subclass may override without calling it.
+        with ExitStack() as stack:
+            self.captured_tasks = stack.enter_context(capture_tasks())
+            self.addCleanup(stack.pop_all().close)
+        super()._callSetUp()  # type: ignore[misc]

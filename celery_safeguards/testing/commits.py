@@ -1,0 +1,100 @@
+"""Commits inside a `TestCase`'s transaction, which must itself never commit.
+
+Django is shown a connection in autocommit mode, whose BEGIN, COMMIT and ROLLBACK are a savepoint's.
+So `atomic`, `on_commit` and the safeguards all run the code that they run in production.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+from django.db import connections
+from django.db.transaction import TransactionManagementError
+
+from celery_safeguards.commit import transactions
+from celery_safeguards.store import sql
+
+
+@contextmanager
+def real_looking_commits() -> Iterator[None]:
+    with ExitStack() as stack:
+        for connection in connections.all(initialized_only=True):
+            blocks: list[Any] = connection.atomic_blocks
+            if not blocks or not blocks[0]._from_testcase:
+                continue
+            if not blocks[-1]._from_testcase:
+                raise TransactionManagementError(
+                    "capture_tasks() was entered inside an atomic block, and could not tell its "
+                    "commit. Put it around the block."
+                )
+            connection.validate_no_broken_transaction()
+            stack.enter_context(_SavepointAsTransaction(connection).installed())
+        yield
+
+
+def refuse_later_test_transaction() -> None:
+    if transactions.under_test_case():
+        raise TransactionManagementError(
+            "The test's transaction began after capture_tasks(), which cannot tell commits inside "
+            "it. Enter capture_tasks() later: in the test, or in a fixture that depends on `db`."
+        )
+
+
+class _SavepointAsTransaction:
+    NAME = "safeguards_testing"
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._is_open = False
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with patch.multiple(
+            self._connection,
+            create=True,
+            autocommit=True,
+            in_atomic_block=False,
+            commit_on_exit=True,
+            atomic_blocks=[],
+            savepoint_ids=[],
+            run_on_commit=[],
+            _start_transaction_under_autocommit=self._begin,
+            _set_autocommit=self._set_autocommit,
+            _commit=self._commit,
+            _rollback=self._rollback,
+            close=lambda: None,  # Closing would end the test's transaction.
+        ):
+            try:
+                yield
+            finally:
+                if self._is_open:  # Autocommit was left off, and nothing committed.
+                    self._connection.rollback()
+
+    def _set_autocommit(self, autocommit: bool) -> None:
+        if autocommit:
+            self._release()
+        else:
+            self._begin()
+
+    def _commit(self) -> None:
+        if self._is_open:
+            self._release()
+            self._begin()
+
+    def _rollback(self) -> None:
+        if self._is_open:
+            self._execute("ROLLBACK TO SAVEPOINT")
+
+    def _begin(self) -> None:
+        if not self._is_open:
+            self._execute("SAVEPOINT")
+            self._is_open = True
+
+    def _release(self) -> None:
+        if self._is_open:
+            self._execute("RELEASE SAVEPOINT")
+            self._is_open = False
+
+    def _execute(self, command: str) -> None:
+        sql.execute(self._connection, f"{command} {self.NAME}")

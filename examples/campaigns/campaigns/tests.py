@@ -1,0 +1,78 @@
+from django.contrib.auth.models import User
+from django.core import mail
+from django.db import transaction
+from django.test import TestCase
+from django.urls import reverse
+
+from campaigns import actions
+from campaigns.models import Campaign
+from campaigns.tasks import schedule_sends, send_message
+from celery_safeguards.testing import CaptureTasksMixin
+
+
+class CampaignTests(CaptureTasksMixin, TestCase):
+    @classmethod
+    def setUpTestData(cls):
+        cls.campaign = Campaign.objects.create(subject="Spring sale")
+        cls.ada = cls.campaign.recipients.create(address="ada@example.com")
+
+    def test_a_late_clean_up_spares_the_sends_of_the_resume(self):
+        actions.resume(self.campaign.pk)
+        self.captured_tasks.run(schedule_sends)
+        actions.pause(self.campaign.pk)
+        actions.resume(self.campaign.pk)
+        self.captured_tasks.run(schedule_sends)
+        self.captured_tasks.run(queue="slow")
+
+        sends = self.captured_tasks.run(send_message)
+
+        self.assertEqual([send.state for send in sends], ["REVOKED", "SUCCESS"])
+        self.assertEqual([message.to for message in mail.outbox], [["ada@example.com"]])
+
+    def test_the_scheduler_waits_for_the_commit(self):
+        with transaction.atomic():
+            actions.resume(self.campaign.pk)
+            self.captured_tasks.assert_not_enqueued(schedule_sends)
+
+        self.captured_tasks.assert_enqueued(schedule_sends, campaign_id=self.campaign.pk)
+
+    def test_a_pause_that_rolls_back_stops_nothing(self):
+        actions.resume(self.campaign.pk)
+        with transaction.atomic():
+            actions.pause(self.campaign.pk)
+            transaction.set_rollback(True)
+
+        self.captured_tasks.run()
+
+        self.assertEqual(len(mail.outbox), 1)
+
+    def test_a_cancelled_campaign_sends_nothing_and_cannot_resume(self):
+        actions.resume(self.campaign.pk)
+        self.captured_tasks.run(schedule_sends)
+        actions.cancel(self.campaign.pk)
+        actions.resume(self.campaign.pk)
+
+        self.captured_tasks.assert_not_enqueued(schedule_sends)
+        self.assertEqual(
+            [send.state for send in self.captured_tasks.run(send_message)], ["REVOKED"]
+        )
+
+    def test_a_send_that_is_delivered_twice_mails_once(self):
+        actions.resume(self.campaign.pk)
+        send_message.delay(self.campaign.pk, self.ada.pk)
+
+        self.captured_tasks.run()
+
+        self.assertEqual(len(mail.outbox), 1)
+
+    def test_a_preview_from_the_admin_outlives_a_pause(self):
+        self.client.force_login(User.objects.create_superuser("editor", "editor@example.com"))
+        for action in ("resume", "preview", "pause"):
+            self.client.post(
+                reverse("admin:campaigns_campaign_changelist"),
+                {"action": action, "_selected_action": self.campaign.pk},
+            )
+
+        self.captured_tasks.run()
+
+        self.assertEqual([message.to for message in mail.outbox], [["editor@example.com"]])
