@@ -50,7 +50,7 @@ class Background:
             self._woken.clear()
             try:
                 pause = self._job()
-            except Exception as error:
+            except (Exception, SystemExit) as error:  # Errbacks and receivers run here.
                 template = "The %s is waiting to try again: %s"
                 log.once(logging.ERROR, self._name, template, self._name, describe(error))
                 self._stopped.wait(RETRY_AFTER)

@@ -37,10 +37,11 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def start(self, consumer: Any) -> None:
         """Called again after each reconnect to the broker."""
-        self._services = Services(consumer.app, consumer.hostname, OwnAbilities(consumer).current)
+        abilities = OwnAbilities(consumer).current
+        self._services = Services(consumer.app, consumer.hostname, abilities)
         self._acks = Acks(consumer)
         self.parker = Parker(
-            consumer, self._acks, self._services.publisher, self._services.wake_relays
+            consumer, self._acks, abilities, self._services.publisher, self._services.wake_relays
         )
         self._services.start()
         self.parker.start()
@@ -59,5 +60,5 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def shutdown(self, consumer: Any) -> None:
         self.stop(consumer)
         if self._acks:
-            self._acks.flush()  # A slow write may have ended while the pool finished its tasks.
+            self._acks.flush()  # A slow ending may have ended while the pool finished its tasks.
         close_pools()

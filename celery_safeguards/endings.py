@@ -1,32 +1,46 @@
 """Ending a task that will not run, so that nothing waits for it: result, workflow and locks."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from billiard.einfo import ExceptionInfo
 from celery import Celery, states
 from celery.app.task import Context
-from celery.exceptions import TaskRevokedError
-from celery.signals import task_revoked
+from celery.backends.base import DisabledBackend
+from celery.exceptions import ChordError, TaskRevokedError
+from celery.signals import task_failure, task_revoked
 
 from celery_safeguards import locks, log, signals, workflows
 from celery_safeguards.policy import find_task
 from celery_safeguards.text import describe
 
 
-def skip(app: Celery, request: Context, cause: str, reason: str) -> None:
-    """End a task as REVOKED."""
+def require_backend(app: Celery, task_name: str) -> None:
+    """Raise while the result backend is away: a task ended then would stay PENDING."""
+    backend = (find_task(app, task_name) or app).backend
+    if backend.persistent and not isinstance(backend, DisabledBackend):
+        backend.get_state("celery-safeguards-probe")
+
+
+def skip(
+    app: Celery,
+    request: Context,
+    cause: str,
+    reason: str,
+    *,
+    is_stored: bool = False,
+    events: Any = None,
+) -> None:
+    """End a task as REVOKED. In bulk, its result `is_stored` already, and `events` is open."""
     task = find_task(app, request.task)
-    expired = cause == "expired"
-    with _or_logged(request, "store the result"):
-        backend = (task or app).backend
-        backend.mark_as_revoked(
-            request.id, reason, request=request, store_result=_stores_errors(task, request)
-        )
+    if not is_stored and stores_errors(task, request):
+        with _or_logged(request, "store the result"):
+            (task or app).backend.mark_as_revoked(request.id, reason, request=_alone(request))
     _end_the_rest(app, task, request, TaskRevokedError(reason), states.REVOKED)
-    facts = {"terminated": False, "signum": None, "expired": expired}
+    facts = {"terminated": False, "signum": None, "expired": cause == "expired"}
     task_revoked.send(sender=task, request=request, **facts)
-    _send_event(app, request, "task-revoked", **facts)
+    _send_event(app, request, "task-revoked", events, **facts)
     announce_skip(request, cause, reason)
 
 
@@ -37,67 +51,42 @@ def announce_skip(request: Context, cause: str, reason: str) -> None:
 
 
 def fail(app: Celery, request: Context, error: Exception, reason: str) -> None:
-    """End a task as FAILURE, and call its errbacks."""
-    task = find_task(app, request.task)
-    with _or_logged(request, "store the result"):
-        # The tail is ours to end: Celery misses the groups in it, and would count chords twice.
-        alone = Context(vars(request), chain=None)
-        backend = (task or app).backend
-        backend.mark_as_failure(
-            request.id, error, request=alone, store_result=_stores_errors(task, request)
-        )
-    _end_the_rest(app, task, request, error, states.FAILURE)
-    _send_event(app, request, "task-failed", exception=repr(error))
+    """`mark_failed`, for a task whose row stays for replay."""
+    mark_failed(app, request, error)
     signals.given_up.emit(request.task, task_id=request.id, queue=_queue(request), reason=reason)
 
 
-def _end_the_rest(app: Celery, task: Any, request: Context, error: Exception, state: str) -> None:
-    with _or_logged(request, "release the lock"):
-        release = None
-        # Arguments that do not fit the task cannot name its lock.
-        with suppress(TypeError):
-            if request.args is not None:
-                release = locks.releaser(task, request.id, request.args, request.kwargs)
-        if release:
-            release()
-    with _or_logged(request, "end the workflow"):
-        _end_workflow(app, request, error, state)
+def mark_failed(app: Celery, request: Context, error: Exception) -> None:
+    """End a task as FAILURE, and call its errbacks."""
+    task = find_task(app, request.task)
+    if stores_errors(task, request):
+        with _or_logged(request, "store the result"):
+            (task or app).backend.mark_as_failure(request.id, error, request=_alone(request))
+    _end_the_rest(app, task, request, error, states.FAILURE)
+    # One at a time: on some releases of Celery, an errback that raises cancels the others.
+    for errback in request.errbacks if isinstance(request.errbacks, list | tuple) else ():
+        with _or_logged(request, "call an errback"):
+            caller = _alone(request, errbacks=[errback])
+            app.backend.mark_as_failure(request.id, error, request=caller, store_result=False)
+    _send_event(app, request, "task-failed", None, exception=repr(error))
 
 
-def _end_workflow(app: Celery, request: Context, error: Exception, state: str) -> None:
-    tail = {"chain": request.chain, "link": request.callbacks}
-    doomed = workflows.following({**tail, "chord": request.chord})
-    # The last step of a chain answers to the chord that the chain is in.
-    members = [
-        step
-        for step in workflows.steps_in([request.chain, request.callbacks], headers=False)
-        if workflows.options_of(step).get("chord")
-    ]
-    # A chord's backend fails its body, once the whole header has answered.
-    chords = [request.chord, *(workflows.options_of(step)["chord"] for step in members)]
-    ended = {
-        request.id,
-        None,
-        *(workflows.options_of(body).get("task_id") for body in chords if body),
-    }
-    for step in doomed:
-        context = _context(step)
-        task = find_task(app, context.task)
-        if context.id not in ended and _stores_errors(task, context):
-            ended.add(context.id)
-            (task or app).backend.store_result(context.id, error, state, request=context)
-    for step in members:
-        app.backend.on_chord_part_return(_context(step), state, error)
+def call_failure_handlers(task: Any, request: Context, error: Exception) -> None:
+    """What Celery would have called, had the task itself raised the error."""
+    info = ExceptionInfo((type(error), error, None))
+    call = {"args": request.args, "kwargs": request.kwargs}
+    task.request_stack.push(request)
+    try:
+        with _or_logged(request, "call on_failure"):
+            task.on_failure(error, request.id, *call.values(), info)
+        task_failure.send(
+            sender=task, task_id=request.id, exception=error, traceback=None, einfo=info, **call
+        )
+    finally:
+        task.request_stack.pop()
 
 
-def _context(step: Mapping[str, Any]) -> Context:
-    options = workflows.options_of(step)
-    return Context(
-        options, task=step["task"], id=options.get("task_id"), group=options.get("group_id")
-    )
-
-
-def _stores_errors(task: Any, request: Context) -> bool:
+def stores_errors(task: Any, request: Context) -> bool:
     if task is None:
         return True
     ignored = vars(request).get("ignore_result")
@@ -106,17 +95,68 @@ def _stores_errors(task: Any, request: Context) -> bool:
     return bool(not ignored or task.store_errors_even_if_ignored)
 
 
+def _alone(request: Context, errbacks: Any = None) -> Context:
+    """The workflow is ours to end: Celery misses groups, links and nested chords."""
+    return Context(vars(request), chain=None, chord=None, errbacks=errbacks)
+
+
+def _end_the_rest(app: Celery, task: Any, request: Context, error: Exception, state: str) -> None:
+    with _or_logged(request, "release the lock"):
+        locks.release(task, request)
+    with _or_logged(request, "end the workflow"):
+        _end_workflow(app, request, error, state)
+
+
+def _end_workflow(app: Celery, request: Context, error: Exception, state: str) -> None:
+    tail = [request.chain, request.callbacks]
+    if request.task == workflows.CHORD_UNLOCK and request.args:
+        tail.append(request.args[1])
+    ended = {request.id, None}
+    members = [*([request] if request.chord else []), *_end_steps(app, tail, error, state, ended)]
+    answers = [(member, state, error) for member in members]
+    # The list grows: the body of one chord may be a member of the next.
+    for member, _, _ in answers:
+        failure = ChordError(f"Dependency {member.id} raised {error!r}")
+        outer = _end_steps(app, member.chord, failure, states.FAILURE, ended)
+        answers += [(body, states.FAILURE, failure) for body in outer]
+    # Once its whole header has answered, a chord calls the errbacks of its body.
+    for answer in answers:
+        (find_task(app, answer[0].task) or app).backend.on_chord_part_return(*answer)
+
+
+def _end_steps(
+    app: Celery, signatures: Any, error: Exception, state: str, ended: set[str | None]
+) -> list[Context]:
+    """Store the results of steps that will not run. Returns those that owe a chord an answer."""
+    members = []
+    for step, is_member in workflows.up_to_outer_chords(signatures):
+        options = workflows.options_of(step)
+        context = Context(
+            options, task=step["task"], id=options.get("task_id"), group=options.get("group_id")
+        )
+        if context.id in ended:
+            continue
+        ended.add(context.id)
+        task = find_task(app, context.task)
+        backend = (task or app).backend
+        if is_member:
+            if backend.get_state(context.id) in states.READY_STATES:
+                continue  # Another task before it has failed too, and has answered for it.
+            members.append(context)
+        if stores_errors(task, context):
+            backend.store_result(context.id, error, state, request=context)
+    return members
+
+
 def _queue(request: Context) -> str:
     return (request.delivery_info or {}).get("routing_key") or ""
 
 
-def _send_event(app: Celery, request: Context, event: str, **fields: Any) -> None:
+def _send_event(app: Celery, request: Context, event: str, events: Any, **fields: Any) -> None:
     # Whether events are on is known only to the worker's main process, so always send it.
     if not request.is_eager:
-        with (
-            _or_logged(request, "send the event"),
-            app.events.default_dispatcher(hostname=request.hostname) as dispatcher,
-        ):
+        opened = nullcontext(events) if events else app.events.default_dispatcher(request.hostname)
+        with _or_logged(request, "send the event"), opened as dispatcher:
             dispatcher.send(event, uuid=request.id, **fields)
 
 

@@ -26,6 +26,8 @@ class Marks:
     #: For `once=True`: what all copies of the message share, and what tells them apart.
     once: int | None = None
     copy: int | None = None
+    #: The cutoff in the key of its celery-singleton or celery-once lock.
+    era: int | None = None
     #: The row in which it was last parked, and when it first was.
     row: int | None = None
     kept_at: int | None = None
@@ -91,6 +93,7 @@ _VALID: dict[str, Callable[[Any], bool]] = {
     "routes": lambda value: type(value) is dict and all(type(v) is dict for v in value.values()),
     "once": _is_id,
     "copy": _is_id,
+    "era": _is_instant,
     "row": _is_id,
     "kept_at": _is_instant,
     "patient_since": _is_instant,

@@ -13,6 +13,7 @@ from celery_safeguards.presence import Presence
 from celery_safeguards.relay import Relay
 from celery_safeguards.requeue.abilities import Abilities
 from celery_safeguards.store import schema
+from celery_safeguards.sweep.recovery import Recovery
 
 #: Seconds that a shutdown waits for work in hand, if the database or the broker hangs.
 STOP_WITHIN = 5
@@ -28,7 +29,11 @@ class Services:
             if schema.may_hold_rows(connections[alias])
         ]
         presence = Presence(conf.namespace(app), hostname, abilities, self.wake_relays)
-        self._threads = [*self._relays, Background(app, "heartbeat", presence.turn, presence.leave)]
+        self._threads = [
+            *self._relays,
+            Background(app, "heartbeat", presence.turn, presence.leave),
+            Background(app, "recovery of sweeps", Recovery(app).turn),
+        ]
 
     def start(self) -> None:
         for thread in self._threads:

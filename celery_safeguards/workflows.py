@@ -10,42 +10,45 @@ CHORD_UNLOCK = "celery.chord_unlock"
 _PARTS = {"chain": ("tasks",), "group": ("tasks",), "chord": ("header", "body")}
 
 
-def steps_in(signatures: Any, *, headers: bool = True) -> Iterator[Step]:
-    """The single tasks in a signature or a list of them, without what is linked to those."""
-    if not signatures:
-        return
-    if not isinstance(signatures, Mapping):
-        for signature in signatures:
-            yield from steps_in(signature, headers=headers)
-    elif parts := _PARTS.get(signatures.get("subtask_type") or ""):
-        for part in parts:
-            if headers or part != "header":
-                yield from steps_in(signatures["kwargs"].get(part), headers=headers)
-    else:
-        yield signatures
-
-
 def options_of(step: Step) -> Mapping[str, Any]:
     return step.get("options") or {}
 
 
+def _walk(signatures: Any, *through: str) -> Iterator[tuple[Step, bool]]:
+    """Each single task, and whether it is in a chord's header. Follows the options `through`."""
+    unread = [(signatures, False)]
+    seen: dict[int, object] = {}
+    while unread:
+        current, in_header = unread.pop()
+        # All members of a chord's header hold the same body.
+        if not current or isinstance(current, str) or id(current) in seen:
+            continue
+        seen[id(current)] = current
+        if not isinstance(current, Mapping):
+            unread += reversed([(signature, in_header) for signature in current])
+            continue
+        unread += [(options_of(current).get(option), in_header) for option in through]
+        if parts := _PARTS.get(current.get("subtask_type") or ""):
+            unread += [(current["kwargs"].get(p), in_header or p == "header") for p in parts[::-1]]
+        else:
+            yield current, in_header
+
+
+def steps_in(signatures: Any) -> Iterator[Step]:
+    """The single tasks in a signature or a list of them, without what is linked to those."""
+    return (step for step, _ in _walk(signatures))
+
+
+def up_to_outer_chords(signatures: Any) -> Iterator[tuple[Step, bool]]:
+    """These tasks and those after them, each with whether a chord around them all awaits it."""
+    for step, in_header in _walk(signatures, "chain", "link"):
+        yield step, not in_header and bool(options_of(step).get("chord"))
+
+
 def following(options: Mapping[str, Any]) -> list[Step]:
     """Every task that is to run after one with these options has succeeded."""
-    found: list[Step] = []
-    seen = set()
-    unread = [options]
-    while unread:
-        current = unread.pop()
-        for key in ("chain", "link", "chord"):
-            # All members of a chord's header hold the same body.
-            if (signatures := current.get(key)) and id(signatures) not in seen:
-                seen.add(id(signatures))
-                steps = list(steps_in(signatures))
-                found += steps
-                unread += map(options_of, steps)
-                if isinstance(signatures, Mapping):
-                    unread.append(options_of(signatures))
-    return found
+    later = ("chain", "link", "chord")
+    return [step for step, _ in _walk([options.get(option) for option in later], *later)]
 
 
 def following_call(name: str, args: Any, options: Mapping[str, Any]) -> list[Step]:

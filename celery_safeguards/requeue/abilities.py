@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import Parameter, Signature, getattr_static, signature
+from threading import Lock
 from typing import Any
 
 from celery import Task
@@ -18,19 +19,17 @@ LONGEST_SHAPE = 2000
 
 def argument_check(task: Any) -> Callable[..., Any] | None:
     """A function that raises TypeError for arguments that do not fit. None if we cannot tell."""
-    if task is None:
+    # People turn `typing` off when a hook changes the arguments on their way to the body.
+    if task is None or not task.typing or task.Strategy != Task.Strategy:
         return None
-    header = getattr(task, "__header__", None)
-    # Either may change the arguments, unless `delay` is known to hold callers to the header.
-    if task.Strategy != Task.Strategy or (
-        task_has_custom(task, "__call__") and not (header and task.typing)
-    ):
-        return None
-    if header is None:
+    header: Callable[..., Any] | None = getattr(task, "__header__", None)
+    if header or task_has_custom(task, "__call__"):
+        return header
+    try:
         run = getattr_static(type(task), "run").__get__(task, type(task))
         return signature(run, follow_wrapped=False).bind
-    check: Callable[..., Any] = header
-    return check
+    except (AttributeError, TypeError, ValueError):
+        return None
 
 
 def _parameters(task: Any) -> list[tuple[str, int, bool]] | None:
@@ -74,20 +73,29 @@ class Abilities:
 
     @classmethod
     def load(cls, text: str) -> "Abilities":
-        fields = json.loads(text)
-        return cls(fields["queues"], fields["tasks"])
+        """One heartbeat that makes no sense must not stop every other worker's parking."""
+        try:
+            fields = json.loads(text)
+            return cls(list(fields["queues"]), dict(fields["tasks"]))
+        except (KeyError, TypeError, ValueError):
+            return cls()
 
 
 class OwnAbilities:
     def __init__(self, consumer: Any) -> None:
-        self._consumer = consumer
+        self._consumer, self._task_consumer = consumer, consumer.task_consumer
+        self._reading = Lock()
         self._seen: object = None
         self._abilities = Abilities()
 
     def current(self) -> Abilities:
         """The same object, until a queue or a task is added or removed."""
+        with self._reading:
+            return self._read()
+
+    def _read(self) -> Abilities:
         consumer, settings = self._consumer, conf.settings()
-        queues = sorted(queue.name for queue in consumer.task_consumer.queues)
+        queues = sorted(queue.name for queue in self._task_consumer.queues)
         names = list(consumer.strategies)
         if (queues, names) != self._seen:
             tasks = {name: _parameters(consumer.app.tasks.get(name)) for name in names}

@@ -1,33 +1,21 @@
 """Sorting a worker's messages into those that Celery can run and those that we keep."""
 
+import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import kombu
 from celery.exceptions import NotRegistered
+from celery.worker import state as worker_state
 from kombu.common import Broadcast
 
 from celery_safeguards import conf
 from celery_safeguards.message import PICKLE, Message, accepted_content
 from celery_safeguards.requeue.abilities import argument_check, shape_of
+from celery_safeguards.requeue.arrival import Arrival, Skip
 
-
-class Retired(Exception):
-    pass
-
-
-@dataclass(slots=True)
-class Arrival:
-    """A message that this worker cannot run, and has not yet acked."""
-
-    delivery: kombu.Message
-    message: Message
-    problem: Exception
-    #: How far the prefetch window was widened to make up for it.
-    credit: int = 0
-    #: Set once a write with it has failed, in case it was the cause.
-    is_suspect: bool = False
+RETIRED = Skip("retired", "its name is listed in RETIRED")
+REVOKED_BY_ID = Skip("revoked", "its id was revoked through Celery")
 
 
 class Intake:
@@ -48,12 +36,14 @@ class Intake:
         # A message does not say which queue it came from. Only its consumer's callback knows.
         basic_consume = channel.basic_consume
 
-        def consume_noting_queue(*, queue: str, callback: Any, **options: Any) -> Any:
+        def consume_noting_queue(queue: str = "", *more: Any, **options: Any) -> Any:
             def on_delivery(raw: Any) -> Any:
                 self._queue = queue
                 return callback(raw)
 
-            return basic_consume(queue=queue, callback=on_delivery, **options)
+            if callback := options.get("callback"):
+                options["callback"] = on_delivery
+            return basic_consume(queue, *more, **options)
 
         channel.basic_consume = consume_noting_queue
 
@@ -65,12 +55,12 @@ class Intake:
             arrival = None  # Malformed, and Celery has its own way with those.
         return self._keep(arrival) if arrival else self._run(delivery)
 
-    def _problem_with(self, delivery: kombu.Message) -> Exception | None:
+    def _problem_with(self, delivery: kombu.Message) -> Exception | Skip | None:
         facts = delivery.headers if "task" in delivery.headers else delivery.payload
         name = facts["task"]
         latest = self._renamed.get(name, name)
         if latest in self._retired:
-            return Retired()
+            return RETIRED
         if latest not in self._known:
             if name not in self._known:
                 unknown: Exception = NotRegistered(name)
@@ -87,16 +77,22 @@ class Intake:
         facts["task"] = latest
         return None
 
-    def _arrival(self, delivery: kombu.Message, problem: Exception) -> Arrival | None:
+    def _arrival(self, delivery: kombu.Message, problem: Exception | Skip) -> Arrival | None:
         queue = next(queue for queue in self._task_consumer.queues if queue.name == self._queue)
         if delivery.content_type not in self._accept or self._is_broadcast(queue):
             return None
         message = Message.received(self._app, delivery, queue.name, queue)
         if not isinstance(message.task, str) or not isinstance(message.task_id, str):
             return None
-        # The pickle of an unknown task may need classes that this release lacks.
-        if delivery.content_type != PICKLE or isinstance(problem, TypeError):
+        if isinstance(problem, TypeError):
             message.marks.shape = shape_of(*_arguments(delivery.payload))
+        # The arguments of an unknown task may be of types that this release lacks.
+        elif delivery.content_type == "application/json":
+            message.marks.shape = shape_of(*_arguments(json.loads(delivery.body)))
+        elif delivery.content_type != PICKLE:
+            message.marks.shape = shape_of(*_arguments(delivery.payload))
+        if message.task_id in worker_state.revoked:
+            problem = REVOKED_BY_ID
         return Arrival(delivery, message, problem)
 
     def _is_broadcast(self, queue: kombu.Queue) -> bool:

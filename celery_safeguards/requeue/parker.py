@@ -1,104 +1,171 @@
-"""The threads that store kept messages. A query on the consumer's loop could freeze the worker."""
+"""The threads that see to kept messages. A query on the consumer's loop could freeze the worker.
+
+One stores them in batches. Another ends those that will not run, since errbacks and result backends
+can be slow. While either is stuck, a third puts its messages back on their queue.
+"""
 
 import logging
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import monotonic, sleep
 from typing import Any
 
-from celery_safeguards import log
+from django.db import DataError
+
+from celery_safeguards import endings, log, signals
 from celery_safeguards.background import Background
 from celery_safeguards.broker.publisher import Publisher
+from celery_safeguards.requeue import farewells
+from celery_safeguards.requeue.abilities import Abilities
 from celery_safeguards.requeue.acks import Acks
-from celery_safeguards.requeue.intake import Arrival
+from celery_safeguards.requeue.arrival import Arrival, Skip
+from celery_safeguards.requeue.backlog import STALLED_AFTER, Backlog
 from celery_safeguards.requeue.verdicts import Verdicts
+from celery_safeguards.store.rows import Row, State
 
 BATCH = 500
-STALLED_AFTER = 1
 BOUNCES_PER_SECOND = 200
-STOP_WITHIN = 5
+SHORTEST_PAUSE = 0.05
+#: At a stop, the seconds for storing what waits, and then for finishing what is in hand.
+DRAIN_WITHIN = 2
+FINISH_WITHIN = 5
+
+_FLAWS = (DataError, ValueError, TypeError, OverflowError, RecursionError)
 
 
 class Parker:
     def __init__(
-        self, consumer: Any, acks: Acks, publisher: Publisher, on_parked: Callable[[], None]
+        self,
+        consumer: Any,
+        acks: Acks,
+        abilities: Callable[[], Abilities],
+        publisher: Publisher,
+        on_parked: Callable[[], None],
     ) -> None:
-        self._acks, self._publisher, self._on_parked = acks, publisher, on_parked
-        self._verdicts = Verdicts(consumer)
-        self._waiting: deque[Arrival] = deque()
-        self._trying_since: float | None = None
+        self._consumer, self._acks = consumer, acks
+        self._publisher, self._on_parked = publisher, on_parked
+        self._verdicts = Verdicts(consumer.app, abilities)
+        self._last_verdicts = Verdicts(consumer.app, abilities)
+        self._to_store = Backlog(consumer.app, "parking of tasks", self._store)
+        self._to_end = Backlog(consumer.app, "ending of tasks", self._end)
+        bouncer = Background(consumer.app, "requeueing of tasks", self._bounce)
+        self._threads = (self._to_store.thread, self._to_end.thread, bouncer)
         self._is_stopping = False
-        self._writer = Background(consumer.app, "parking of tasks", self._write)
-        self._bouncer = Background(consumer.app, "requeueing of tasks", self._bounce)
 
     def start(self) -> None:
-        self._writer.start()
-        self._bouncer.start()
+        for thread in self._threads:
+            thread.start()
 
     def keep(self, arrival: Arrival) -> None:
         # One that comes during a shutdown stays unacked, and the broker takes it back.
         if not self._is_stopping:
             self._acks.hold(arrival)
-            self._waiting.append(arrival)
-            self._writer.wake()
+            (self._to_end if isinstance(arrival.problem, Skip) else self._to_store).add([arrival])
 
     def stop(self) -> None:
-        """Finish what can be finished: a message stored but not acked would run twice."""
+        """Finish what is in hand: a message stored but not acked would run twice."""
         self._is_stopping = True
-        deadline = monotonic() + STOP_WITHIN
-        while self._waiting and not self._is_stalled() and monotonic() < deadline:
+        deadline = monotonic() + DRAIN_WITHIN
+        while self._to_store.waiting and not self._to_store.is_stalled() and monotonic() < deadline:
             sleep(0.01)
-        self._waiting.clear()
-        for thread in (self._writer, self._bouncer):
+        for thread in self._threads:
             thread.stop()
+        deadline = monotonic() + FINISH_WITHIN
+        for thread in self._threads:
             thread.join(deadline - monotonic())
+        self._verdicts.is_abandoned = self._last_verdicts.is_abandoned = True
 
-    def _is_stalled(self) -> bool:
-        since = self._trying_since
-        return since is not None and monotonic() - since > STALLED_AFTER
-
-    def _take(self) -> list[Arrival]:
-        batch: list[Arrival] = []
-        with suppress(IndexError):
-            while len(batch) < BATCH and not (batch and batch[-1].is_suspect):
-                batch.append(self._waiting.popleft())
-        return batch
-
-    def _write(self) -> float | None:
-        if not self._waiting and self._trying_since is None:
-            return None
-        self._trying_since = self._trying_since or monotonic()
+    def _store(self) -> None:
         # Before taking any: while this hangs, the messages can still be bounced.
         self._verdicts.prepare()
-        batch = self._take()
-        try:
-            self._verdicts.carry_out(batch)
-        except Exception:
-            for arrival in batch:
-                arrival.is_suspect = True
-            self._waiting.extendleft(reversed(batch))
-            raise
-        self._trying_since = None
-        self._acks.settle(batch)
+        batch = self._to_store.take(BATCH)
+        parked, doomed = [], []
+        with self._in_hand(self._to_store, batch):
+            for arrival, verdict in zip(batch, self._verdicts.judge(batch), strict=True):
+                if isinstance(verdict, Row) and verdict.state == State.PARKED:
+                    parked.append((arrival, verdict))
+                else:
+                    doomed.append(arrival)
+            self._verdicts.store([row for _, row in parked])
+        self._acks.settle(arrival for arrival, _ in parked)
+        if doomed:
+            self._to_end.add(doomed)
         self._on_parked()
-        return 0
+        for arrival, row in parked:
+            signals.parked.emit(
+                row.message.task,
+                task_id=row.message.task_id,
+                queue=row.message.queue,
+                reason=row.reason,
+                requeues=arrival.message.marks.requeues or 0,
+            )
+
+    def _end(self) -> None:
+        if (first := self._to_end.first()) is None:
+            return
+        endings.require_backend(self._consumer.app, first.message.task)
+        for arrival in self._to_end.take(1):
+            with self._in_hand(self._to_end, [arrival]):
+                verdict = self._last_verdict(arrival)
+            if isinstance(verdict, Row) and verdict.state == State.PARKED:
+                self._to_store.add([arrival])
+                continue
+            try:
+                farewells.end(self._consumer, arrival, verdict)
+            finally:
+                self._acks.settle([arrival])
+
+    def _last_verdict(self, arrival: Arrival) -> Row | Skip | Exception:
+        if isinstance(arrival.problem, Skip):
+            return arrival.problem
+        if arrival.flaw:
+            return arrival.flaw
+        # A worker that can run it may have started while it stood in line.
+        self._last_verdicts.prepare()
+        [verdict] = self._last_verdicts.judge([arrival])
+        if isinstance(verdict, Row) and verdict.state == State.FAILED:
+            self._last_verdicts.store([verdict])
+        return verdict
+
+    @contextmanager
+    def _in_hand(self, backlog: Backlog, batch: list[Arrival]) -> Iterator[None]:
+        """After a failure, put the batch back in line, unless it is one message at fault."""
+        try:
+            yield
+        except Exception as error:
+            if len(batch) == 1 and batch[0].is_suspect and isinstance(error, _FLAWS):
+                batch[0].flaw = error
+                self._to_end.add(batch)
+            else:
+                for arrival in batch:
+                    arrival.is_suspect = True
+                backlog.waiting.extendleft(reversed(batch))
+            raise
 
     def _bounce(self) -> float:
-        """With no database to keep them in, put messages at the back of their queue."""
-        if not self._is_stalled():
-            return STALLED_AFTER / 2
+        stalled = [backlog for backlog in (self._to_store, self._to_end) if backlog.is_stalled()]
+        if not stalled:
+            return STALLED_AFTER / 4
+        return max(sum(map(self._send_back, stalled)) / BOUNCES_PER_SECOND, SHORTEST_PAUSE)
+
+    def _send_back(self, backlog: Backlog) -> int:
+        first = backlog.first()
+        # A few that are in nobody's way rest here for a while, and do not spin.
+        if not first or (
+            monotonic() - first.came_at < STALLED_AFTER and not self._acks.is_crowded()
+        ):
+            return 0
+        log.once(
+            logging.WARNING,
+            (backlog.name, "stalled"),
+            "The %s is held up. Until it moves again, "
+            "tasks that this worker cannot run go back on their queue.",
+            backlog.name,
+        )
         batch: list[Arrival] = []
-        while len(batch) < BATCH and (more := self._take()):
+        while len(batch) < BATCH and (more := backlog.take(BATCH - len(batch))):
             batch += more
-        if batch:
-            log.once(
-                logging.WARNING,
-                self,
-                "The database is not taking the tasks that this worker cannot run. "
-                "They go back on their queue until it does.",
-            )
-            sent = set(self._publisher.publish([arrival.message for arrival in batch]).sent)
-            self._acks.settle(batch[position] for position in sent)
-            self._waiting.extend(arrival for at, arrival in enumerate(batch) if at not in sent)
-        return max(len(batch) / BOUNCES_PER_SECOND, 0.05)
+        sent = set(self._publisher.publish([arrival.message for arrival in batch]).sent)
+        self._acks.settle(batch[position] for position in sent)
+        backlog.add(arrival for position, arrival in enumerate(batch) if position not in sent)
+        return len(sent)

@@ -18,13 +18,15 @@ SHORTEST_DELAY = 0.05
 def next_row(received: Message, reason: str, now: int, is_runnable_elsewhere: bool) -> Row:
     """The row for a message. Its marks are those that it will carry when it is next sent."""
     settings, envelope = conf.settings(), received.envelope()
-    marks = replace(received.marks, row=_identity(received, envelope))
+    marks, identity = replace(received.marks), _identity(received, envelope)
     # Anyone can write these marks, so a time in the future is not believed.
     marks.kept_at = min(marks.kept_at or now, now)
     delay: float | None
     if is_runnable_elsewhere:
         misses = marks.misses or 0
-        delay = min(FIRST_MISS_DELAY + MISS_DELAY_STEP * misses, settings.requeue_delay)
+        delay = FIRST_MISS_DELAY + min(MISS_DELAY_STEP * misses, settings.requeue_delay)
+        # Spread out. In one burst, the idle old workers would take nearly all of them again.
+        delay *= 0.5 + identity / 2**63
         marks.misses = misses + 1
         marks.renew_patience()
     elif received.eta is not None and received.eta > time():
@@ -44,7 +46,8 @@ def next_row(received: Message, reason: str, now: int, is_runnable_elsewhere: bo
         if received.expires is not None:
             delay = min(delay, received.expires - time())
         delay = max(delay, SHORTEST_DELAY)
-    assert marks.row is not None
+    # A redelivery may be judged otherwise, and must not then be taken for stored already.
+    marks.row = identity & ~1 | (delay is None)
     return Row(
         id=marks.row,
         state=State.FAILED if delay is None else State.PARKED,

@@ -1,0 +1,31 @@
+"""A message that this worker cannot run, and has not yet acked."""
+
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
+
+import kombu
+
+from celery_safeguards.message import Message
+
+
+class Skip(NamedTuple):
+    """It is not to run on any worker."""
+
+    cause: str
+    reason: str
+
+
+@dataclass(slots=True)
+class Arrival:
+    delivery: kombu.Message
+    message: Message
+    #: `NotRegistered`, or the `TypeError` that its arguments would raise.
+    problem: Exception | Skip
+    came_at: float = field(default_factory=monotonic)
+    #: Whether the prefetch window was widened to make up for it.
+    has_credit: bool = False
+    #: Set once a write with it has failed, in case it was the cause.
+    is_suspect: bool = False
+    #: Why no database would take it, if so.
+    flaw: Exception | None = None
