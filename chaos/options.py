@@ -1,0 +1,15 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int = 1
+    broker: str = "redis"
+    #: "safeguards", "once" (every task of the app has once=True) or "stock".
+    mode: str = "safeguards"
+    tasks: int = 100_000
+    faults: int = 200
+    #: Tasks a second, from all producers together.
+    rate: int = 250
+    #: If given, the load is this many pause and resume rounds, and `tasks` and `rate` do not count.
+    rounds: int = 0
