@@ -44,7 +44,8 @@ class Courier:
                 owned = self.database.run(messages.renew, _ids(rows), self.owner, LEASE)
                 if not (rows := [row for row in rows if row.id in owned]):
                     return
-            report = self.publisher.publish([row.message for row in rows])
+            start_by = lease_ends - longest_publish
+            report = self.publisher.publish([row.message for row in rows], start_by)
             rows = self._settle(rows, report)
             if report.outage:
                 # A message can itself break the connection, and must not block the rest for ever.

@@ -5,14 +5,17 @@ there again in a pool process that was spawned.
 """
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from inspect import signature
 from typing import Any
 
+from asgiref.sync import AsyncToSync
 from celery import Celery, Task, canvas
+from celery.contrib.django.task import DjangoTask
 from celery.result import AsyncResult, ResultSet
+from celery.signals import beat_init
 
-from celery_safeguards.commit import eager, lineage, results, sending
+from celery_safeguards.commit import callers, eager, lineage, plans, results, sending
 
 Method = Callable[..., Any]
 
@@ -26,6 +29,11 @@ def install() -> None:
         _wrap(_apply_workflow, workflow, "apply_async")
     _wrap(_wait, AsyncResult, "get", "wait")
     _wrap(_wait, ResultSet, "join", "iter_native")
+    _wrap(_then, AsyncResult, "then")
+    _wrap(partial(_on_commit, "delay"), DjangoTask, "delay_on_commit")
+    _wrap(partial(_on_commit, "apply_async"), DjangoTask, "apply_async_on_commit")
+    _wrap(_enter_async, AsyncToSync, "__call__")
+    beat_init.connect(_never_wait)
 
 
 def _wrap(wrapper_for: Callable[[Method], Method], owner: type, *names: str) -> None:
@@ -63,7 +71,9 @@ def _apply_task(stock: Method) -> Method:
 def _apply_workflow(stock: Method) -> Method:
     def apply_async(workflow: Any, *args: Any, **options: Any) -> Any:
         if not workflow.app.conf.task_always_eager:
-            return stock(workflow, *args, **options)
+            result = stock(workflow, *args, **options)
+            results.end_with_rollback(result)
+            return result
         return eager.apply_workflow(stock, workflow, *args, **options)
 
     return apply_async
@@ -86,3 +96,37 @@ def _wait(stock: Method) -> Method:
         return stock(result, *args, **kwargs)
 
     return wait
+
+
+def _then(stock: Method) -> Method:
+    def then(result: Any, callback: Any, on_error: Any = None, weak: bool = False) -> Any:
+        promise = stock(result, callback, on_error, weak)
+        if not weak:  # Groups are weak, and catch up when they are joined.
+            results.catch_up(result)
+        return promise
+
+    return then
+
+
+def _on_commit(plain_name: str, stock: Method) -> Method:
+    def on_commit(task: Any, /, *args: Any, **kwargs: Any) -> None:
+        # Celery's callback would call the task after the commit, too late to write its row.
+        if sending.would_wait(task):
+            getattr(task, plain_name)(*args, **kwargs)
+        else:
+            stock(task, *args, **kwargs)
+
+    return on_commit
+
+
+def _enter_async(stock: Method) -> Method:
+    def enter_async(adapter: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with callers.lending_transactions():
+            return stock(adapter, *args, **kwargs)
+
+    return enter_async
+
+
+def _never_wait(**_: Any) -> None:
+    """With AUTOCOMMIT off, beat is in a transaction for ever."""
+    plans.is_immediate.set(True)

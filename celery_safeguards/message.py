@@ -1,7 +1,7 @@
 """A finished task message: serialized, routed, and ready for the broker or the table."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from time import time
 from typing import Any
 
@@ -34,22 +34,22 @@ _DELIVERY_PROPERTIES = frozenset(
         "MessageDeduplicationId",
     }
 )
-_ENVELOPE = (
-    "task",
-    "task_id",
-    "queue",
-    "content_type",
-    "content_encoding",
-    "headers",
-    "properties",
-    "priority",
-    "exchange",
-    "routing_key",
-    "declare",
-    "eta",
-    "expires",
-    "event",
-)
+_ENVELOPE: dict[str, Any] = {
+    "task": str,
+    "task_id": object,
+    "queue": str,
+    "content_type": str | None,
+    "content_encoding": str | None,
+    "headers": dict,
+    "properties": dict,
+    "priority": object,
+    "exchange": str,
+    "routing_key": str,
+    "declare": list,
+    "eta": float | int | None,
+    "expires": float | int | None,
+    "companions": list,
+}
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -70,8 +70,8 @@ class Message:
     #: Epoch seconds, on the clock of the host that called the task.
     eta: float | None = None
     expires: float | None = None
-    #: The fields of the `task-sent` event that follows it, as a message of its own.
-    event: dict[str, Any] | None = None
+    #: The fields of each message that follows it, such as its `task-sent` event.
+    companions: list[dict[str, Any]] = field(default_factory=list)
     marks: Marks = field(default_factory=Marks)
 
     @classmethod
@@ -105,6 +105,9 @@ class Message:
     def load(cls, envelope: str, body: bytes, marks: Marks) -> "Message":
         fields = json.loads(envelope)
         known = {name: fields[name] for name in _ENVELOPE}
+        for name, kind in _ENVELOPE.items():
+            if not isinstance(known[name], kind):
+                raise TypeError(f"the envelope's {name} is a {type(known[name]).__name__}")
         return cls(body=body.decode() if fields["text"] else body, marks=marks, **known)
 
     def envelope(self) -> str:
@@ -112,6 +115,9 @@ class Message:
         fields = {name: getattr(self, name) for name in _ENVELOPE}
         fields["text"] = isinstance(self.body, str)
         return str(_encode(fields))
+
+    def as_companion(self) -> dict[str, Any]:
+        return _without(asdict(self), {"marks"})
 
     def body_bytes(self) -> bytes:
         return self.body.encode() if isinstance(self.body, str) else self.body
@@ -128,7 +134,7 @@ class Message:
 
     def request(self, accept: Collection[str]) -> Context:
         """What `task.request` would be. If the body cannot be read, it has the headers alone."""
-        fields = {**self.headers, "id": self.task_id, "task": self.task}
+        fields = {**self.headers, "id": self.task_id, "task": self.task, HEADER: self.marks.dump()}
         try:
             payload = self.payload(accept)
             if isinstance(payload, Mapping):

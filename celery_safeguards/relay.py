@@ -78,6 +78,7 @@ class Relay:
     def _end_expired(self, rows: list[Row], owner: int) -> None:
         accept = accepted_content(self._app, pickle=True) if rows else ()
         for row in rows:
+            endings.require_backend(self._app, row.message.task)
             # Ending is slow, and twice would count a chord's member twice.
             if self._database.run(messages.renew, [row.id], owner, LEASE):
                 request = row.message.request(accept)

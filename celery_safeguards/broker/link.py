@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, TypeVar
 
+from celery.exceptions import SoftTimeLimitExceeded
 from kombu import Connection
 
 from celery_safeguards import declarations
@@ -51,7 +52,6 @@ class Link:
         self.connection = template.clone(connect_timeout=timeout, transport_options=options)
         self.timeout = timeout
         self.declared: set[str] = set()
-        self.outages = (OSError, *self.connection.connection_errors)
         try:
             failovers = max(len(self.connection.alt) - 1, 0)
             self.connection.ensure_connection(max_retries=failovers, interval_start=0)
@@ -59,6 +59,21 @@ class Link:
         except BaseException:
             self.close()
             raise
+
+    @staticmethod
+    def check(message: Message) -> None:
+        """Raise, with no connection, if the broker's protocol cannot carry the message."""
+
+    def ends_link(self, error: Exception) -> bool:
+        """Whether an error is no fault of the message in hand."""
+        return isinstance(
+            error, (OSError, SoftTimeLimitExceeded, *self.connection.connection_errors)
+        )
+
+    def refuse(self, position: int, error: Exception, report: Report) -> None:
+        if self.ends_link(error):
+            raise error
+        report.refused.append((position, error))
 
     def options(self, template: Connection, timeout: float) -> dict[str, Any]:
         """The transport options that make calls time out."""
@@ -71,8 +86,8 @@ class Link:
         with suppress(Exception):
             self.connection.collect()
 
-    def probe(self) -> None:
-        """Raise if the broker would not take a message."""
+    def probe(self, patience: float) -> None:
+        """Raise if the broker takes no message. If it says "later", wait `patience` seconds."""
 
     def send(self, messages: Sequence[Message], report: Report) -> None:
         """Publish in order, noting each outcome. Raises only if the link is of no further use."""
@@ -82,10 +97,8 @@ class Link:
                 self.declare(message)
                 self._require_route(message)
                 self.publish(message, self.prepare(message))
-            except self.outages:
-                raise
             except Exception as error:
-                report.refused.append((position, error))
+                self.refuse(position, error, report)
             else:
                 report.sent.append(position)
             if monotonic() > deadline:
@@ -136,14 +149,3 @@ class Link:
         ):
             self.declared.clear()
             raise Unroutable(message)
-
-
-class SQSLink(Link):
-    def options(self, template: Connection, timeout: float) -> dict[str, Any]:
-        given = template.transport_options.get("client-config", {})
-        quick = {
-            "connect_timeout": timeout,
-            "read_timeout": timeout,
-            "retries": {"total_max_attempts": 1},
-        }
-        return {"client-config": {**given, **quick}}

@@ -2,12 +2,14 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from threading import BoundedSemaphore, Lock, Thread
-from time import monotonic, sleep
+from math import inf
+from threading import BoundedSemaphore, Event, Lock, Thread
+from time import monotonic
 
 from celery import Celery
+from celery.exceptions import SoftTimeLimitExceeded
 from kombu import Connection
 from kombu.utils.imports import symbol_by_name
 
@@ -19,18 +21,56 @@ from celery_safeguards.text import describe
 CALLER_TIMEOUT = 1
 BACKGROUND_TIMEOUT = 3
 PROBE_EVERY = 0.5
+PROBE_PATIENCE = 60
 MOST_LINKS = 10
+#: Companions go one by one, between the publishing of a batch and the deletion of its rows.
+MOST_WITH_COMPANIONS = 100
+
+# Two apps with one URL and a different value for one of these do not see each other's queues.
+_PARTITIONS = ("global_keyprefix", "master_name", "queue_name_prefix", "region", "data_folder_out")
 
 _LINKS = {
     "redis": "celery_safeguards.broker.redis:RedisLink",
     "amqp": "celery_safeguards.broker.rabbitmq:RabbitMQLink",
-    "sqs": "celery_safeguards.broker.link:SQSLink",
+    "sqs": "celery_safeguards.broker.sqs:SQSLink",
 }
 
 
 def address_of(connection: Connection) -> tuple[str, ...]:
     """The same for any two connections to one broker, connected or not, after a failover too."""
-    return tuple(sorted(connection.alt)) or (connection.as_uri().replace("localhost", "127.0.0.1"),)
+    urls = sorted(connection.alt) or [connection.as_uri().replace("localhost", "127.0.0.1")]
+    return (*urls, *(str(connection.transport_options.get(name) or "") for name in _PARTITIONS))
+
+
+def _link_class(connection: Connection) -> type[Link]:
+    driver = connection.get_transport_cls().driver_type
+    return symbol_by_name(_LINKS.get(driver, Link))  # type: ignore[no-any-return]
+
+
+def publish_once(connection: Connection, message: Message) -> None:
+    """Publish on a link of its own, or raise."""
+    link, report = _link_class(connection)(connection, BACKGROUND_TIMEOUT), Report()
+    try:
+        link.send([message], report)
+        for _, error in report.refused:
+            raise error
+        _send_companions(link, [message])
+    finally:
+        link.close()
+
+
+def _send_companions(link: Link, messages: Iterable[Message]) -> bool:
+    """False if the link is of no further use."""
+    try:
+        for message in messages:
+            for companion in message.companions:
+                link.announce(Message(**companion))
+    except SoftTimeLimitExceeded:
+        raise
+    except Exception as error:
+        log.once(logging.WARNING, "event", "Lost a task-sent event: %s", describe(error))
+        return False
+    return True
 
 
 class Publisher:
@@ -41,21 +81,27 @@ class Publisher:
         self.timeout = timeout
         #: Set while the broker is away. A thread clears it, so that no caller waits to find out.
         self.outage: Exception | None = None
-        driver = template.get_transport_cls().driver_type
-        self._link_class: type[Link] = symbol_by_name(_LINKS.get(driver, Link))
+        self.link_class = _link_class(template)
         self._idle: list[Link] = []
         self._slots = BoundedSemaphore(MOST_LINKS)
         self._watching = Lock()
-        self._closed = False
+        self._closed = Event()
 
-    def publish(self, messages: Sequence[Message]) -> Report:
-        """Publish some or all of the messages. Unless there is an outage, at least one is tried."""
+    def publish(self, messages: Sequence[Message], start_by: float = inf) -> Report:
+        """Publish some or all of the messages.
+
+        At least one is tried, unless there is an outage, or no link is free before `start_by`.
+        """
         report = Report()
+        if messages and messages[0].companions:
+            messages = messages[:MOST_WITH_COMPANIONS]
         with self._slots:
             report.outage = self.outage
-            if report.outage is None:
+            if report.outage is None and monotonic() <= start_by:
                 try:
                     self._send(messages, report)
+                except SoftTimeLimitExceeded:
+                    raise
                 except Exception as error:
                     report.outage = error
                     self._note_outage(error)
@@ -67,33 +113,31 @@ class Publisher:
             started = monotonic()
             try:
                 return self._send_on(reused, messages, report)
+            except SoftTimeLimitExceeded:
+                raise
             except Exception:
                 # A quick failure is an idle link that was dropped. A slow one is an outage.
                 if monotonic() - started > self.timeout / 2:
                     raise
                 if report.sent or report.refused:
                     return None
-        return self._send_on(self._link_class(self.template, self.timeout), messages, report)
+        return self._send_on(self.link_class(self.template, self.timeout), messages, report)
 
     def _send_on(self, link: Link, messages: Sequence[Message], report: Report) -> None:
         try:
             link.send(messages, report)
+            is_usable = _send_companions(link, (messages[position] for position in report.sent))
         except BaseException:
             link.close()
             raise
-        try:
-            for position in report.sent:
-                if event := messages[position].event:
-                    link.announce(Message(**event))
-        except Exception as error:
-            log.once(logging.WARNING, "event", "Lost a task-sent event: %s", describe(error))
-            link.close()
-        else:
+        if is_usable:
             self._idle.append(link)
+        else:
+            link.close()
 
     def is_proven_up(self) -> bool:
         """Whether the broker takes messages now, so that a batch failed by a fault of its own."""
-        return self._link_class.probe_is_proof and self._recover()
+        return self.link_class.probe_is_proof and self.recover()
 
     def _note_outage(self, error: Exception) -> None:
         self.outage = error
@@ -105,25 +149,30 @@ class Publisher:
             describe(error),
         )
         if self._watching.acquire(blocking=False):
-            Thread(target=self._watch, name="safeguards-probe", daemon=True).start()
+            try:
+                Thread(target=self._watch, name="safeguards-probe", daemon=True).start()
+            except RuntimeError:  # With no thread to find out, the next caller has to.
+                self.outage = None
+                self._watching.release()
 
     def _watch(self) -> None:
-        while True:
-            sleep(PROBE_EVERY)
-            if self._closed or self._recover():
+        # Not `time.sleep`, which blocks every greenlet if it was imported before gevent's patch.
+        while not self._closed.wait(PROBE_EVERY):
+            if self.recover(PROBE_PATIENCE):
                 self._watching.release()
                 # A new outage may have begun since the probe, and found this thread still here.
-                if self._closed or self.outage is None or not self._watching.acquire(False):
+                if self.outage is None or not self._watching.acquire(blocking=False):
                     return
 
-    def _recover(self) -> bool:
+    def recover(self, patience: float = 0) -> bool:
+        """End the outage, if the broker is back."""
         self._close_idle()
         try:
-            link = self._link_class(self.template, self.timeout)
+            link = self.link_class(self.template, self.timeout)
         except Exception:
             return False
         try:
-            link.probe()
+            link.probe(patience)
         except Exception:
             link.close()
             return False
@@ -139,7 +188,7 @@ class Publisher:
                 self._idle.pop().close()
 
     def close(self) -> None:
-        self._closed = True
+        self._closed.set()
         self._close_idle()
 
 

@@ -5,18 +5,24 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+import amqp
 from amqp.exceptions import AccessRefused, ChannelError, MessageNacked, PreconditionFailed
-from kombu import Connection, Exchange
+from kombu import Connection
 
 from celery_safeguards.broker.link import TIME_PER_BATCH, Link, Report, Unroutable
 from celery_safeguards.message import Message
 
-# An oversized message closes the channel, and with it the confirms of those before it.
-SENT_ALONE_FROM = 2**20
+#: Bytes that every broker takes, whatever its `max_message_size` and `frame_max`.
+SURELY_SMALL = 4000
+LONGEST_KEY = 255
 
 
 class RabbitMQLink(Link):
     probe_is_proof = True
+
+    @staticmethod
+    def check(message: Message) -> None:
+        amqp.Message(application_headers=message.headers)._serialize_properties()
 
     def options(self, template: Connection, timeout: float) -> dict[str, Any]:
         return {"confirm_publish": False}  # It would wait for each confirm in turn.
@@ -25,8 +31,11 @@ class RabbitMQLink(Link):
         self.connection.connection.sock.settimeout(self.timeout)
         # A refused declaration closes its channel, so messages have another.
         super().open()
-        self._exchanges = {""}
-        self._unconfirmed: dict[int, tuple[int, Message]] = {}
+        self._is_blocked = False
+        self.connection.connection.on_blocked = self._on_blocked
+        #: For each exchange, the size of the largest message that it has been seen to take.
+        self._proven: dict[str, int] = {}
+        self._unconfirmed: dict[int, tuple[int, Message] | None] = {}
         self._returned: list[tuple[str, str, str | None]] = []
         self._report = Report()
         self._open_confirmed_channel()
@@ -39,10 +48,18 @@ class RabbitMQLink(Link):
         self._confirmed.events["basic_nack"].add(self._on_nack)
         self._confirmed.events["basic_return"].add(self._on_return)
 
-    def probe(self) -> None:
+    def probe(self, patience: float) -> None:
         # Under a memory or disk alarm, only a connection that publishes is blocked.
-        self.channel.basic_publish(self.channel.prepare_message(""), exchange="", routing_key="")
-        self.channel.basic_qos(0, 0, False)
+        self._unconfirmed[self._next_tag()] = None
+        self._confirmed.basic_publish(amqp.Message(""), exchange="", routing_key="")
+        # The broker does not see a blocked connection close, so one for each probe would pile up.
+        deadline = monotonic() + patience
+        while self._unconfirmed:
+            try:
+                self._await_confirms()
+            except TimeoutError:
+                if not self._is_blocked or monotonic() > deadline:
+                    raise
 
     def declare_entity(self, entity: Any) -> None:
         # It exists in another form, or is not ours to declare. Routing will tell if that matters.
@@ -60,57 +77,65 @@ class RabbitMQLink(Link):
 
     def _send(self, entries: list[tuple[int, Message]]) -> None:
         deadline = monotonic() + TIME_PER_BATCH
-        try:
-            for position, message in entries:
-                is_large = len(message.body) >= SENT_ALONE_FROM
-                if is_large:
-                    self._await_confirms()
-                if self._is_addressable(position, message):
-                    self._publish_confirmed(position, message)
-                if is_large:
-                    self._await_confirms()
-                if monotonic() > deadline:
-                    break
-            self._await_confirms()
-        except ChannelError as error:
-            self._report.refused.extend((at, error) for at, _ in self._unconfirmed.values())
-            self._unconfirmed.clear()
-            self._exchanges = {""}
-            self._confirmed.close()
-            self._open_confirmed_channel()
+        for position, message in entries:
+            if self._is_declared(position, message):
+                self._publish_confirmed(position, message)
+            if monotonic() > deadline:
+                break
+        self._await_confirms()
 
-    def _is_addressable(self, position: int, message: Message) -> bool:
-        if message.exchange in self._exchanges and self.declared.issuperset(message.declare):
+    def _is_declared(self, position: int, message: Message) -> bool:
+        if self.declared.issuperset(message.declare):
             return True
         self._await_confirms()
         try:
             self.declare(message)
-            if message.exchange not in self._exchanges:
-                Exchange(message.exchange).declare(passive=True, channel=self.channel)
-        except self.outages:
-            raise
         except Exception as error:
-            self._report.refused.append((position, error))
+            self.refuse(position, error, self._report)
             return False
-        self._exchanges.add(message.exchange)
         return True
 
     def _publish_confirmed(self, position: int, message: Message) -> None:
         try:
             prepared = self.prepare(message)
-            prepared._serialize_properties()  # Fails before a frame is half written.
+            # These fail here, and not with a frame half written.
+            size = len(prepared._serialize_properties()) + len(message.body)
+            if max(len(message.exchange.encode()), len(message.routing_key.encode())) > LONGEST_KEY:
+                raise ValueError(f"AMQP allows {LONGEST_KEY} bytes for an exchange or routing key")
         except Exception as error:
-            self._report.refused.append((position, error))
+            self.refuse(position, error, self._report)
             return
-        self._last_tag += 1
-        self._unconfirmed[self._last_tag] = (position, message)
+        # One that is too big, or not allowed, closes the channel. The confirms of those before it
+        # would go too, and they would be sent twice. So one that may do that goes alone.
+        is_risky = size > self._proven.get(message.exchange, -1) or "user_id" in message.properties
+        if is_risky:
+            self._await_confirms()
+        self._unconfirmed[self._next_tag()] = (position, message)
         self._confirmed.basic_publish(
             prepared, exchange=message.exchange, routing_key=message.routing_key, mandatory=True
         )
+        if is_risky:
+            self._await_confirms()
+            if self._report.sent[-1:] == [position]:
+                self._proven[message.exchange] = max(size, SURELY_SMALL)
+
+    def _next_tag(self) -> int:
+        self._last_tag += 1
+        return self._last_tag
 
     def _await_confirms(self) -> None:
-        while self._unconfirmed:
-            self.connection.drain_events(timeout=self.timeout)
+        try:
+            while self._unconfirmed:
+                self.connection.drain_events(timeout=self.timeout)
+        except ChannelError as error:
+            self._refuse_settled(self._last_tag, True, error)
+            self._returned.clear()
+            self._proven.clear()
+            self._confirmed.close()
+            self._open_confirmed_channel()
+
+    def _on_blocked(self, reason: str) -> None:
+        self._is_blocked = True
 
     def _on_return(self, error: Exception, exchange: str, routing_key: str, message: Any) -> None:
         self._returned.append((exchange, routing_key, message.properties.get("correlation_id")))
@@ -127,8 +152,11 @@ class RabbitMQLink(Link):
 
     def _on_nack(self, tag: int, multiple: bool) -> None:
         error = MessageNacked("the broker declined it; the queue may be full")
+        self._refuse_settled(tag, multiple, error)
+
+    def _refuse_settled(self, tag: int, multiple: bool, error: Exception) -> None:
         self._report.refused.extend((at, error) for at, _ in self._settled(tag, multiple))
 
     def _settled(self, tag: int, multiple: bool) -> list[tuple[int, Message]]:
         tags = [t for t in self._unconfirmed if t <= tag] if multiple else [tag]
-        return [self._unconfirmed.pop(t) for t in tags if t in self._unconfirmed]
+        return [entry for t in tags if (entry := self._unconfirmed.pop(t, None))]

@@ -29,7 +29,7 @@ class RedisLink(Link):
         with self.channel.conn_or_acquire() as self.client:
             pass
 
-    def probe(self) -> None:
+    def probe(self, patience: float) -> None:
         # Writes nothing, yet a full, paused or read-only Redis treats it as a write.
         with suppress(NoPermissionError):
             self.client.lpushx(f"{self.channel.global_keyprefix}_safeguards.probe", "")
@@ -42,10 +42,8 @@ class RedisLink(Link):
                 if not self._is_plain_push(message):
                     break
                 key, payload = self._entry(message)
-            except self.outages:
-                raise
             except Exception as error:
-                report.refused.append((position, error))
+                self.refuse(position, error, report)
             else:
                 lists.setdefault(key, {})[position] = payload
         if lists or report.refused:

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from celery import states
-from celery.exceptions import TaskRevokedError
 from celery.result import EagerResult
+from kombu import serialization
 from kombu.utils.uuid import uuid
 
 from celery_safeguards import locks, workflows
@@ -43,8 +43,7 @@ class _EagerCall(Call):
         self.result = _AwaitedResult(task_id, None, states.PENDING)
 
     def drop(self) -> None:
-        error = TaskRevokedError("its transaction rolled back")
-        self.result.become(EagerResult(self.task_id, error, states.REVOKED))
+        self.result.become(EagerResult(self.task_id, results.rolled_back(), states.REVOKED))
         if self._release:
             self._release()
 
@@ -76,13 +75,20 @@ def apply_task(
 
     if not plan.awaited:
         return run(args, kwargs)
-    if task.typing and hasattr(task, "__header__"):
-        task.__header__(*(args or ()), **(kwargs or {}))
+    _check_arguments(task, args, kwargs, options)
     task_id = options["task_id"] = options.get("task_id") or uuid()
     release = locks.releaser(task, task_id, args, kwargs)
     call = _EagerCall(task_id, plan.marks, partial(run, *deepcopy((args, kwargs))), release)
     transactions.wait(call, plan.awaited)
     return call.result
+
+
+def _check_arguments(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> None:
+    """Raise at the call what Celery would raise after the commit."""
+    if task.typing and hasattr(task, "__header__"):
+        task.__header__(*(args or ()), **(kwargs or {}))
+    if getattr(task, "_dump_pydantic_arguments", None) is None:
+        serialization.dumps((args, kwargs), options.get("serializer") or task.serializer)
 
 
 def apply_workflow(stock: Callable[..., Any], workflow: Any, *args: Any, **options: Any) -> Any:

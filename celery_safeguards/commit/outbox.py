@@ -8,24 +8,23 @@ from contextlib import ExitStack, suppress
 from time import monotonic
 from typing import Any
 
+import kombu
 from celery import Celery, states
-from celery.exceptions import TaskRevokedError
-from django.db import Error, OperationalError
-from kombu.exceptions import OperationalError as BrokerError
+from celery.backends.base import Backend
+from django.db import Error
 
-from celery_safeguards import conf, log, signals
+from celery_safeguards import conf, log
 from celery_safeguards.broker import publisher
-from celery_safeguards.broker.publisher import Publisher
-from celery_safeguards.commit import holding
+from celery_safeguards.commit import direct, holding, results
 from celery_safeguards.commit.plans import Plan, read_stamp
 from celery_safeguards.commit.transactions import Call
 from celery_safeguards.delivery import Courier
 from celery_safeguards.message import Message
 from celery_safeguards.store import connections, messages, schema, sql
-from celery_safeguards.store.connections import Database, Given
+from celery_safeguards.store.connections import Database, Given, Reconnecting
 from celery_safeguards.store.rows import Row, State, random_id
 from celery_safeguards.store.sql import Connection
-from celery_safeguards.text import describe
+from celery_safeguards.text import describe, printable
 
 
 class Outgoing(Call):
@@ -33,7 +32,7 @@ class Outgoing(Call):
     lease_ends: float | None = None
 
     def __init__(
-        self, app: Celery, message: Message, plan: Plan, elsewhere: Publisher | None
+        self, app: Celery, message: Message, plan: Plan, elsewhere: kombu.Connection | None
     ) -> None:
         super().__init__(message.task_id, message.marks)
         self.app = app
@@ -41,6 +40,7 @@ class Outgoing(Call):
         self.elsewhere = elsewhere
         self.is_durable = elsewhere is None and plan.policy is not None and plan.policy.durable
         self.needs_stamp, self.may_be_held = plan.needs_stamp, plan.may_be_held
+        self.later_scopes = plan.later_scopes
         # Encoded now, so that a header that cannot be stored fails its own call and no other.
         self.row = Row(0, State.WAITING, message, message.envelope())
 
@@ -48,19 +48,20 @@ class Outgoing(Call):
         self._result, self._release, self._is_in_chord = weakref.ref(result), release, is_in_chord
 
     def drop(self) -> None:
-        error = TaskRevokedError("its transaction rolled back")
-        if (result := self._result()) is not None:  # Or its `.get()` would wait for ever.
-            result._cache = {"status": states.REVOKED, "result": error, "traceback": None}
+        if (result := self._result()) is not None:
+            results.mark_rolled_back(result)
         if self._release:
             self._release()
-        # Celery polls for these chords, and would never stop.
-        if self._is_in_chord and not getattr(self.app.backend, "is_async", False):
-            self.app.backend.store_result(self.task_id, error, states.REVOKED)
+        # With Celery's own `apply_chord`, a task polls for the header, and would never stop.
+        if self._is_in_chord and self.app.backend.apply_chord.__func__ is Backend.apply_chord:
+            self.app.backend.store_result(self.task_id, results.rolled_back(), states.REVOKED)
 
     @classmethod
     def before_commit(cls, connection: Connection, waiters: Sequence["Outgoing"]) -> None:
         is_main = connection.alias == conf.settings().database
         durable = [outgoing for outgoing in waiters if outgoing.is_durable]
+        if connection.vendor == "mysql":
+            durable = [outgoing for outgoing in durable if _fits(connection, outgoing.row)]
         if durable and not _can_store(connection):
             durable = []
         # Stamped while the caller holds its row locks, so that the last to commit wins.
@@ -83,10 +84,10 @@ def send_now(outgoings: Sequence[Outgoing]) -> None:
     """Publish messages that have no row. What the broker does not take gets one."""
     with ExitStack() as each:  # One that fails does not stop the others.
         for app, its_own in _by_app([o for o in outgoings if o.elsewhere is None]):
-            each.callback(_publish_or_store, app, [o.row for o in its_own if not _held(o)])
+            each.callback(direct.publish_or_store, app, [o.row for o in its_own if not _held(o)])
         for outgoing in reversed(outgoings):
             if outgoing.elsewhere:
-                each.callback(_publish_elsewhere, outgoing.elsewhere, outgoing.row)
+                each.callback(direct.publish_elsewhere, outgoing.elsewhere, outgoing.row.message)
 
 
 def _can_store(connection: Connection) -> bool:
@@ -104,6 +105,17 @@ def _can_store(connection: Connection) -> bool:
     return False
 
 
+def _fits(connection: Connection, row: Row) -> bool:
+    if messages.fits(connection, row):
+        return True
+    template = (
+        "A %s task is too big for the database's max_allowed_packet. It is sent after the commit, "
+        "but a crash can lose it."
+    )
+    log.once(logging.ERROR, ("too big", row.message.task), template, printable(row.message.task))
+    return False
+
+
 def _stamp(outgoings: Sequence[Outgoing], stamp: int) -> None:
     for outgoing in outgoings:
         if outgoing.marks.stamp is None:
@@ -113,20 +125,20 @@ def _stamp(outgoings: Sequence[Outgoing], stamp: int) -> None:
 def _write(connection: Connection, app: Celery, outgoings: Sequence[Outgoing]) -> int | None:
     """Returns the instant of writing, or None if the messages are to go with no row."""
     namespace, relay_after = conf.namespace(app), conf.settings().relay_after
-    is_broker_away = publisher.for_callers(app).outage is not None
     first_id, lease_ends = random_id(), monotonic() + relay_after
     for position, outgoing in enumerate(outgoings):
         row = outgoing.row
         row.id = first_id + position  # The relay then keeps the order of the calls.
         if (delay := _hold_delay(outgoing, connection)) is not None:
             row.state, row.delay = State.HELD, delay
-        elif not is_broker_away:
+        else:
             row.owner, row.delay = first_id, relay_after
     try:
         written_at = messages.insert(connection, namespace, [o.row for o in outgoings])
-    except OperationalError as error:
+    except Error as error:
         # SQLite refuses a first write after a stale read. Then nothing else was written either.
         if connection.vendor != "sqlite" or "locked" not in str(error):
+            schema.forget()  # The table may be gone, and then the next transaction does without.
             raise
         return None
     for outgoing in outgoings:
@@ -138,14 +150,20 @@ def _hold_delay(outgoing: Outgoing, committing: Connection | None = None) -> flo
     if not outgoing.may_be_held or outgoing.row.message.eta is None:
         return None
     is_main = committing is not None and committing.alias == conf.settings().database
-    database = Given(committing) if committing and is_main else connections.for_reading()
-    return holding.delay_for(outgoing.row.message, conf.namespace(outgoing.app), database)
+    message, namespace = outgoing.row.message, conf.namespace(outgoing.app)
+    if committing and is_main:
+        return holding.delay_for(message, namespace, Given(committing))
+    with suppress(Error):  # With the main database down, the broker can hold it.
+        return holding.delay_for(message, namespace, connections.for_reading())
+    return None
 
 
 def _deliver(database: Database, app: Celery, outgoings: Sequence[Outgoing]) -> None:
     owned = [outgoing.row for outgoing in outgoings if outgoing.row.owner is not None]
     if not owned:
         return
+    if isinstance(database, Given):  # A row that is not deleted would be sent a second time.
+        database = Reconnecting(database, database.connection.alias)
     courier = Courier(app, database, publisher.for_callers(app), owned[0].owner or 0)
     try:
         courier.deliver(owned, outgoings[0].lease_ends or 0)
@@ -160,61 +178,9 @@ def _deliver(database: Database, app: Celery, outgoings: Sequence[Outgoing]) -> 
 def _held(outgoing: Outgoing) -> bool:
     with suppress(Error):  # With the database down, the broker can hold it.
         if outgoing.is_durable and (delay := _hold_delay(outgoing)) is not None:
-            _store(outgoing.app, [outgoing.row], State.HELD, delay)
+            direct.store(outgoing.app, [outgoing.row], State.HELD, delay)
             return True
     return False
-
-
-def _store(app: Celery, rows: Sequence[Row], state: str, delay: float) -> None:
-    first_id = random_id()
-    for position, row in enumerate(rows):
-        row.id, row.state, row.delay, row.owner = first_id + position, state, delay, None
-    connections.for_writing().run(_keep, conf.namespace(app), rows)
-
-
-def _keep(connection: Connection, namespace: str, rows: Sequence[Row]) -> None:
-    schema.require(connection)
-    messages.keep(connection, namespace, rows)
-
-
-def _publish(broker: Publisher, rows: Sequence[Row]) -> tuple[list[Row], Exception | None]:
-    """Returns the rows that the broker does not have, and the last reason why."""
-    unsent, cause = [], None
-    for batch in messages.batches((row, messages.size_of(row)) for row in rows):
-        while batch:
-            report = broker.publish([row.message for row in batch])
-            for message in (batch[position].message for position in report.sent):
-                signals.sent.emit(message.task, task_id=message.task_id, queue=message.queue)
-            for position, cause in report.refused:
-                log.will_retry(
-                    batch[position].message.task, f"could not be sent ({describe(cause)})"
-                )
-                unsent.append(batch[position])
-            batch = report.left_open(batch)
-            if report.outage:
-                unsent, cause, batch = unsent + batch, report.outage, []
-    return unsent, cause
-
-
-def _publish_or_store(app: Celery, rows: Sequence[Row]) -> None:
-    unsent, cause = _publish(publisher.for_callers(app), rows)
-    if unsent and cause:
-        try:
-            _store(app, unsent, State.WAITING, 0)
-        except Exception as error:
-            raise BrokerError(
-                f"{len(unsent)} tasks were not sent: neither the broker ({describe(cause)}) "
-                f"nor the database ({describe(error)}) took them."
-            ) from error
-
-
-def _publish_elsewhere(broker: Publisher, row: Row) -> None:
-    try:
-        unsent, cause = _publish(broker, [row])
-    finally:
-        broker.close()
-    if unsent:
-        raise BrokerError(f"The task was not sent to {broker.address}.") from cause
 
 
 def _by_app(outgoings: Sequence[Outgoing]) -> list[tuple[Celery, list[Outgoing]]]:

@@ -2,20 +2,22 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 from celery import Celery
+from celery.exceptions import SoftTimeLimitExceeded
 
-from celery_safeguards import conf, log, workflows
+from celery_safeguards import conf, locks, log, workflows
 from celery_safeguards.commit import lineage, transactions
 from celery_safeguards.commit.lineage import Kin
 from celery_safeguards.instants import END_OF_TIME
 from celery_safeguards.marks import Marks
 from celery_safeguards.policy import Policy, find_task, policy_of
+from celery_safeguards.scopes import ANY_SCOPE
 from celery_safeguards.store import connections, sql
 from celery_safeguards.store.rows import random_id
 from celery_safeguards.store.sql import Connection
@@ -25,7 +27,17 @@ from celery_safeguards.workflows import Step
 is_immediate: ContextVar[bool] = ContextVar("is_immediate", default=False)
 
 _DEFAULT = Policy()
-_LIBRARIES = ("celery", "celery_safeguards", "celery_singleton", "celery_once", "sentry_sdk")
+_LIBRARIES = frozenset(
+    {
+        "celery",
+        "celery_once",
+        "celery_safeguards",
+        "celery_singleton",
+        "ddtrace",
+        "sentry_sdk",
+        "tenant_schemas_celery",
+    }
+)
 _warned_sites: set[tuple[str, int]] = set()
 
 
@@ -40,6 +52,8 @@ class Plan:
     needs_stamp: bool
     #: Whether it is a `safe_task`, and no rollback could take a row of it.
     may_be_held: bool
+    #: The scopes, other than its own, for which its stamp will be read.
+    later_scopes: Collection[str] = ()
 
 
 def plan(
@@ -59,6 +73,8 @@ def plan(
         _warn_about_call_site(name)
 
     marks = Marks(scopes=own.scopes.of(args, kwargs) if own and own.scopes else None)
+    if marks.scopes:
+        marks.era = locks.era.get() or None
     if own and own.once:
         marks.once = random_id()
     if steps:
@@ -77,7 +93,12 @@ def plan(
             marks.inherit(scope, stamp)
     needs_stamp = kin is not Kin.STEP and (bool(unshared) or _may_be_scoped(app, steps))
     may_be_held = own is not None and (bool(awaited) or not opened)
-    return Plan(policy, marks, awaited, needs_stamp and marks.stamp is None, may_be_held)
+    planned = Plan(policy, marks, awaited, needs_stamp and marks.stamp is None, may_be_held)
+    if awaited and task is None:  # Only the worker will know its scopes.
+        planned.later_scopes = (ANY_SCOPE,)
+    elif awaited and steps:
+        planned.later_scopes = lineage.later_scopes(app, steps)
+    return planned
 
 
 def policy_for_undecorated(app: Celery, steps: Sequence[Step]) -> Policy | None:
@@ -97,6 +118,8 @@ def read_stamp() -> int:
     """With the database down, the task is still sent. In doubt it runs."""
     try:
         return connections.for_reading().run(sql.clock)
+    except SoftTimeLimitExceeded:
+        raise
     except Exception as error:
         template = (
             "Cannot read the database's clock (%s). No cutoff will skip tasks sent meanwhile."

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import asdict
 from functools import cache, wraps
 from typing import Any
 
 from celery import Celery
+from celery._state import task_join_will_block
 from kombu import Connection, Exchange, Producer, Queue
 
 from celery_safeguards import declarations
@@ -47,9 +47,11 @@ class Recorder(Producer):  # type: ignore[misc]
         *_: Any,
     ) -> None:
         facts = headers if "task" in headers else self._unserialized
-        is_task = "task" in facts
+        is_task = isinstance(facts, dict) and "task" in facts and "id" in facts
+        facts = facts if is_task else {}
         if isinstance(properties.get("reply_to"), Queue):
             properties["reply_to"] = properties["reply_to"].name
+        also_declare = self.also_declare if is_task else ()
         queues = [entity.name for entity in declare if isinstance(entity, Queue)]
         self.messages.append(
             Message(
@@ -64,29 +66,32 @@ class Recorder(Producer):  # type: ignore[misc]
                 priority=priority,
                 exchange=exchange,
                 routing_key=routing_key,
-                declare=[declarations.dump(entity) for entity in (*declare, *self.also_declare)],
-                eta=epoch_seconds(self._app, facts, "eta") if is_task else None,
-                expires=epoch_seconds(self._app, facts, "expires") if is_task else None,
+                declare=[declarations.dump(entity) for entity in (*declare, *also_declare)],
+                eta=epoch_seconds(self._app, facts, "eta"),
+                expires=epoch_seconds(self._app, facts, "expires"),
             )
         )
 
 
 def record(
     send: Callable[..., Any], app: Celery, connection: Connection, options: dict[str, Any]
-) -> tuple[Message, Any]:
-    """Call `send`, which is `send_task` but for its options. Returns the message and the result."""
+) -> tuple[Message | None, Any]:
+    """Call `send`, which is `send_task` but for its options. Returns the message and the result.
+
+    There is no message if the app's own `amqp_cls`, or a mock, published none through our producer.
+    """
     _keep_off_the_network(app.backend.__class__)
     recorder = Recorder(app, connection)
     # With `retry`, Celery and kombu would ask the producer to connect.
     ours = {"producer": recorder, "retry": False, "publisher": None, "connection": None}
     result = send(**{**options, **ours})
-    message, *events = recorder.messages
+    if not recorder.messages:
+        return None, result
+    message, *companions = sorted(recorder.messages, key=lambda m: m.task_id != result.id)
     message.headers.pop(HEADER, None)
     if options.get("headers") or options.get("stamped_headers"):
         message.headers = deepcopy(message.headers)  # The caller may change them before the commit.
-    if events:
-        message.event = asdict(events[0])
-        del message.event["marks"]
+    message.companions = [companion.as_companion() for companion in companions]
     return message, result
 
 
@@ -99,7 +104,8 @@ def _keep_off_the_network(backend_class: Any) -> None:
     def unless_recording(backend: Any, producer: Any, task_id: str) -> Any:
         if not isinstance(producer, Recorder) or not backend.is_async:
             return on_task_call(backend, producer, task_id)
-        if hasattr(backend, "binding"):  # The rpc:// backend: its queue must precede the reply.
+        # The rpc:// backend: its queue must precede the reply.
+        if hasattr(backend, "binding") and not task_join_will_block():
             producer.also_declare.append(backend.binding)
         return None
 

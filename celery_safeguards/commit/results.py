@@ -1,9 +1,29 @@
-"""Waiting for a task that waits for the caller's own commit would never end."""
+"""Results whose tasks have not been sent, or never will be: waiting for those would not end."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from celery import states
+from celery.exceptions import TaskRevokedError
+from celery.result import AsyncResult
+
 from celery_safeguards.commit import transactions
+from celery_safeguards.commit.transactions import Waiter
+
+
+def rolled_back() -> Exception:
+    return TaskRevokedError("its transaction rolled back")  # type: ignore[no-any-return]
+
+
+def mark_rolled_back(result: Any) -> None:
+    # On the object alone: the backend may be down, and the id may be used again.
+    result._cache = {
+        "task_id": result.id,
+        "status": states.REVOKED,
+        "result": rolled_back(),
+        "traceback": None,
+        "children": [],
+    }
 
 
 def deadlock(task_id: str) -> RuntimeError:
@@ -18,16 +38,43 @@ def refuse_to_wait_for_own_commit(result: Any) -> None:
     if getattr(result, "ignored", False):
         return
     for transaction in transactions.watched():
-        for task_id in _ids_behind(result):
+        for task_id in (getattr(node, "id", "") for node in _nodes(result)):
             if transaction.holds(task_id):
                 raise deadlock(task_id)
 
 
-def _ids_behind(result: Any) -> Iterator[str]:
+class _Workflow(Waiter):
+    """Celery makes a workflow's results itself, apart from the calls of its first tasks."""
+
+    def __init__(self, results: list[Any]) -> None:
+        self._results = results
+
+    def drop(self) -> None:
+        for result in self._results:
+            mark_rolled_back(result)
+
+
+def end_with_rollback(result: Any) -> None:
+    """Make a rollback end the results of the workflow that has just been called."""
+    for transaction in transactions.watched():
+        tasks = [node for node in _nodes(result) if isinstance(node, AsyncResult)]
+        first = [task for task in tasks if task.parent is None]
+        held = [task for task in first if transaction.holds(task.id)]
+        if held:  # In a group, undecorated tasks have gone, and may yet set off their own steps.
+            transaction.add(_Workflow(tasks if len(held) == len(first) else held))
+
+
+def catch_up(result: Any) -> None:
+    """For `then`. Redis was not subscribed to at the call, so the task may have ended unheard."""
+    if hasattr(getattr(result.backend, "result_consumer", None), "subscribed_to"):
+        result.ready()
+
+
+def _nodes(result: Any) -> Iterator[Any]:
     seen, unread = set(), [result]
     while unread:
         current = unread.pop()
         if current is not None and id(current) not in seen:
             seen.add(id(current))
-            yield getattr(current, "id", "")
+            yield current
             unread += [getattr(current, "parent", None), *(getattr(current, "results", None) or ())]

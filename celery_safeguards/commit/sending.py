@@ -6,15 +6,16 @@ from functools import partial
 from typing import Any
 
 from celery import Celery
+from django.db import DEFAULT_DB_ALIAS
 from kombu import Connection
 
-from celery_safeguards import locks, signals
+from celery_safeguards import conf, locks, signals
 from celery_safeguards.broker import publisher
-from celery_safeguards.broker.publisher import CALLER_TIMEOUT, Publisher
+from celery_safeguards.broker.publisher import Publisher
 from celery_safeguards.commit import plans, recorder, transactions
 from celery_safeguards.commit.outbox import Outgoing, send_now
 from celery_safeguards.marks import HEADER
-from celery_safeguards.policy import find_task
+from celery_safeguards.policy import find_task, policy_of
 
 #: An option of `send_task`: send this through Celery, with the header that it has.
 VERBATIM = "safeguards_verbatim"
@@ -57,10 +58,12 @@ def send_task(
         return send(**options)
 
     message, result = recorder.record(send, app, broker.template, options)
+    if message is None:
+        return result
     message.marks = plan.marks
-    outgoing = Outgoing(
-        app, message, plan, Publisher(elsewhere, CALLER_TIMEOUT) if elsewhere else None
-    )
+    if options.get("headers") and not elsewhere:
+        broker.link_class.check(message)
+    outgoing = Outgoing(app, message, plan, elsewhere)
     if plan.awaited:
         # Only `apply_async` takes a lock, and it alone names the task's type.
         release = locks.releaser(options.get("task_type"), message.task_id, args, kwargs)
@@ -70,6 +73,18 @@ def send_task(
     else:
         send_now([outgoing])
     return result
+
+
+def would_wait(task: Any) -> bool:
+    """Whether a call of this task, made now, waits for the default database's commit."""
+    policy = policy_of(task)
+    opened = transactions.open_connections()
+    return (
+        (policy.on_commit if policy else conf.settings().all_tasks is True)
+        and any(c.alias == DEFAULT_DB_ALIAS and c.in_atomic_block for c in opened)
+        and not transactions.under_test_case(opened)
+        and not plans.is_immediate.get()
+    )
 
 
 def _other_broker(ours: Publisher, options: dict[str, Any]) -> Connection | None:

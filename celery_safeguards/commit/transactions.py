@@ -4,16 +4,21 @@ The wrappers sit on the one connection, from its first waiter to the end of that
 transaction that sends nothing pays nothing.
 """
 
+import atexit
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
+from functools import cache
 from time import perf_counter
 from typing import Any, ClassVar
 
-from django.db import DEFAULT_DB_ALIAS, Error, connections
+from django.core.signals import request_finished
+from django.db import DEFAULT_DB_ALIAS, Error
 
 from celery_safeguards import log
+from celery_safeguards.commit.callers import connections_in_use
 from celery_safeguards.marks import Marks
+from celery_safeguards.store import sql
 from celery_safeguards.store.connections import Committing, Database, Given, in_transaction
 from celery_safeguards.store.sql import Connection
 from celery_safeguards.text import describe
@@ -46,6 +51,8 @@ class Waiter:
 class Call(Waiter):
     """A call of a task."""
 
+    later_scopes: Collection[str] = ()
+
     def __init__(self, task_id: str, marks: Marks) -> None:
         self.task_id, self.marks = task_id, marks
         self.made_at = perf_counter()
@@ -71,6 +78,8 @@ class Transaction:
         self.is_manual = not (connection.in_atomic_block and connection.commit_on_exit)
         #: Each reading of the database's clock, with the `perf_counter` just after it.
         self.clock_readings: dict[int, float] = {}
+        #: Called once it has ended, whichever way.
+        self.afterwards: list[Callable[[], None]] = []
         self.first = _Run(self)
         self._runs: list[_Run] = []
         self._waiters: list[Waiter] = []
@@ -80,6 +89,8 @@ class Transaction:
         self._stock = {name: getattr(connection, name) for name in self.WRAPPED}
         wrappers = {name: getattr(self, f"_{name}") for name in self.WRAPPED}
         self._unwrap = _shadow(connection, {_ATTRIBUTE: self, **wrappers})
+        if self.is_manual:
+            _watch_for_ends_of_work()
 
     def add(self, waiter: Waiter) -> None:
         waiter.commits_awaited += 1
@@ -94,7 +105,7 @@ class Transaction:
         (self.first if waiter.goes_first else self._runs[-1]).waiters.append(waiter)
         if isinstance(waiter, Call):
             self._calls_by_id[waiter.task_id] = waiter
-            for scope in waiter.marks.scopes or ():
+            for scope in {*(waiter.marks.scopes or ()), *waiter.later_scopes}:
                 self._calls_by_scope[scope].append(waiter)
 
     def holds(self, task_id: str) -> bool:
@@ -106,6 +117,12 @@ class Transaction:
 
     def commit_with(self, commit: Callable[[], None]) -> None:
         """Write what is due, and commit. The caller is to `finish_all` afterwards."""
+        if sql.is_aborted(self.connection):  # Its COMMIT is a rollback that raises nothing.
+            self._warn_of_dropping("had a query fail, and so rolled back")
+            try:
+                return commit()
+            finally:
+                self.abandon()
         live = [waiter for waiter in self._waiters if not waiter.is_dropped]
         due = [waiter for waiter in live if waiter.commits_awaited == 1]
         try:
@@ -123,10 +140,37 @@ class Transaction:
             waiter.commits_awaited -= 1
         for waiter in due:
             waiter.due_after = self
+        return self._run_afterwards()
 
     def abandon(self) -> None:
         self._unwrap()
         self._drop_from(0)
+        self._run_afterwards()
+        if not self.is_manual and not self.connection.in_atomic_block:
+            # A lock or a result may live in this database, and Django would not end that write.
+            with suppress(Error):
+                self.connection._commit()  # type: ignore[attr-defined]
+
+    def commit_if_nothing_is_written(self) -> None:
+        """With AUTOCOMMIT off in the settings, code that wrote nothing has no cause to commit."""
+        connection = self.connection
+        if not connection.settings_dict["AUTOCOMMIT"] and not connection.in_atomic_block:
+            with suppress(Error):
+                if not sql.may_have_written(connection):
+                    self._commit()
+
+    def _run_afterwards(self) -> None:
+        while self.afterwards:
+            self.afterwards.pop(0)()
+
+    def _warn_of_dropping(self, what_happened: str) -> None:
+        if self._waiters:
+            log.logger.warning(
+                "Database %r %s: %d tasks or revocations that waited for its commit are dropped.",
+                self.connection.alias,
+                what_happened,
+                len(self._waiters),
+            )
 
     def finish_all(self) -> None:
         self.finish(self.first, *self._runs)
@@ -173,18 +217,15 @@ class Transaction:
             self.abandon()
 
     def _close(self) -> None:
+        self.commit_if_nothing_is_written()
+        if vars(self.connection).get(_ATTRIBUTE) is not self:
+            return self.connection.close()
         try:
             self._stock["close"]()
         finally:
             # SQLite's in-memory databases ignore `close`.
             if self.connection.connection is None or self.connection.closed_in_transaction:
-                if self._waiters:
-                    log.logger.warning(
-                        "Database %r was closed with no commit: %d tasks or revocations that "
-                        "waited for one are dropped.",
-                        self.connection.alias,
-                        len(self._waiters),
-                    )
+                self._warn_of_dropping("was closed with no commit")
                 self.abandon()
 
     def _savepoint(self) -> str | None:
@@ -236,17 +277,27 @@ def _by_kind(waiters: Sequence[Waiter]) -> list[tuple[type[Waiter], list[Waiter]
     return list(kinds.items())
 
 
-def _initialized() -> Sequence[Connection]:
-    if not connections.settings.get(DEFAULT_DB_ALIAS, {}).get("AUTOCOMMIT", True):
-        connections[DEFAULT_DB_ALIAS]  # It is in a transaction even before its first use.
-    return connections.all(initialized_only=True)
+@cache
+def _watch_for_ends_of_work() -> None:
+    request_finished.connect(_end_request)
+    atexit.register(_end_process)
+
+
+def _end_request(**_: Any) -> None:
+    for transaction in watched():
+        transaction.commit_if_nothing_is_written()
+
+
+def _end_process() -> None:
+    for transaction in watched():
+        transaction.connection.close()
 
 
 def open_connections() -> list[Connection]:
     """This thread's connections that are in a transaction."""
     return [
         connection
-        for connection in _initialized()
+        for connection in connections_in_use()
         # An unused connection with autocommit off is in no transaction that anyone will commit.
         if in_transaction(connection)
         and (connection.connection is not None or connection.alias == DEFAULT_DB_ALIAS)
@@ -263,9 +314,13 @@ def under_test_case(opened: Sequence[Connection] | None = None) -> bool:
 
 def watched() -> list[Transaction]:
     """This thread's transactions that something waits for."""
-    return [vars(c)[_ATTRIBUTE] for c in _initialized() if _ATTRIBUTE in vars(c)]
+    return [vars(c)[_ATTRIBUTE] for c in connections_in_use() if _ATTRIBUTE in vars(c)]
+
+
+def watch(connection: Connection) -> Transaction:
+    return vars(connection).get(_ATTRIBUTE) or Transaction(connection)
 
 
 def wait(waiter: Waiter, opened: Sequence[Connection]) -> None:
     for connection in opened:
-        (vars(connection).get(_ATTRIBUTE) or Transaction(connection)).add(waiter)
+        watch(connection).add(waiter)

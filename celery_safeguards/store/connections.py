@@ -77,6 +77,21 @@ class Passing(Database):
             return thread.submit(connect_and_run).result()
 
 
+class Reconnecting(Database):
+    """A caller's connection, and if that is lost, a new one. So a query may run twice."""
+
+    def __init__(self, first: Database, alias: str) -> None:
+        self._first: Database | None = first
+        self._alias = alias
+
+    def run(self, query: Callable[Concatenate[Connection, P], R], *a: P.args, **kw: P.kwargs) -> R:
+        if self._first:
+            with suppress(OperationalError, InterfaceError):
+                return self._first.run(query, *a, **kw)
+            self._first = None
+        return Passing(self._alias).run(query, *a, **kw)
+
+
 class Pool(Database):
     """A worker's own connections. Celery closes Django's after every task; these stay open.
 
@@ -139,9 +154,10 @@ def for_reading() -> Database:
 def for_writing() -> Database:
     """The main database, where no rollback of the caller's can undo a write."""
     database = for_reading()
-    if isinstance(database, Given) and in_transaction(database.connection):
-        return Passing(database.connection.alias)
-    return database
+    if not isinstance(database, Given):
+        return database
+    alias = database.connection.alias
+    return Passing(alias) if in_transaction(database.connection) else Reconnecting(database, alias)
 
 
 def in_transaction(connection: Connection) -> bool:

@@ -4,7 +4,7 @@ A publisher owns a row by lease: `owner` is its token, and `due_at` is when the 
 needs no lock or open transaction, so it is the same on every database and behind PgBouncer.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from celery_safeguards.instants import SECOND, span
@@ -46,6 +46,14 @@ def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
 
 def size_of(row: Row) -> int:
     return len(row.message.body) + len(row.envelope)
+
+
+def fits(connection: Connection, row: Row) -> bool:
+    """MySQL drops the connection, and with it the transaction, over a statement that is too big."""
+    if connection.vendor != "mysql" or (size := size_of(row)) < BATCH_BYTES // 4:
+        return True
+    # Escaping can double the size.
+    return bool(2 * size + 2**16 < sql.fetch(connection, "SELECT @@max_allowed_packet")[0][0])
 
 
 def _untimed(namespace: str, row: Row) -> list[Any]:
@@ -114,7 +122,12 @@ def clock_once_unlocked(connection: Connection) -> int:
     return int(sql.fetch(connection, statement)[0][0])
 
 
-def park(connection: Connection, namespace: str, rows: Sequence[Row]) -> None:
+def park(
+    connection: Connection,
+    namespace: str,
+    rows: Sequence[Row],
+    before_commit: Callable[[], None] = lambda: None,
+) -> None:
     """`keep`, on a connection of our own that is closed if this fails."""
     # In a transaction: a blocked INSERT would otherwise go through after its worker has left.
     sql.execute(connection, "BEGIN")
@@ -122,6 +135,7 @@ def park(connection: Connection, namespace: str, rows: Sequence[Row]) -> None:
     for marks in (row.message.marks for row in rows):
         if marks.once is not None and marks.copy is not None:
             starts.hand_over(connection, marks.once, marks.copy)
+    before_commit()
     sql.execute(connection, "COMMIT")
 
 

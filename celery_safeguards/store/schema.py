@@ -73,5 +73,5 @@ def require(connection: Connection) -> None:
 
 
 @receiver(post_migrate)
-def _forget(**_: Any) -> None:
+def forget(**_: Any) -> None:
     _ready.clear()

@@ -1,5 +1,6 @@
 """Running statements on PostgreSQL, MySQL and SQLite, and reading their clocks."""
 
+import os
 from collections.abc import Iterable, Sequence
 from threading import Lock
 from time import time_ns
@@ -17,6 +18,7 @@ _CLOCKS = {
     "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
 }
 VENDORS = frozenset({*_CLOCKS, "sqlite"})
+_PQTRANS_INERROR = 3
 
 
 class _HostClock:
@@ -34,6 +36,8 @@ class _HostClock:
 
 
 _host_clock = _HostClock()
+if hasattr(os, "register_at_fork"):  # Another thread may be holding its lock.
+    os.register_at_fork(after_in_child=lambda: setattr(_host_clock, "_lock", Lock()))
 
 
 def now(connection: Connection) -> str:
@@ -45,6 +49,26 @@ def clock(connection: Connection) -> int:
     if connection.vendor == "sqlite":
         return _host_clock.read()
     return int(fetch(connection, f"SELECT {now(connection)}")[0][0])
+
+
+def is_aborted(connection: Connection) -> bool:
+    """Whether a failed statement has doomed the open transaction."""
+    if connection.vendor != "postgresql" or connection.connection is None:
+        return False
+    return bool(connection.connection.info.transaction_status == _PQTRANS_INERROR)
+
+
+def may_have_written(connection: Connection) -> bool:
+    """Whether the open transaction may hold anything that a rollback would undo."""
+    if connection.connection is None:
+        return False
+    if connection.vendor == "sqlite":
+        return bool(connection.connection.in_transaction)
+    if connection.vendor == "postgresql":
+        return fetch(connection, "SELECT txid_current_if_assigned()")[0][0] is not None
+    if getattr(connection, "mysql_is_mariadb", False):
+        return bool(fetch(connection, "SELECT @@in_transaction")[0][0])
+    return True
 
 
 def has_psycopg3(connection: Connection) -> bool:
