@@ -2,6 +2,7 @@
 
 import logging
 from datetime import datetime
+from shlex import quote
 from time import monotonic
 from typing import Any
 
@@ -14,22 +15,29 @@ logger = logging.getLogger("celery_safeguards")
 
 REPEAT_AFTER = 600
 MOST_TOPICS = 10_000
-_said_at: dict[object, float] = {}
+MOST_CONDITIONS_SHOWN = 20
+_said: dict[object, tuple[float, str]] = {}
 
 
 def once(level: int, topic: object, template: str, *args: object) -> None:
     """Log a lasting condition when it is first seen, and then every ten minutes."""
-    if monotonic() - _said_at.get(topic, -REPEAT_AFTER) < REPEAT_AFTER:
+    if (said := _said.get(topic)) and monotonic() - said[0] < REPEAT_AFTER:
         return
-    if len(_said_at) >= MOST_TOPICS:
-        _said_at.clear()
-    _said_at[topic] = monotonic()
+    if len(_said) >= MOST_TOPICS:
+        _said.clear()
+    _said[topic] = monotonic(), template % args if args else template
     logger.log(level, template, *args)
 
 
 def resolved(topic: object) -> bool:
     """Note that a condition has passed. True if it had been logged."""
-    return _said_at.pop(topic, None) is not None
+    return _said.pop(topic, None) is not None
+
+
+def conditions() -> list[str]:
+    """What `once` has logged in the last ten minutes and is not resolved, the latest first."""
+    recent = [said for said in _said.copy().values() if monotonic() - said[0] < REPEAT_AFTER]
+    return [text for _, text in sorted(recent, reverse=True)[:MOST_CONDITIONS_SHOWN]]
 
 
 def label(task: str, task_id: str) -> str:
@@ -58,7 +66,7 @@ def _given_up(sender: str, task_id: str, reason: str, **_: Any) -> None:
         "run `manage.py safeguards replay %s`.",
         label(sender, task_id),
         printable(reason, 1000),
-        printable(task_id),
+        quote(printable(str(task_id))),
     )
 
 

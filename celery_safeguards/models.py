@@ -52,6 +52,15 @@ class StoredMessage(models.Model):
         return f"{self.task}[{self.task_id}]"
 
 
+class Overview(StoredMessage):
+    """No table: it gives the overview its place in the admin's menu."""
+
+    class Meta:
+        proxy = True
+        verbose_name_plural = "overview"
+        default_permissions = ()
+
+
 class Revocation(models.Model):
     """A scope's cutoff."""
 

@@ -1,19 +1,48 @@
 """One Django signal for each thing that happens to a task.
 
 Unless it says otherwise, a signal's `sender` is the task's name, and it carries `task_id` and
-`queue`. None carries the task's arguments. A receiver that raises is logged by Django and harms
-no task. Receivers run in the thread where the thing happened, so keep them quick.
+`queue`. None carries the task's arguments. A receiver that raises is logged and harms no task.
+Receivers run in the thread where the thing happened, so keep them quick.
 """
 
+import logging
 from typing import Any
 
 from django.dispatch import Signal
 
+_logger = logging.getLogger("celery_safeguards")
+
 
 class Event(Signal):
+    def __init__(self) -> None:
+        super().__init__()
+        # Django matches senders by identity, and a name read from a message is a new string.
+        self._names: dict[str, str] = {}
+
+    def connect(self, receiver: Any, sender: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().connect(receiver, self._named(sender), *args, **kwargs)
+
+    def disconnect(self, receiver: Any = None, sender: Any = None, *a: Any, **kw: Any) -> bool:
+        return super().disconnect(receiver, self._named(sender), *a, **kw)
+
     def emit(self, sender: str | None, **details: Any) -> None:
         if self.receivers:
-            self.send_robust(sender, **details)
+            try:
+                self.send_robust(sender and self._names.get(sender, sender), **details)
+            except Exception as error:  # An async receiver, in a thread with a running loop.
+                _logger.error("Could not call the receivers of a signal.", exc_info=error)
+
+    def _named(self, sender: Any) -> str | None:
+        """The one string that stands for a task, or for its name."""
+        if sender is None:
+            return None
+        name = getattr(sender, "name", sender)
+        return self._names.setdefault(name, name)
+
+    def _log_robust_failure(self, receiver: Any, err: Exception) -> None:
+        # Django's own raises for a receiver with no `__qualname__`, such as a partial.
+        name = getattr(receiver, "__qualname__", type(receiver).__qualname__)
+        _logger.error("The signal receiver %s raised an error.", name, exc_info=err)
 
 
 #: A task was called inside a transaction, and waits for the commit.

@@ -1,4 +1,18 @@
+from typing import Any
+
 from django.db import migrations, models
+
+
+def compare_text_exactly(apps: Any, schema_editor: Any) -> None:
+    """MySQL's default collations take task "aB" for task "ab", and one namespace for another."""
+    if schema_editor.connection.vendor == "mysql":
+        for table in ("heartbeat", "revocation", "message"):
+            name = f"celery_safeguards_{table}"
+            if name not in schema_editor.connection.introspection.table_names():
+                continue  # A router kept it out of this database.
+            schema_editor.execute(
+                f"ALTER TABLE {name} CONVERT TO CHARACTER SET utf8mb4 COLLATE utf8mb4_bin"
+            )
 
 
 class Migration(migrations.Migration):
@@ -100,5 +114,23 @@ class Migration(migrations.Migration):
                     models.Index(fields=["task_id"], name="safeguards_task_id"),
                 ],
             },
+        ),
+        migrations.RunPython(
+            compare_text_exactly,
+            migrations.RunPython.noop,
+            atomic=False,
+            hints={"model_name": "storedmessage"},
+        ),
+        migrations.CreateModel(
+            name="Overview",
+            fields=[],
+            options={
+                "verbose_name_plural": "overview",
+                "proxy": True,
+                "default_permissions": (),
+                "indexes": [],
+                "constraints": [],
+            },
+            bases=("celery_safeguards.storedmessage",),
         ),
     ]

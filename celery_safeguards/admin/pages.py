@@ -1,0 +1,122 @@
+"""What the pages share. They use no queryset: rows span databases, and routers must have no say."""
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
+
+from django.contrib import admin
+from django.contrib.admin.models import LogEntry
+from django.contrib.admin.options import get_content_type_for_model
+from django.core.exceptions import PermissionDenied
+from django.db import connections, transaction
+from django.http import HttpRequest, HttpResponse
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path, reverse
+
+from celery_safeguards.operations.places import Places, Refusal, refusing_without_database
+from celery_safeguards.text import printable
+
+if TYPE_CHECKING:
+    ModelAdmin = admin.ModelAdmin[Any]
+else:
+    ModelAdmin = admin.ModelAdmin
+
+PAGE_SIZE = 100
+View = Callable[[HttpRequest, Places], HttpResponse]
+
+
+def may(request: HttpRequest, codename: str) -> bool:
+    return request.user.has_perm(f"celery_safeguards.{codename}")
+
+
+def require(request: HttpRequest, codename: str) -> None:
+    if not may(request, codename):
+        raise PermissionDenied
+
+
+class Pages(ModelAdmin):
+    view_permission = "view_storedmessage"
+
+    def views(self) -> dict[str, View]:
+        """Each view by its name, which is also its path. "changelist" is the first page."""
+        raise NotImplementedError
+
+    def get_urls(self) -> list[URLPattern]:
+        prefix = f"celery_safeguards_{self.opts.model_name}"
+        return [
+            path(
+                "" if name == "changelist" else f"{name}/",
+                self._wrap(view),
+                name=f"{prefix}_{name}",
+            )
+            for name, view in self.views().items()
+        ]
+
+    def _wrap(self, view: View) -> Callable[..., Any]:
+        def guarded(request: HttpRequest) -> HttpResponse:
+            require(request, self.view_permission)
+            try:
+                with refusing_without_database():
+                    return view(request, Places())
+            except Refusal as refusal:
+                return self.render(request, "base", "Celery safeguards", 503, errors=[refusal])
+
+        wrapped = self.admin_site.admin_view(guarded)
+        # Relays must see a claim at once, and no rollback can take back a task's ending.
+        for alias in connections:
+            wrapped = transaction.non_atomic_requests(alias)(wrapped)
+        return wrapped
+
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return may(request, self.view_permission)
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    has_delete_permission = has_change_permission
+
+    def url(self, page: str, /, **query: object) -> str:
+        address = reverse(f"admin:celery_safeguards_{page}", current_app=self.admin_site.name)
+        return f"{address}?{urlencode(query)}" if query else address
+
+    def render(
+        self, request: HttpRequest, template: str, title: str, status: int = 200, **context: Any
+    ) -> HttpResponse:
+        request.current_app = self.admin_site.name
+        shared = {
+            **self.admin_site.each_context(request),
+            "opts": self.opts,
+            "title": title,
+            "section_url": self.url(f"{self.opts.model_name}_changelist"),
+        }
+        name = f"admin/celery_safeguards/{template}.html"
+        return TemplateResponse(request, name, {**shared, **context}, status=status)
+
+    def record(
+        self, request: HttpRequest, flag: int, text: str, subjects: Iterable[tuple[str, str]]
+    ) -> None:
+        """Write to the admin log. Each subject is an id and a name."""
+        content_type = get_content_type_for_model(self.model)
+        LogEntry.objects.bulk_create(
+            [
+                LogEntry(
+                    user_id=request.user.pk,
+                    content_type_id=content_type.pk,
+                    object_id=identifier,
+                    object_repr=printable(name, 200),
+                    action_flag=flag,
+                    change_message=text,
+                )
+                for identifier, name in subjects
+            ],
+            batch_size=500,
+        )
+
+
+def with_query(request: HttpRequest, **changes: str | None) -> str:
+    """The query string of this page, changed."""
+    query = {**request.GET.dict(), **changes}
+    return "?" + urlencode({name: value for name, value in query.items() if value})

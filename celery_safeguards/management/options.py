@@ -1,0 +1,93 @@
+"""The options that several subcommands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
+
+from celery_safeguards.operations.finding import task_id_in
+from celery_safeguards.operations.places import Places
+from celery_safeguards.operations.wording import parse_duration
+from celery_safeguards.store.reports import Selection
+from celery_safeguards.store.rows import State
+from celery_safeguards.text import suggest
+
+
+def age(text: str) -> int:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
+
+
+def timeout(text: str) -> int:
+    with suppress(ValueError):
+        return parse_duration(f"{float(text):f}s")
+    return age(text)
+
+
+def count(text: str) -> int:
+    with suppress(ValueError):
+        if 0 <= (number := int(text.replace(",", ""))) < 2**62:
+            return number
+    raise ArgumentTypeError(f"{text!r} is not a whole number of zero or more.")
+
+
+def name(text: str) -> str:
+    # An unset shell variable must not widen a selection to everything.
+    if not text.strip():
+        raise ArgumentTypeError("must not be empty.")
+    return text
+
+
+def task_id(text: str) -> str:
+    return name(task_id_in(text))
+
+
+def _states(text: str) -> list[str]:
+    states = name(text.replace(",", " ")).lower().split()
+    for state in states:
+        if state not in State.ALL:
+            raise ArgumentTypeError(f"{state!r} is not a state. {suggest(state, State.ALL)}")
+    return states
+
+
+def add_namespace(parser: ArgumentParser) -> None:
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--namespace", type=name, help="another app's rows, in place of ours")
+    either.add_argument("--all-namespaces", action="store_true", help="every app's rows")
+
+
+def namespace(places: Places, given: Namespace) -> str | None:
+    return None if given.all_namespaces else given.namespace or places.namespace
+
+
+def add_dry_run(parser: ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="say what would change, and stop")
+
+
+def add_filters(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("filters", "A message must pass all of them.").add_argument
+    add("--state", type=_states, action="extend", help=f"{', '.join(State.ALL)}; can be repeated")
+    add("--task", type=name, action="append", metavar="NAME", help="a full name; can be repeated")
+    add("--queue", type=name, action="append", help="can be repeated")
+    add("--scope", type=name, help="one exact scope, like campaign:7")
+    add("--older-than", type=age, metavar="AGE", help="stored at least this long ago: 15m, 2h, 7d")
+    add("--newer-than", type=age, metavar="AGE", help="stored at most this long ago")
+    add_namespace(parser)
+
+
+def has_filter(given: Namespace) -> bool:
+    filters = ("state", "task", "queue", "scope", "older_than", "newer_than")
+    return any(getattr(given, option) is not None for option in filters)
+
+
+def selection(places: Places, given: Namespace) -> Selection:
+    now = places.now()
+    return Selection(
+        namespace=namespace(places, given),
+        states=given.state or (),
+        tasks=given.task or (),
+        queues=given.queue or (),
+        scope=given.scope,
+        since=None if given.newer_than is None else now - given.newer_than,
+        until=None if given.older_than is None else now - given.older_than,
+    )

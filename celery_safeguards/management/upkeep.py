@@ -1,0 +1,129 @@
+"""`safeguards relay` and `safeguards prune`."""
+
+import os
+import socket
+from argparse import ArgumentParser, Namespace
+from importlib import import_module
+from time import sleep
+
+from celery import current_app
+from django.core.management.base import CommandError
+
+from celery_safeguards import conf
+from celery_safeguards.management import options
+from celery_safeguards.management.looking import open_places
+from celery_safeguards.management.status import print_groups
+from celery_safeguards.management.stopping import stop_requests
+from celery_safeguards.management.terminal import Terminal
+from celery_safeguards.operations import finding
+from celery_safeguards.operations.places import load_tasks
+from celery_safeguards.operations.pruning import Pruning
+from celery_safeguards.operations.wording import counted, duration, moment
+from celery_safeguards.requeue.abilities import Abilities
+from celery_safeguards.services import Services
+from celery_safeguards.store.connections import close_pools
+
+MOST_SCOPES_NAMED = 10
+
+
+def add_relay(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--hostname", type=options.name, help="its name in `status` (default: relay-PID@HOST)")
+    add("--metrics-port", type=options.count, metavar="PORT", help="serve Prometheus metrics")
+    add("--metrics-address", default="127.0.0.1", metavar="IP", help="(default: 127.0.0.1)")
+
+
+def relay(terminal: Terminal, given: Namespace) -> None:
+    """Send stored messages as they fall due, as every worker does, until stopped."""
+    app = current_app._get_current_object()
+    hostname = given.hostname or f"relay-{os.getpid()}@{socket.gethostname()}"
+    with stop_requests() as stop:
+        load_tasks(app)  # To end an expired task as its options say.
+        if given.metrics_port is not None:
+            _serve_metrics(given.metrics_port, given.metrics_address)
+        nothing = Abilities()
+        services = Services(app, hostname, lambda: nothing)
+        services.start()
+        try:
+            terminal.remark(
+                f"Relay {hostname} sends the messages of namespace {conf.namespace(app)!r} "
+                f"to {services.publisher.address}. Stop it with Ctrl-C or SIGTERM."
+            )
+            # Not `stop.wait()`: a signal handler that sets the event could wait for its lock.
+            while not stop.is_set():
+                sleep(0.1)
+        finally:
+            services.stop()
+            close_pools()
+    terminal.remark("Relay stopped.")
+
+
+def _serve_metrics(port: int, address: str) -> None:
+    try:
+        import_module("celery_safeguards.metrics").serve(port, address)
+    except (ImportError, OSError, OverflowError) as error:
+        raise CommandError(f"Cannot serve metrics on {address}:{port}: {error}") from None
+
+
+def add_prune(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--older-than", type=options.age, required=True, metavar="AGE", help="such as 30d")
+    add("--only", choices=["failed", "cutoffs"], help="leave the other kind alone")
+    add("--no-input", "--noinput", action="store_true", help="accepted for scripts; it never asks")
+    options.add_dry_run(parser)
+    options.add_namespace(parser)
+
+
+def prune(terminal: Terminal, given: Namespace) -> None:
+    """Delete old failed messages and old cutoffs. Never a waiting, held or parked message."""
+    places = open_places(terminal)
+    now = places.now()
+    pruning = Pruning(places, options.namespace(places, given), now - given.older_than)
+    if given.only != "failed" and places.unreachable:
+        raise CommandError("Nothing was deleted: that database's messages may need the cutoffs.")
+    terminal.say(f"Pruning what dates from before {moment(pruning.until, now)}.")
+    if given.only != "cutoffs":
+        _prune_failed(terminal, pruning, given.dry_run)
+    if given.only != "failed":
+        _prune_cutoffs(terminal, pruning, given.dry_run, with_failed=given.only is None)
+
+
+def _prune_failed(terminal: Terminal, pruning: Pruning, is_dry_run: bool) -> None:
+    found = pruning.failed_groups()
+    total = finding.total(found)
+    if found:
+        print_groups(terminal, pruning.places, found)
+        if not is_dry_run:
+            with terminal.progress("Deleting failed messages", total) as progress:
+                total = pruning.delete_failed(progress.advance)
+    meaning = " A deleted message cannot be replayed." if total else ""
+    terminal.say(f"{_verb(is_dry_run)} {counted(total, 'failed message')}.{meaning}")
+
+
+def _prune_cutoffs(
+    terminal: Terminal, pruning: Pruning, is_dry_run: bool, with_failed: bool
+) -> None:
+    with terminal.progress("Looking for messages that need a cutoff") as progress:
+        old, needed = pruning.old_cutoffs(with_failed=with_failed, advance=progress.advance)
+    total, now = len(old), pruning.places.now()
+    if old:
+        named = old[:MOST_SCOPES_NAMED]
+        terminal.table(
+            ["SCOPE", "AGE"], ([each.scope, duration(now - each.cutoff)] for each in named)
+        )
+        if total > len(named):
+            terminal.say(f"and {total - len(named):,} more")
+        if not is_dry_run:
+            with terminal.progress("Deleting cutoffs", total) as progress:
+                total = pruning.delete_cutoffs(old, progress.advance)
+    meaning = (
+        " Without its cutoff a scope is no longer revoked: an older task of it that is still in "
+        "a queue, or waits in a worker for its ETA, will run."
+    )
+    terminal.say(f"{_verb(is_dry_run)} {counted(total, 'cutoff')}.{meaning if total else ''}")
+    if needed:
+        terminal.say(f"Kept {counted(needed, 'old cutoff')}, still needed to stop stored messages.")
+
+
+def _verb(is_dry_run: bool) -> str:
+    return "Would delete" if is_dry_run else "Deleted"

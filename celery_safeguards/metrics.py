@@ -1,0 +1,191 @@
+"""Prometheus metrics. Needs the `prometheus` extra; nothing else in the package imports it."""
+
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from threading import RLock
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+
+from celery_safeguards import log, signals
+from celery_safeguards.operations.places import Places, Refusal, refusing_without_database
+from celery_safeguards.operations.status import PROBLEM_KINDS, Status, survey
+from celery_safeguards.store.connections import Passing
+from celery_safeguards.store.rows import State
+from celery_safeguards.text import printable
+
+try:
+    import prometheus_client
+    from prometheus_client.core import GaugeMetricFamily, Metric
+    from prometheus_client.exposition import choose_encoder
+    from prometheus_client.multiprocess import MultiProcessCollector
+    from prometheus_client.registry import Collector
+except ImportError as error:
+    raise ImportError("Metrics need `pip install 'celery-safeguards[prometheus]'`.") from error
+
+__all__ = ["Backlog", "install", "serve", "view"]
+
+PREFIX = "celery_safeguards_"
+DIRECTORY_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
+#: Anyone who can publish can invent names, so pairs of task and queue past this count are "other".
+MOST_PAIRS = 500
+OTHER = ("other", "other")
+
+_EVENTS = {
+    "deferred": "Tasks that waited for their transaction's commit.",
+    "sent": "Tasks that their caller handed to the broker.",
+    "relayed": "Waiting and held tasks that a relay handed to the broker.",
+    "parked": "Times that a worker stored a task that it could not run.",
+    "requeued": "Times that a relay put a parked task back on its queue.",
+    "given_up": "Tasks that failed without running.",
+    "skipped": "Tasks that were not run, on purpose.",
+    "revoked": "Cutoffs that were committed.",
+}
+_LABELS = {"skipped": ("task", "queue", "cause"), "revoked": ()}
+
+
+class _Counters(Collector):
+    def __init__(self) -> None:
+        self.has_forked = False
+        self._pairs: set[tuple[str, str]] = set()
+        self._counters = {
+            getattr(signals, name): prometheus_client.Counter(
+                PREFIX + name, text, _LABELS.get(name, ("task", "queue"))
+            )
+            for name, text in _EVENTS.items()
+        }
+        # A pool process forked while a relay thread counts would find the client's lock taken.
+        self._lock = RLock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self._before_fork,
+                after_in_parent=lambda: self._lock.release(),
+                after_in_child=lambda: setattr(self, "_lock", RLock()),
+            )
+        for event in self._counters:
+            event.connect(self._count)
+
+    def _before_fork(self) -> None:
+        self._lock.acquire()
+        self.has_forked = True
+
+    def _count(self, signal: signals.Event, sender: str | None, **details: Any) -> None:
+        counter = self._counters[signal]
+        with self._lock:
+            if signal is not signals.revoked:
+                pair = (printable(str(sender)), printable(details["queue"]))
+                cause = [details["cause"]] if signal is signals.skipped else []
+                counter = counter.labels(*_capped(pair, self._pairs), *cause)
+            counter.inc()
+
+    def collect(self) -> list[Metric]:
+        if os.environ.get(DIRECTORY_VARIABLE):
+            everything = MultiProcessCollector(None).collect()  # type: ignore[no-untyped-call]
+            return [metric for metric in everything if metric.name.startswith(PREFIX)]
+        with self._lock:
+            return [metric for counter in self._counters.values() for metric in counter.collect()]
+
+
+def _capped(pair: tuple[str, str], seen: set[tuple[str, str]]) -> tuple[str, str]:
+    if len(seen) < MOST_PAIRS:
+        seen.add(pair)
+    return pair if pair in seen else OTHER
+
+
+class Backlog(Collector):
+    """The gauges. Each scrape reads them from the database, so every process gives the same."""
+
+    def describe(self) -> list[Metric]:
+        return []  # Or registering would query.
+
+    def collect(self) -> Iterator[Metric]:
+        try:
+            with refusing_without_database():
+                places = Places(Passing)
+                status = survey(places, places.namespace)
+        except Refusal as refusal:
+            log.once(logging.WARNING, "metrics", "The backlog gauges are missing. %s", refusal)
+            yield _gauge("up", "Whether the database could be read.", {(): 0})
+        else:
+            log.resolved("metrics")
+            yield _gauge("up", "Whether the database could be read.", {(): 1})
+            yield from _gauges(status)
+
+
+def _gauges(status: Status) -> Iterator[Metric]:
+    totals: dict[tuple[str, ...], float] = defaultdict(float)
+    ages: dict[tuple[str, ...], float] = defaultdict(float)
+    pairs: set[tuple[str, str]] = set()
+    for group in status.groups:
+        series = (group.state, *_capped((group.task, group.queue), pairs))
+        totals[series] += group.total
+        ages[series] = max(ages[series], status.age(group.oldest))
+    for state in State.ALL:
+        if not status.total(state):  # So that a sum is 0, and not absent.
+            totals[state, "", ""] = ages[state, "", ""] = 0
+    labels = ("state", "task", "queue")
+    yield _gauge("backlog", "Stored messages.", totals, labels)
+    yield _gauge("oldest_age_seconds", "Age of the oldest stored message.", ages, labels)
+    yield _gauge("overdue", "Messages that should long have been sent.", {(): status.overdue})
+    yield _gauge("live_relays", "Workers and dedicated relays.", {(): len(status.relays)})
+    kinds = {problem.kind for problem in status.problems}
+    problems: dict[tuple[str, ...], float] = {(kind,): kind in kinds for kind in PROBLEM_KINDS}
+    yield _gauge("problem", "1 for what fails `safeguards status --check`.", problems, ("kind",))
+
+
+def _gauge(
+    name: str, text: str, values: dict[tuple[str, ...], float], labels: tuple[str, ...] = ()
+) -> Metric:
+    gauge = GaugeMetricFamily(PREFIX + name, text, labels=labels)
+    for series, value in values.items():
+        gauge.add_metric(series, value)
+    return gauge
+
+
+class _Scrape(Collector):
+    def __init__(self, *, backlog: bool, is_one_of_many: bool = False) -> None:
+        self._backlog, self._is_one_of_many = backlog, is_one_of_many
+
+    def collect(self) -> Iterator[Metric]:
+        counters = _counters()
+        if os.environ.get(DIRECTORY_VARIABLE) or not (self._is_one_of_many or counters.has_forked):
+            yield from counters.collect()
+        else:
+            template = "The counters are left out: with several processes, they need %s set."
+            log.once(logging.ERROR, DIRECTORY_VARIABLE, template, DIRECTORY_VARIABLE)
+        if self._backlog:
+            yield from Backlog().collect()
+
+
+_counters = cache(_Counters)
+
+
+def install() -> None:
+    """Start counting events, in prometheus_client's default registry. Call it in `celery.py`."""
+    _counters()
+
+
+def view(request: HttpRequest) -> HttpResponse:
+    """A Django view with the counters and the gauges. It asks for no login."""
+    encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+    scrape = _Scrape(backlog=True, is_one_of_many=bool(request.META.get("wsgi.multiprocess")))
+    return HttpResponse(encode(_registry(scrape)), content_type=content_type)
+
+
+def serve(port: int, address: str = "127.0.0.1", *, backlog: bool = True) -> None:
+    """Serve the metrics from a thread, for a worker. `backlog=False` leaves out the gauges."""
+    install()
+    registry = _registry(_Scrape(backlog=backlog))
+    server, _ = prometheus_client.start_http_server(port, address, registry)
+    if hasattr(os, "register_at_fork"):
+        # A pool process that outlived its worker would keep the port.
+        os.register_at_fork(after_in_child=server.socket.close)
+
+
+def _registry(scrape: _Scrape) -> prometheus_client.CollectorRegistry:
+    registry = prometheus_client.CollectorRegistry()
+    registry.register(scrape)
+    return registry

@@ -1,0 +1,180 @@
+"""Replaying and discarding. Each row is leased first, so no relay sends it meanwhile."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from celery import Celery
+from celery.app.task import Context
+
+from celery_safeguards import endings
+from celery_safeguards.delivery import LEASE
+from celery_safeguards.marks import Marks
+from celery_safeguards.message import accepted_content
+from celery_safeguards.operations import finding, fleet
+from celery_safeguards.operations.explaining import result_state
+from celery_safeguards.operations.places import Places, Refusal, load_tasks
+from celery_safeguards.operations.wording import counted
+from celery_safeguards.store import messages, repairs, reports
+from celery_safeguards.store.connections import Database
+from celery_safeguards.store.reports import Entry, Group, Selection
+from celery_safeguards.store.rows import FORMAT, RawRow, State, random_id
+from celery_safeguards.text import describe
+
+#: Hears of the rows that are done, and returns whether to go on.
+Listener: TypeAlias = Callable[[Sequence[RawRow]], bool]
+
+ROWS_AT_ONCE = 200
+MOST_PASSES = 3
+
+
+@dataclass
+class Outcome:
+    done: int = 0
+    #: Left alone, by cause.
+    busy: int = 0
+    newer: int = 0
+    #: Discarded with a body that is not read here, which names the rest of the workflow.
+    blind: int = 0
+    was_parked: bool = False
+    is_cut_short: bool = False
+    owner: int = field(default_factory=random_id)
+
+    def left_alone(self) -> list[str]:
+        causes = {
+            "being sent or changed by someone else. Try again in a moment": self.busy,
+            "written by a newer release of celery_safeguards. Use that release": self.newer,
+        }
+        return [f"Left {counted(n, 'message')} alone: {why}." for why, n in causes.items() if n]
+
+    def caveats(self) -> list[str]:
+        notes = []
+        if self.blind:
+            notes.append(
+                f"{counted(self.blind, 'message')} had a pickled or unreadable body, which is not "
+                "loaded here. Any later steps of their workflows stay PENDING."
+            )
+        if self.was_parked:
+            notes.append(
+                "A parked task that was back on its queue just now will be parked again. "
+                "To end all tasks of a name, list it in RETIRED."
+            )
+        return notes
+
+
+def replayable(selection: Selection) -> Selection:
+    """Held tasks are not stuck, so they are replayed only when asked for by state or id."""
+    if selection.states or selection.task_ids:
+        return selection
+    return replace(selection, states=[state for state in State.ALL if state != State.HELD])
+
+
+def replay(places: Places, selection: Selection, listener: Listener) -> Outcome:
+    """Make messages due now, with fresh patience. A relay then sends them."""
+    outcome = Outcome()
+    for database, found in _stretches(places, selection, outcome):
+        for ids in messages.batches((entry.id, entry.size) for entry in found):
+            if rows := _claim(database, ids, selection, outcome):
+                marks = {raw.id: _with_fresh_patience(raw.marks) for raw in rows}
+                outcome.done += database.run(repairs.restart, marks, outcome.owner)
+                if not listener(rows):
+                    return replace(outcome, is_cut_short=True)
+    return outcome
+
+
+def replay_warnings(places: Places, found: Sequence[Group]) -> list[str]:
+    served = {member.namespace for member in fleet.alive(places, None)}
+    return [
+        f"Namespace {namespace!r} has no live relay, so its messages wait until one starts."
+        for namespace in sorted({group.namespace for group in found} - served)
+    ]
+
+
+def _with_fresh_patience(text: str) -> str:
+    # Not through `RawRow.read`: the row may be unreadable, and its stamp must stay as it is.
+    marks = Marks.load(text)
+    marks.renew_patience()
+    marks.misses = None
+    return marks.dump()
+
+
+def discard(places: Places, selection: Selection, listener: Listener) -> Outcome:
+    """End messages as REVOKED, with their workflows, and delete them."""
+    load_tasks(places.app)
+    _require_result_backend(places.app)
+    outcome = Outcome()
+    # A requeue moves a parked task to a new row, which a long pass would miss.
+    for _ in range(MOST_PASSES):
+        done_before, outcome.busy, outcome.newer = outcome.done, 0, 0
+        for database, found in _stretches(places, selection, outcome):
+            # One by one: if this process dies, a relay sends what it had claimed.
+            for entry in found:
+                for raw in _claim(database, [entry.id], selection, outcome):
+                    _end(places.app, database, raw, outcome)
+                    if not listener([raw]):
+                        return replace(outcome, is_cut_short=True)
+        if outcome.done == done_before:
+            break
+    return outcome
+
+
+def discard_warnings(places: Places, found: Sequence[Group]) -> list[str]:
+    return [
+        f"The results of namespace {namespace!r} will be ended in this app's result backend. "
+        "If that app has another, discard from there."
+        for namespace in sorted({group.namespace for group in found} - {places.namespace})
+    ]
+
+
+def _require_result_backend(app: Celery) -> None:
+    try:
+        result_state(app, "celery-safeguards-probe")
+    except Exception as error:
+        raise Refusal(
+            f"Nothing was discarded: the result backend did not answer ({describe(error)}), "
+            "so whatever waits for these tasks would wait for ever."
+        ) from error
+
+
+def _end(app: Celery, database: Database, raw: RawRow, outcome: Outcome) -> None:
+    request = _request(app, raw)
+    if raw.state == State.FAILED:
+        # Its workflow and lock were ended when it failed. Twice would count a chord's part twice.
+        request = Context(vars(request), args=None, chain=None, chord=None, callbacks=None)
+    elif request.args is None:
+        outcome.blind += 1
+    endings.skip(app, request, "discarded", "it was discarded")
+    database.run(messages.delete, [raw.id])
+    outcome.done += 1
+    outcome.was_parked |= raw.state == State.PARKED
+
+
+def _request(app: Celery, raw: RawRow) -> Context:
+    try:
+        return raw.read().message.request(accepted_content(app, pickle=False))
+    except Exception:
+        return raw.request()
+
+
+def _stretches(
+    places: Places, selection: Selection, outcome: Outcome
+) -> Iterator[tuple[Database, list[Entry]]]:
+    for alias, ids in finding.ids_by_database(finding.all_keys(places, selection)).items():
+        database = places.databases[alias]
+        for start in range(0, len(ids), ROWS_AT_ONCE):
+            found = database.run(reports.entries, ids[start : start + ROWS_AT_ONCE])
+            outcome.newer += sum(entry.format > FORMAT for entry in found)
+            yield database, [entry for entry in found if entry.format <= FORMAT]
+
+
+def _claim(
+    database: Database, ids: Sequence[int], selection: Selection, outcome: Outcome
+) -> list[RawRow]:
+    claimed = database.run(messages.claim, ids, outcome.owner, LEASE)
+    if lost := set(ids) - {raw.id for raw in claimed}:
+        outcome.busy += len(database.run(reports.entries, list(lost)))
+    # Someone may have replayed a failed row since it was selected.
+    changed = {raw.id for raw in claimed if selection.states and raw.state not in selection.states}
+    if changed:
+        database.run(messages.give_back, list(changed), outcome.owner)
+    return [raw for raw in claimed if raw.id not in changed]

@@ -1,0 +1,27 @@
+"""The live workers and relays."""
+
+from dataclasses import dataclass
+
+from celery_safeguards.instants import span
+from celery_safeguards.operations.places import Places
+from celery_safeguards.requeue.abilities import Abilities
+from celery_safeguards.store import heartbeats, reports
+
+
+@dataclass(frozen=True)
+class Member:
+    """A worker, or with no queues a dedicated relay. Either sends the rows that are due."""
+
+    namespace: str
+    hostname: str
+    seen_at: int
+    abilities: Abilities
+
+
+def alive(places: Places, namespace: str | None) -> list[Member]:
+    beats = places.main.run(reports.beats, places.now() - span(heartbeats.ALIVE_FOR))
+    return [
+        Member(beat.namespace, beat.hostname, beat.seen_at, Abilities.load(beat.abilities))
+        for beat in beats
+        if namespace in (None, beat.namespace)
+    ]

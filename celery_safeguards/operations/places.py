@@ -1,0 +1,91 @@
+"""The databases that can hold messages, and the app that they are read for."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from celery import Celery, current_app
+from django.db import Error, connections
+from django.urls import get_script_prefix, set_script_prefix
+
+from celery_safeguards import conf
+from celery_safeguards.store import schema, sql
+from celery_safeguards.store.connections import Committing, Database, Given
+from celery_safeguards.text import describe
+
+
+class Refusal(Exception):
+    """Why a request cannot be carried out, in words for the person who made it."""
+
+
+def _of_this_thread(alias: str) -> Database:
+    connection = connections[alias]
+    return Given(connection) if connection.settings_dict["AUTOCOMMIT"] else Committing(connection)
+
+
+class Places:
+    """One look at the databases. One that is down, unless it is the main one, is left out."""
+
+    def __init__(self, connect: Callable[[str], Database] = _of_this_thread) -> None:
+        self.app: Celery = current_app._get_current_object()
+        self.namespace = conf.namespace(self.app)
+        self.main_alias = conf.settings().database
+        self.main = connect(self.main_alias)
+        with refusing_without_database():
+            self.main.run(schema.require)
+        self.databases = {self.main_alias: self.main}
+        #: Each alias that could not be read, and why.
+        self.unreachable: dict[str, str] = {}
+        for alias in _other_aliases(self.main_alias):
+            database = connect(alias)
+            try:
+                # `is_ready` remembers its answer, so it alone would not show an outage.
+                database.run(sql.fetch, "SELECT 1")
+                if database.run(schema.is_ready):
+                    self.databases[alias] = database
+            except Error as error:
+                self.unreachable[alias] = describe(error)
+
+    def now(self) -> int:
+        return self.main.run(sql.clock)
+
+    def gaps(self) -> list[str]:
+        return [
+            f"Database {alias!r} cannot be read, so its messages are left out ({error})."
+            for alias, error in self.unreachable.items()
+        ]
+
+
+@contextmanager
+def refusing_without_database() -> Iterator[None]:
+    try:
+        yield
+    except schema.NotMigrated as error:
+        raise Refusal(str(error)) from None
+    except Error as error:
+        raise Refusal(f"The database did not answer ({describe(error)}).") from error
+
+
+def _other_aliases(main: str) -> list[str]:
+    """Without second aliases of one database, whose rows would be counted twice."""
+    by_address: dict[tuple[str, ...], str] = {}
+    for alias in (main, *connections):
+        if schema.may_hold_rows(connections[alias]):
+            given = connections[alias].settings_dict
+            options = given["OPTIONS"]
+            address = (
+                *(given[name] for name in ("ENGINE", "HOST", "PORT", "NAME", "USER")),
+                *(options.get(name) for name in ("options", "service", "read_default_file")),
+            )
+            by_address.setdefault(tuple(map(str, address)), alias)
+    return [alias for alias in by_address.values() if alias != main]
+
+
+@cache
+def load_tasks(app: Celery) -> None:
+    """Import the project's task modules, as a worker does."""
+    prefix = get_script_prefix()
+    try:
+        app.loader.import_default_modules()
+    finally:
+        set_script_prefix(prefix)  # Celery calls `django.setup()`, which resets the request's.

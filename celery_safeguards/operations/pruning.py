@@ -1,0 +1,76 @@
+"""Deleting old failed messages and old cutoffs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from celery_safeguards.marks import Marks
+from celery_safeguards.operations import finding
+from celery_safeguards.operations.places import Places
+from celery_safeguards.store import repairs, reports
+from celery_safeguards.store.messages import batches
+from celery_safeguards.store.reports import Group, Revoked, Selection
+from celery_safeguards.store.revocations import Cutoff
+from celery_safeguards.store.rows import State
+
+ROWS_READ_AT_ONCE = 10_000
+
+
+@dataclass(frozen=True)
+class Pruning:
+    places: Places
+    namespace: str | None
+    until: int
+
+    @property
+    def _failed(self) -> Selection:
+        return Selection(self.namespace, states=[State.FAILED], until=self.until)
+
+    def failed_groups(self) -> list[Group]:
+        return finding.groups(self.places, self._failed)
+
+    def delete_failed(self, advance: Callable[[int], object]) -> int:
+        deleted = 0
+        keys = finding.all_keys(self.places, self._failed)
+        for alias, ids in finding.ids_by_database(keys).items():
+            for batch in batches((row_id, 0) for row_id in ids):
+                deleted += self.places.databases[alias].run(repairs.delete_failed, batch)
+                advance(len(batch))
+        return deleted
+
+    def old_cutoffs(
+        self, *, with_failed: bool, advance: Callable[[int], object]
+    ) -> tuple[list[Revoked], int]:
+        """Those that can go, and how many stay because they still stop a stored message.
+
+        `with_failed` says that the old failed messages go too, so need no cutoff.
+        """
+        found = self.places.main.run(reports.revocations, self.namespace, until=self.until)
+        old = {(revoked.namespace, revoked.scope): revoked for revoked in found}
+        for namespace, state, created_at, text in self._stored(advance) if old else ():
+            if with_failed and state == State.FAILED and created_at <= self.until:
+                continue
+            marks = Marks.load(text)
+            if marks.stamp is None and marks.kept_at is None:
+                marks.stamp = created_at  # As `RawRow.read` has it.
+            for scope in marks.scopes or ():
+                if revoked := old.get((namespace, scope)):
+                    cutoff = Cutoff(revoked.cutoff, revoked.covers_unstamped)
+                    if cutoff.covers(marks.stamp_for(scope)):
+                        del old[namespace, scope]
+        return list(old.values()), len(found) - len(old)
+
+    def delete_cutoffs(self, cutoffs: list[Revoked], advance: Callable[[int], object]) -> int:
+        deleted = 0
+        # In the order of the keys, as `revoke` locks them.
+        for keys in batches((key, 0) for key in sorted(revoked.id for revoked in cutoffs)):
+            deleted += self.places.main.run(repairs.delete_cutoffs, keys, self.until)
+            advance(len(keys))
+        return deleted
+
+    def _stored(self, advance: Callable[[int], object]) -> Iterator[tuple[str, str, int, str]]:
+        for database in self.places.databases.values():
+            last = -1
+            while rows := database.run(reports.marks_after, last, ROWS_READ_AT_ONCE):
+                yield from (row[1:] for row in rows)
+                last = rows[-1][0]
+                advance(len(rows))

@@ -1,0 +1,49 @@
+"""`revoke`, for a person: times as they are typed, and what came of it in words."""
+
+from datetime import datetime
+
+from celery_safeguards.instants import from_datetime, to_datetime
+from celery_safeguards.operations.places import Places, Refusal
+from celery_safeguards.operations.wording import iso, parse_duration
+from celery_safeguards.revocation import revoking
+from celery_safeguards.revocation.cutoffs import instant_of
+from celery_safeguards.scopes import validated
+from celery_safeguards.store import revocations
+
+
+def checked_cutoff(places: Places, scopes: list[str], before: str, everything: bool) -> datetime:
+    """Refuses what `revoke` would. `before` is empty, "now", "10m ago" or a time with an offset."""
+    text, now = before.strip().lower(), places.now()
+    try:
+        for scope in scopes:
+            validated(scope)
+        if text in ("", "now"):
+            return to_datetime(now)
+        if everything:
+            raise ValueError("Give a time, or revoke everything, but not both.")
+        if text.endswith("ago"):
+            return to_datetime(max(now - parse_duration(text.removesuffix("ago")), 0))
+        return to_datetime(instant_of(before, now))
+    except ValueError as error:
+        raise Refusal(str(error)) from None
+
+
+def revoke(places: Places, scopes: list[str], cutoff: datetime, everything: bool) -> list[str]:
+    """Returns a sentence for each scope."""
+    asked = from_datetime(revoking.revoke(*scopes, created_before=None if everything else cutoff))
+    recorded = places.main.run(revocations.cutoffs, places.namespace, scopes)
+    sentences = []
+    for scope in dict.fromkeys(scopes):
+        if scope in recorded and recorded[scope].instant > asked:
+            sentences.append(
+                f"Scope {scope!r} keeps its later cutoff, {iso(recorded[scope].instant)}: "
+                "a cutoff only moves forward."
+            )
+        else:
+            sentences.append(f"Revoked scope {scope!r}: {effect(asked, everything)}")
+    return sentences
+
+
+def effect(cutoff: int, everything: bool) -> str:
+    unstamped = ", and those with no stamp," if everything else ""
+    return f"its tasks created before {iso(cutoff)}{unstamped} will be skipped. Later ones run."

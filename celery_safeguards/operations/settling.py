@@ -1,0 +1,96 @@
+"""Whether a deploy has settled: nothing is parked, and nothing is on its way to be parked again.
+
+A parked task leaves the table at each requeue, and can sit in a long queue before an old worker
+parks it again. So an empty table counts only while no queue could be hiding one.
+"""
+
+from contextlib import suppress
+from time import monotonic
+
+from celery import Celery
+from kombu.exceptions import ChannelError
+
+from celery_safeguards.operations import finding, fleet
+from celery_safeguards.operations.places import Places, load_tasks
+from celery_safeguards.operations.wording import counted
+from celery_safeguards.store import messages
+from celery_safeguards.store.reports import Selection
+from celery_safeguards.store.rows import State
+from celery_safeguards.text import describe
+
+#: Seconds for which all must stay clear: a task that a worker has just taken is in neither place.
+QUIET_FOR = 3
+BROKER_TIMEOUT = 2
+
+
+class Settling:
+    def __init__(self, places: Places, namespace: str | None) -> None:
+        self._places, self._namespace = places, namespace
+        #: Each (task, queue, shape) of ours that has been seen parked.
+        self._seen: set[tuple[str, str, str]] = set()
+        self._released = _routed_tasks(places.app)
+        self._failed_before = self._count(State.FAILED)
+        self._clear_since: float | None = None
+
+    def obstacle(self) -> str | None:
+        """What there is still to wait for. Call it again and again."""
+        clear_since, self._clear_since = self._clear_since, None
+        if parked := self._count(State.PARKED):
+            self._seen.update(self._places.main.run(messages.parked_kinds, self._places.namespace))
+            return f"{counted(parked, 'message')} parked"
+        if self._namespace in (None, self._places.namespace) and (doubt := self._doubt()):
+            return doubt
+        self._clear_since = monotonic() if clear_since is None else clear_since
+        if monotonic() - self._clear_since < QUIET_FOR:
+            return "nothing is parked; making sure that none comes back"
+        return None
+
+    @property
+    def is_clear(self) -> bool:
+        return self._clear_since is not None
+
+    def newly_failed(self) -> int:
+        return max(self._count(State.FAILED) - self._failed_before, 0)
+
+    def _count(self, state: str) -> int:
+        return finding.total(finding.groups(self._places, Selection(self._namespace, [state])))
+
+    def _doubt(self) -> str | None:
+        live = [member.abilities for member in fleet.alive(self._places, self._places.namespace)]
+        doubted = {}
+        for task, queue, shape in sorted(self._released) + sorted(self._seen):
+            consumers = [abilities for abilities in live if queue in abilities.queues]
+            is_stranded = not consumers and (task, queue, shape) in self._seen
+            if is_stranded or not all(each.can_run(task, queue, shape) for each in consumers):
+                doubted[queue] = task
+        for queue, task in doubted.items():
+            try:
+                length = _queue_length(self._places.app, queue)
+            except Exception as error:
+                return f"queue {queue} cannot be read ({describe(error)})"
+            if length:
+                return (
+                    f"queue {queue} holds {counted(length, 'message')}, and not all of its "
+                    f"workers are there and able to run {task}"
+                )
+        return None
+
+
+def _routed_tasks(app: Celery) -> set[tuple[str, str, str]]:
+    """This release's tasks, each with the queue that it goes to by default."""
+    load_tasks(app)
+    routed = set()
+    for name, task in app.tasks.items():
+        with suppress(Exception):  # A router may need the arguments.
+            route = app.amqp.router.route(dict(task._get_exec_options()), name, (), {}, task)
+            routed.add((name, route["queue"].name, ""))
+    return routed
+
+
+def _queue_length(app: Celery, queue: str) -> int:
+    with app.connection_for_write(connect_timeout=BROKER_TIMEOUT) as connection:
+        connection.ensure_connection(max_retries=0)
+        try:
+            return int(connection.default_channel.queue_declare(queue, passive=True).message_count)
+        except ChannelError:  # Redis has no key for an empty queue.
+            return 0

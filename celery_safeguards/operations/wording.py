@@ -1,0 +1,52 @@
+"""Counts, ages and times, as people read and type them."""
+
+import re
+from datetime import timedelta
+
+from celery_safeguards.instants import END_OF_TIME, SECOND, span, to_datetime
+
+_UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
+_UNIT = "weeks?|days?|h(?:ou)?rs?|min(?:ute)?s?|sec(?:ond)?s?|[wdhms]"
+_AMOUNT = rf"(\d+(?:\.\d+)?|\.\d+) *({_UNIT})"
+LONGEST_DURATION = timedelta(days=36_500)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(microseconds: int) -> str:
+    """The two largest units, as in `3h05m`: one word, which `parse_duration` reads back."""
+    seconds = max(microseconds, 0) // SECOND
+    for large, small in ("dh", "hm", "ms"):
+        whole, rest = divmod(seconds, _UNITS[large])
+        if whole:
+            part = rest // _UNITS[small]
+            return f"{whole}{large}{part:02}{small}" if part else f"{whole}{large}"
+    return f"{seconds}s"
+
+
+def parse_duration(typed: str) -> int:
+    """In microseconds. A bare number is refused: 30 seconds for 30 days would delete too much."""
+    text = typed.strip().lower()
+    if text == "0":
+        return 0
+    if len(text) > 100 or not re.fullmatch(f"(?:{_AMOUNT},? *)+", text):
+        raise ValueError(
+            f"{typed[:50]!r} is not a number with a unit, like 90s, 15m, 1h30m, 30d or '2 weeks'."
+        )
+    seconds = sum(float(number) * _UNITS[unit[0]] for number, unit in re.findall(_AMOUNT, text))
+    if seconds > LONGEST_DURATION.total_seconds():
+        raise ValueError(f"{typed!r} is longer than {LONGEST_DURATION.days:,} days.")
+    return span(seconds)
+
+
+def iso(instant: int) -> str:
+    return to_datetime(min(max(instant, 0), END_OF_TIME)).isoformat()
+
+
+def moment(instant: int, now: int) -> str:
+    distance = (
+        f"in {duration(instant - now)}" if instant > now else f"{duration(now - instant)} ago"
+    )
+    return f"{iso(instant)[:19].replace('T', ' ')} UTC ({distance})"
