@@ -1,13 +1,18 @@
 """`@safe_task`."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
 
-from celery import shared_task
+from celery import Task, shared_task, states
+from celery.local import Proxy
+from django.db import transaction
 
 from celery_safeguards import hooks
+from celery_safeguards.commit import plans, transactions
 from celery_safeguards.policy import Policy
-from celery_safeguards.revocation import gate
+from celery_safeguards.revocation import gate, lock_keys
 from celery_safeguards.scopes import Scopes, ScopeSpec
 
 P = ParamSpec("P")
@@ -24,6 +29,8 @@ class SafeTask(Protocol[P, R_co]):
 
     def delay(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
 
+    def delay_on_commit(self, *args: P.args, **kwargs: P.kwargs) -> None: ...
+
     def si(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
 
     def scope_for(self, **fields: Any) -> str:
@@ -33,7 +40,9 @@ class SafeTask(Protocol[P, R_co]):
 
 
 @overload
-def safe_task(function: Callable[P, R], /) -> SafeTask[P, R]: ...
+def safe_task(
+    function: Callable[P, R], /, *, bind: Literal[False] = ..., **options: Any
+) -> SafeTask[P, R]: ...
 
 
 @overload
@@ -89,7 +98,14 @@ def safe_task(
         if value not in (True, False):
             raise TypeError(f"safe_task's {name}= must be True or False, not {value!r}.")
 
+    base = options.get("base") or Task
+    _refuse_misspellings(options, base)
+
     def decorate(function: Callable[..., Any]) -> Any:
+        if issubclass(type(function), Proxy | Task):
+            raise TypeError(
+                "@safe_task takes the place of @shared_task or @app.task: use it alone."
+            )
         hooks.install()
         scopes = Scopes([] if scope is None else scope, function, bind)
         policy = Policy(None if scope is None else scopes, on_commit, durable, bool(once))
@@ -97,17 +113,61 @@ def safe_task(
         ours: dict[str, Any] = {
             "safeguards_policy": policy,
             "scope_for": lambda _, /, **fields: scopes.filled_by(fields),
+            # Even with no scope: in a rolling deploy, a newer producer may know of one.
+            "before_start": _gated(policy, options),
         }
-        if policy.scopes or policy.once:
-            ours["before_start"] = _gated(policy, options.get("before_start"))
-        return shared_task(bind=bind, **{**options, **ours})(function)
+        if policy.once:
+            ours["track_started"] = False
+        defaults = lock_keys.overrides(base, scopes) if policy.scopes else {}
+        if policy.on_commit and _has_stock_on_commit(base):
+            defaults |= {"delay_on_commit": _delay, "apply_async_on_commit": _apply_async}
+        return shared_task(bind=bind, **{**defaults, **options, **ours})(function)
 
     return decorate if function is None else decorate(function)
 
 
-def _gated(policy: Policy, users_own: Callable[..., None] | None) -> Callable[..., None]:
+def _refuse_misspellings(options: Mapping[str, Any], base: type) -> None:
+    """Celery takes any option, so `scopes=` would leave the task unprotected without a word."""
+    for name in options:
+        meant = get_close_matches(name, ("scope", "on_commit", "durable"), n=1, cutoff=0.9)
+        if meant and not hasattr(base, name):
+            raise TypeError(f"safe_task has no option {name!r}. Did you mean {meant[0]!r}?")
+
+
+def _gated(policy: Policy, options: Mapping[str, Any]) -> Callable[..., None]:
+    def inherited(task: Any, name: str) -> Any:
+        return options.get(name, getattr(type(task).__base__, name))
+
     def before_start(task: Any, task_id: str, args: Any, kwargs: Any) -> None:
         gate.admit(task, policy, args, kwargs)
-        (users_own or type(task).__base__.before_start)(task, task_id, args, kwargs)  # type: ignore[union-attr]
+        if policy.once:
+            _track_started(task, inherited(task, "track_started"))
+        inherited(task, "before_start")(task, task_id, args, kwargs)
 
     return before_start
+
+
+def _track_started(task: Any, wanted: bool | None) -> None:
+    """Celery does this before our check, where a duplicate would overwrite the final state."""
+    request = task.request
+    wanted = task.app.conf.task_track_started if wanted is None else wanted
+    if wanted and not (request.is_eager or request.ignore_result or task.ignore_result):
+        facts = {"pid": os.getpid(), "hostname": request.hostname}
+        task.backend.store_result(request.id, facts, states.STARTED, request=request)
+
+
+def _has_stock_on_commit(base: type) -> bool:
+    methods = [getattr(base, name, Task) for name in ("delay_on_commit", "apply_async_on_commit")]
+    return all(method.__module__.startswith("celery.") for method in methods)
+
+
+def _delay(task: Any, /, *args: Any, **kwargs: Any) -> None:
+    task.apply_async_on_commit(args, kwargs)
+
+
+def _apply_async(task: Any, /, *args: Any, **options: Any) -> None:
+    """Called after the commit, the task would not be durable, and would outlive a `revoke`."""
+    if transactions.under_test_case() or plans.is_immediate.get():
+        transaction.on_commit(lambda: task.apply_async(*args, **options))
+    else:
+        task.apply_async(*args, **options)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from celery._state import get_current_worker_task
+from celery._state import _task_stack, get_current_worker_task
 
 from celery_safeguards.marks import HEADER, Marks
 
@@ -38,7 +38,14 @@ def header_of(request: Any) -> str | None:
     return getattr(request, HEADER, None) or (request.headers or {}).get(HEADER)
 
 
+def is_inline(request: Any) -> bool:
+    """Whether it came from `apply()`, and so has no message and no stamp."""
+    return bool(request.is_eager) and header_of(request) is None
+
+
 def origin_of(request: Any) -> Origin:
+    if is_inline(request) and (stack := _task_stack.stack):
+        request = stack[0].request_stack.stack[0]  # It is a part of the task that applied it.
     if "safeguards_origin" not in vars(request):
         request.safeguards_origin = Origin(Marks.load(header_of(request)))
     origin: Origin = request.safeguards_origin

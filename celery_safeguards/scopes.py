@@ -1,7 +1,7 @@
 """Scopes: exact text, made from a task's arguments."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from inspect import Parameter, signature
@@ -10,11 +10,13 @@ from typing import Any, TypeAlias
 
 from kombu.utils import json
 
-from celery_safeguards.text import suggest
+from celery_safeguards.text import describe, suggest
 
 ScopeSpec: TypeAlias = str | Callable[..., Any]
 
 LONGEST_SCOPE = 500
+#: Stands for a scope that cannot be known yet. No real scope is empty.
+ANY_SCOPE = ""
 
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -47,6 +49,8 @@ def _as_delivered(value: Any) -> Any:
 class _Rule:
     fields: frozenset[str]
     fill: Callable[[Mapping[str, Any]], Any]
+    #: What it takes if it is given, and can do without.
+    optional: frozenset[str] = frozenset()
 
 
 class Scopes:
@@ -64,10 +68,15 @@ class Scopes:
         self._rules = [self._rule(spec) for spec in listed]
 
     def of(self, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> list[str]:
-        values = {**self._defaults, **dict(zip(self._positional, args or (), strict=False))}
-        values.update(kwargs or ())
+        values = self._values(args or (), kwargs)
         scopes = [scope for rule in self._rules for scope in self._fill(rule, values)]
         return list(dict.fromkeys(scopes))
+
+    def after_result(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> list[str]:
+        """`of`, for a workflow's step that will get the previous result as its first argument."""
+        if any((rule.fields | rule.optional) & set(self._positional[:1]) for rule in self._rules):
+            return [ANY_SCOPE]
+        return self.of([None, *args], kwargs)
 
     def filled_by(self, fields: Mapping[str, Any]) -> str:
         self._require_parameters(fields, "scope_for")
@@ -84,11 +93,16 @@ class Scopes:
             )
         return scopes.pop()
 
+    def _values(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+        by_position = dict(zip(self._positional, args, strict=False))
+        return {**self._defaults, **by_position, **(kwargs or {})}
+
     def _fill(self, rule: _Rule, values: Mapping[str, Any]) -> list[str]:
         if missing := rule.fields - values.keys():
             raise TypeError(f"The scope of {self._task} needs {', '.join(sorted(missing))}.")
-        filled = rule.fill({name: _as_delivered(values[name]) for name in rule.fields})
-        if isinstance(filled, list | tuple | set | frozenset):
+        names = rule.fields | (rule.optional & values.keys())
+        filled = rule.fill({name: _as_delivered(values[name]) for name in names})
+        if isinstance(filled, list | tuple | set | frozenset | Iterator):
             return [validated(scope) for scope in filled]
         return [] if filled is None else [validated(filled)]
 
@@ -109,7 +123,17 @@ class Scopes:
             raise ValueError(f"Scope {template!r} of {self._task}: {error}.") from None
         fields = frozenset(re.split(r"[.\[]", path)[0] for path in paths)
         self._require_parameters(fields, f"Scope {template!r}")
-        return _Rule(fields, template.format_map)
+
+        def fill(values: Mapping[str, Any]) -> str:
+            try:
+                return template.format_map(values)
+            except (AttributeError, LookupError, TypeError, ValueError) as error:
+                raise ValueError(
+                    f"The arguments of {self._task} do not fill its scope {template!r}: "
+                    f"{describe(error)}"
+                ) from None
+
+        return _Rule(fields, fill)
 
     def _callable_rule(self, function: Callable[..., Any]) -> _Rule:
         parameters = signature(function).parameters.values()
@@ -117,9 +141,13 @@ class Scopes:
         required = {p.name for p in named if p.default is p.empty}
         kinds = {p.kind for p in parameters}
         if required <= set(self._names) and not kinds & {Parameter.POSITIONAL_ONLY, _VARIADIC[0]}:
-            takes_all = Parameter.VAR_KEYWORD in kinds
-            fields = {name for name in self._names if takes_all or name in {p.name for p in named}}
-            return _Rule(frozenset(fields), lambda values: function(**values))
+            fields = frozenset(p.name for p in named).intersection(self._names)
+            optional = frozenset(self._names if Parameter.VAR_KEYWORD in kinds else ())
+            return _Rule(fields, lambda values: function(**values), optional)
+        # By position, a parameter with the name of another would get the wrong value.
+        for ours, theirs in zip(self._positional, named, strict=False):
+            if theirs.name != ours and theirs.name in self._names:
+                self._require_parameters(required, "The scope callable")
         try:
             signature(function).bind(*self._positional)
         except TypeError:

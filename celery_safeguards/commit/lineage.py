@@ -10,8 +10,9 @@ from celery import Celery
 
 from celery_safeguards import declarations, running, workflows
 from celery_safeguards.marks import HEADER, Marks
-from celery_safeguards.policy import find_task
+from celery_safeguards.policy import find_task, policy_of
 from celery_safeguards.running import Origin
+from celery_safeguards.scopes import ANY_SCOPE
 from celery_safeguards.workflows import Step
 
 #: The id of the task that is inside `self.replace()`.
@@ -47,12 +48,15 @@ def trace(name: str, options: Mapping[str, Any], in_atomic: bool) -> tuple[Origi
 def _is_step(request: Any, name: str, options: Mapping[str, Any]) -> bool:
     if options.get("parent_id") == request.id:
         return True
+    # A chord's body, or its errback. By name only if need be: the task may call that one too.
     if "safeguards_steps" not in vars(request):
         request.safeguards_steps = {
             workflows.options_of(step).get("task_id") or step["task"]
-            for step in workflows.steps_in([request.callbacks, request.errbacks, request.chord])
+            for step in workflows.steps_in(request.chord)
         }
-    return name in request.safeguards_steps or options.get("task_id") in request.safeguards_steps
+    return not request.safeguards_steps.isdisjoint(
+        (name, options.get("task_id"), options.get("parent_id"))
+    )
 
 
 def inherit_stamps(marks: Marks, origin: Origin, kin: Kin, may_gain_scopes: bool) -> None:
@@ -66,6 +70,24 @@ def inherit_stamps(marks: Marks, origin: Origin, kin: Kin, may_gain_scopes: bool
     if not may_gain_scopes:
         stamps = {scope: stamps[scope] for scope in marks.scopes or () if scope in stamps}
     marks.inherited = stamps or None
+
+
+def later_scopes(app: Celery, steps: Sequence[Step]) -> set[str]:
+    """The scopes of the steps that will inherit a call's stamp."""
+    return {scope for step in steps for scope in _scopes_of(find_task(app, step["task"]), step)}
+
+
+def _scopes_of(task: Any, step: Step) -> Sequence[str]:
+    if task is None:
+        return [ANY_SCOPE]
+    policy = policy_of(task)
+    if policy is None or policy.scopes is None:
+        return []
+    scopes = policy.scopes.of if step.get("immutable") else policy.scopes.after_result
+    try:
+        return scopes(step["args"], step["kwargs"])
+    except Exception:
+        return [ANY_SCOPE]  # The canvas around it may add arguments.
 
 
 def routes_for(

@@ -1,13 +1,14 @@
 """The worker's check, just before a task's body."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from time import sleep
 from typing import Any
 
 from celery import Task
 from celery.app.task import Context
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, SoftTimeLimitExceeded, TaskRevokedError
 from django.db import Error
 
 from celery_safeguards import conf, endings, log, running
@@ -26,8 +27,8 @@ LONGEST_WAIT = 5
 def admit(task: Any, policy: Policy, args: Any, kwargs: Any) -> None:
     """Return if the task may run. Otherwise end it, or send it again, and raise `Ignore`."""
     request = task.request
-    if request.is_eager and running.header_of(request) is None:
-        return  # `apply()`: it was created just now.
+    if running.is_inline(request):
+        return
     marks = running.origin_of(request).marks
     if marks.scopes is None:
         marks.scopes = _scopes_from_arguments(task, policy, args, kwargs)
@@ -37,10 +38,11 @@ def admit(task: Any, policy: Policy, args: Any, kwargs: Any) -> None:
         try:
             verdict = connections.for_reading().run(_judge, conf.namespace(task.app), marks)
             break
-        except Error as error:
+        except Exception as error:  # The soft time limit too, if the database hangs.
             if request.is_eager:
                 raise
-            _try_again_later(task, error)
+            with suppress(SoftTimeLimitExceeded):
+                _try_again_later(task, error)
     if verdict is None:
         return
     cause, reason = verdict
@@ -49,7 +51,7 @@ def admit(task: Any, policy: Policy, args: Any, kwargs: Any) -> None:
         endings.announce_skip(ended, cause, reason)  # The result is the other copy's.
     else:
         endings.skip(task.app, ended, cause, reason)
-    raise Ignore
+    raise Ignore(TaskRevokedError(reason))  # An eager call makes its result from this.
 
 
 def is_revoked() -> bool:
@@ -62,7 +64,12 @@ def is_revoked() -> bool:
         return False
     marks = replace(origin.marks, inherited=origin.stamps())
     namespace = conf.namespace(task.app)
-    cutoffs = connections.for_reading().run(revocations.cutoffs, namespace, origin.marks.scopes)
+    try:
+        cutoffs = connections.for_reading().run(revocations.cutoffs, namespace, origin.marks.scopes)
+    except Error as error:
+        template = "Cannot read cutoffs (%s). Until the database is back, is_revoked() says no."
+        log.once(logging.WARNING, "is_revoked", template, describe(error))
+        return False
     return reason_to_skip(marks, cutoffs) is not None
 
 
@@ -102,12 +109,16 @@ def _try_again_later(task: Any, error: Exception) -> None:
     countdown = min(max(conf.settings().requeue_delay, 1), LONGEST_WAIT)
     again = task.signature_from_request(countdown=countdown)
     options = {**again.options, VERBATIM: True}
+    for name in ("argsrepr", "kwargsrepr"):  # The caller may have hidden its arguments with these.
+        options[name] = task.request.get(name)
     if header := running.header_of(task.request):
         options["headers"] = {**(options["headers"] or {}), HEADER: header}
     try:
         # Not the task's own method: celery-singleton would take this for a duplicate.
         Task.apply_async(task, again.args, again.kwargs, **options)
-    except Exception:
+    except Exception as refusal:
+        template = "Cannot send tasks back to the broker (%s). They wait in this worker."
+        log.once(logging.ERROR, "gate's broker", template, describe(refusal))
         sleep(1)
     else:
         raise Ignore

@@ -1,20 +1,23 @@
 """`revoke` and `now`."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum
+from functools import partial
 from time import perf_counter
+from weakref import WeakKeyDictionary
 
 from celery import current_app
 
 from celery_safeguards import conf, running, signals
 from celery_safeguards.commit import transactions
-from celery_safeguards.commit.transactions import Call, Waiter
+from celery_safeguards.commit.transactions import Transaction, Waiter
 from celery_safeguards.instants import SECOND, to_datetime
 from celery_safeguards.revocation.cutoffs import CutoffLike, instant_of
-from celery_safeguards.scopes import validated
+from celery_safeguards.running import Origin
+from celery_safeguards.scopes import ANY_SCOPE, validated
 from celery_safeguards.store import connections, revocations, schema, sql
 from celery_safeguards.store.connections import Database
 from celery_safeguards.store.revocations import Cutoff
@@ -52,23 +55,39 @@ def revoke(*scopes: str, created_before: CutoffLike | _Default | None = _Default
     )
     revocation.backdate_waiting_calls(clock)
     if task := running.task():
-        own = running.origin_of(task.request).own_cutoffs
-        own.update({scope: max(instant, own.get(scope, 0)) for scope in scopes})
+        revocation.spare_later_work_of(running.origin_of(task.request))
 
     alias = conf.settings().database
     if transactions.under_test_case():
         _finish(connections.for_reading(), [revocation])
     elif awaited := transactions.open_connections():
         transactions.wait(revocation, [c for c in awaited if c.alias == alias] or awaited)
+        for transaction in transactions.watched():
+            by_scope = _uncommitted.setdefault(transaction, defaultdict(list))
+            for scope in scopes:
+                by_scope[scope].append(revocation)
     else:
         _finish(connections.for_writing(), [revocation])
     return to_datetime(instant)
 
 
+def cutoffs_as_seen_here(namespace: str, scopes: Sequence[str]) -> dict[str, Cutoff]:
+    """The committed cutoffs, and those that this thread's transactions are going to write."""
+    cutoffs = connections.for_reading().run(revocations.cutoffs, namespace, scopes)
+    for transaction in transactions.watched():
+        for scope in scopes:
+            for own in _uncommitted.get(transaction, {}).get(scope, ()):
+                if not own.is_dropped:
+                    cutoffs[scope] = own.cutoff.merged(cutoffs.get(scope, own.cutoff))
+    return cutoffs
+
+
 def _read_clock() -> int:
+    # Before the query: a slow answer must not make a later call seem older than a cutoff.
+    asked_at = perf_counter()
     instant = connections.for_reading().run(sql.clock)
     for transaction in transactions.watched():
-        transaction.clock_readings[instant] = perf_counter()
+        transaction.clock_readings[instant] = asked_at
     return instant
 
 
@@ -80,7 +99,8 @@ class _Revocation(Waiter):
     scopes: Sequence[str]
     cutoff: Cutoff
     is_written: bool = False
-    backdated: list[tuple[Call, dict[str, int] | None]] = field(default_factory=list)
+    #: What a rollback must put back, last first.
+    undo: list[Callable[[], None]] = field(default_factory=list)
 
     goes_first = True
 
@@ -92,15 +112,26 @@ class _Revocation(Waiter):
             estimate = readings[clock] - (clock - self.cutoff.instant) / SECOND
             cut_at = readings.get(self.cutoff.instant, estimate)
             for scope in self.scopes:
-                for call in transaction.calls_in(scope):
+                for call in (*transaction.calls_in(scope), *transaction.calls_in(ANY_SCOPE)):
                     current = call.marks.stamp_for(scope)
                     if call.made_at < cut_at and (current is None or current > stamp):
-                        self.backdated.append((call, call.marks.inherited))
+                        self._keep(call.marks, "inherited")
                         call.marks.inherit(scope, stamp)
 
+    def spare_later_work_of(self, origin: Origin) -> None:
+        earlier = origin.own_cutoffs
+        self._keep(origin, "own_cutoffs")
+        origin.own_cutoffs = earlier | {
+            scope: max(self.cutoff.instant, earlier.get(scope, 0))
+            for scope in origin.stamps().keys() & self.scopes
+        }
+
+    def _keep(self, owner: object, attribute: str) -> None:
+        self.undo.append(partial(setattr, owner, attribute, getattr(owner, attribute)))
+
     def drop(self) -> None:
-        for call, inherited in reversed(self.backdated):
-            call.marks.inherited = inherited
+        while self.undo:
+            self.undo.pop()()
 
     @classmethod
     def before_commit(cls, connection: Connection, waiters: Sequence["_Revocation"]) -> None:
@@ -110,6 +141,9 @@ class _Revocation(Waiter):
     @classmethod
     def after_commit(cls, database: Database, waiters: Sequence["_Revocation"]) -> None:
         _finish(connections.for_writing(), waiters)
+
+
+_uncommitted: WeakKeyDictionary[Transaction, dict[str, list[_Revocation]]] = WeakKeyDictionary()
 
 
 def _finish(database: Database, waiters: Sequence[_Revocation]) -> None:
