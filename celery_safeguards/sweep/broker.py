@@ -1,0 +1,50 @@
+"""The sweep's own connection to the broker, and the queues that it knows there."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from celery import Celery
+from kombu import Connection
+
+from celery_safeguards import conf
+from celery_safeguards.requeue.abilities import Abilities
+from celery_safeguards.store import heartbeats, sql
+from celery_safeguards.sweep.ending import Ending
+
+if TYPE_CHECKING:
+    from celery_safeguards.sweep.queues import RedisQueues
+
+TIMEOUT = 10
+
+
+def connect(app: Celery) -> Connection:
+    broker = app.connection_for_write()
+    if is_redis(broker):
+        timeouts = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
+        broker.transport_options = {**broker.transport_options, **timeouts, "max_retries": 1}
+    return broker
+
+
+def is_redis(broker: Connection) -> bool:
+    return bool(broker.get_transport_cls().driver_type == "redis")
+
+
+def redis_queues(app: Celery, broker: Connection, ending: Ending) -> "RedisQueues":
+    from celery_safeguards.sweep.queues import RedisQueues  # redis-py is optional.
+
+    return RedisQueues(app, broker, ending)
+
+
+def known_queues(connection: sql.Connection, app: Celery) -> list[str]:
+    """Those that the app declares, that its tasks are routed to, and that live workers read."""
+    queues: list[Any] = [app.conf.task_default_queue, *app.amqp.queues]
+    for name, task in list(app.tasks.items()):
+        queues.append(getattr(task, "queue", None))
+        # Not `route`, which would add the queue to those that this worker reads.
+        with suppress(Exception):  # A router may need arguments.
+            route = app.amqp.router.lookup_route(name, (), {}, {}, task)
+            queues.append(route if isinstance(route, str) else route["queue"])
+    if workers := heartbeats.alive(connection, conf.namespace(app)):
+        for text in heartbeats.abilities(connection, workers).values():
+            queues += Abilities.load(text).queues
+    return sorted({getattr(queue, "name", queue) for queue in queues if queue})

@@ -1,0 +1,53 @@
+"""One scope's sweep, from its recorded cutoff."""
+
+from celery import Celery
+from django.db import connections as django_connections
+
+from celery_safeguards import conf, running
+from celery_safeguards.store import connections, revocations, schema
+from celery_safeguards.store.connections import Database, Given
+from celery_safeguards.sweep import broker
+from celery_safeguards.sweep.ending import Ending
+from celery_safeguards.sweep.rows import sweep_rows
+from celery_safeguards.sweep.victims import Judge
+
+
+def sweep(app: Celery, scope: str, hostname: str | None = None) -> int:
+    """Take out and end the messages that a worker would skip. Returns how many."""
+    # Eager tasks have no queue. And a rollback could undo the cutoff, but not the sweep.
+    if app.conf.task_always_eager or _is_in_transaction():
+        return 0
+    main = _database(conf.settings().database)
+    cutoff = main.run(revocations.cutoffs, conf.namespace(app), [scope]).get(scope)
+    if cutoff is None:
+        return 0
+    judge = Judge(app, scope, cutoff)
+    with broker.connect(app) as connection:
+        ending = Ending(app, main, connection, hostname)
+        # Rows first: one that a relay sends meanwhile is then found in its queue.
+        sweep_rows(main, judge, ending)
+        if broker.is_redis(connection):
+            queues = main.run(broker.known_queues, app)
+            broker.redis_queues(app, connection, ending).sweep(queues, judge)
+        # Last, since any of them may be down.
+        for database in map(_database, _other_aliases()):
+            if database.run(schema.is_ready):
+                sweep_rows(database, judge, ending)
+    return ending.count
+
+
+def _is_in_transaction() -> bool:
+    opened = django_connections.all(initialized_only=True)
+    return not running.in_worker() and any(map(connections.in_transaction, opened))
+
+
+def _other_aliases() -> list[str]:
+    return [
+        alias
+        for alias in django_connections
+        if alias != conf.settings().database and schema.may_hold_rows(django_connections[alias])
+    ]
+
+
+def _database(alias: str) -> Database:
+    return connections.pool(alias) if running.in_worker() else Given(django_connections[alias])
