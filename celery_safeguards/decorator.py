@@ -7,10 +7,8 @@ from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, over
 
 from celery import Task, shared_task, states
 from celery.local import Proxy
-from django.db import transaction
 
 from celery_safeguards import hooks
-from celery_safeguards.commit import plans, transactions
 from celery_safeguards.policy import Policy
 from celery_safeguards.revocation import gate, lock_keys
 from celery_safeguards.scopes import Scopes, ScopeSpec
@@ -119,8 +117,6 @@ def safe_task(
         if policy.once:
             ours["track_started"] = False
         defaults = lock_keys.overrides(base, scopes) if policy.scopes else {}
-        if policy.on_commit and _has_stock_on_commit(base):
-            defaults |= {"delay_on_commit": _delay, "apply_async_on_commit": _apply_async}
         return shared_task(bind=bind, **{**defaults, **options, **ours})(function)
 
     return decorate if function is None else decorate(function)
@@ -154,20 +150,3 @@ def _track_started(task: Any, wanted: bool | None) -> None:
     if wanted and not (request.is_eager or request.ignore_result or task.ignore_result):
         facts = {"pid": os.getpid(), "hostname": request.hostname}
         task.backend.store_result(request.id, facts, states.STARTED, request=request)
-
-
-def _has_stock_on_commit(base: type) -> bool:
-    methods = [getattr(base, name, Task) for name in ("delay_on_commit", "apply_async_on_commit")]
-    return all(method.__module__.startswith("celery.") for method in methods)
-
-
-def _delay(task: Any, /, *args: Any, **kwargs: Any) -> None:
-    task.apply_async_on_commit(args, kwargs)
-
-
-def _apply_async(task: Any, /, *args: Any, **options: Any) -> None:
-    """Called after the commit, the task would not be durable, and would outlive a `revoke`."""
-    if transactions.under_test_case() or plans.is_immediate.get():
-        transaction.on_commit(lambda: task.apply_async(*args, **options))
-    else:
-        task.apply_async(*args, **options)
