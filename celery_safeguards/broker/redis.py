@@ -29,6 +29,11 @@ class RedisLink(Link):
         with self.channel.conn_or_acquire() as self.client:
             pass
 
+    def ends_link(self, error: Exception) -> bool:
+        if isinstance(error, ResponseError):  # Full, read-only or unable to save, if not these.
+            return not isinstance(error, NoPermissionError) and "WRONGTYPE" not in str(error)
+        return super().ends_link(error)
+
     def probe(self, patience: float) -> None:
         # Writes nothing, yet a full, paused or read-only Redis treats it as a write.
         with suppress(NoPermissionError):
@@ -67,8 +72,7 @@ class RedisLink(Link):
             try:
                 self.client.lpush(key, *payloads.values())
             except ResponseError as error:
-                if not isinstance(error, NoPermissionError) and "WRONGTYPE" not in str(error):
-                    raise
-                report.refused.extend((position, error) for position in payloads)
+                for position in payloads:
+                    self.refuse(position, error, report)
             else:
                 report.sent.extend(payloads)

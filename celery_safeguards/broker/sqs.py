@@ -4,7 +4,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from botocore.exceptions import ClientError, ParamValidationError
+from botocore.exceptions import ClientError, ParamValidationError  # type: ignore[import-untyped]
 from kombu import Connection
 
 from celery_safeguards.broker.link import Link

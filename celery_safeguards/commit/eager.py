@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from celery import states
+from celery.exceptions import TaskRevokedError
 from celery.result import EagerResult
 from kombu import serialization
 from kombu.utils.uuid import uuid
@@ -71,7 +72,7 @@ def apply_task(
         if plan.marks.stamp == END_OF_TIME:  # No database, as in a SimpleTestCase.
             return stock(task, args, kwargs, **options)
         headers = {**(options.get("headers") or {}), HEADER: plan.marks.dump()}
-        return stock(task, args, kwargs, **{**options, "headers": headers})
+        return _revoked_if_skipped(stock(task, args, kwargs, **{**options, "headers": headers}))
 
     if not plan.awaited:
         return run(args, kwargs)
@@ -81,6 +82,14 @@ def apply_task(
     call = _EagerCall(task_id, plan.marks, partial(run, *deepcopy((args, kwargs))), release)
     transactions.wait(call, plan.awaited)
     return call.result
+
+
+def _revoked_if_skipped(result: Any) -> Any:
+    """The cutoff check raises `Ignore`, with the cause inside."""
+    for cause in getattr(result.result, "args", ()) if result.state == states.IGNORED else ():
+        if isinstance(cause, TaskRevokedError):
+            return EagerResult(result.id, cause, states.REVOKED)
+    return result
 
 
 def _check_arguments(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> None:
