@@ -14,7 +14,6 @@ from celery_safeguards.admin.overview import MESSAGES, group_rows
 from celery_safeguards.admin.pages import PAGE_SIZE, Pages, View, may, require, with_query
 from celery_safeguards.operations import actions, explaining, finding
 from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.status import urgency
 from celery_safeguards.operations.wording import counted, duration, iso
 from celery_safeguards.store.reports import Group, Selection
 from celery_safeguards.store.rows import RawRow
@@ -138,10 +137,8 @@ class MessageAdmin(Pages):
                 messages.warning(request, f"Select the messages to {verb} first.")
                 return HttpResponseRedirect(back)
             selection = replace(selection, task_ids=task_ids)
-        if verb == "replay":
-            selection = actions.replayable(selection)
-        if not (found := finding.groups(places, selection)):
-            messages.warning(request, f"There is nothing to {verb}: no such message is stored now.")
+        if not (found := actions.preview(places, verb, selection)):
+            messages.warning(request, actions.why_nothing_matches(places, verb, selection))
         elif "confirmed" in request.POST:
             self._carry_out(request, places, ACTIONS[verb], selection)
         else:
@@ -151,7 +148,7 @@ class MessageAdmin(Pages):
                 "confirm",
                 f"{verb.capitalize()} {counted(finding.total(found), 'message')}?",
                 paragraphs=[ACTIONS[verb].effect, *ACTIONS[verb].warnings(places, found)],
-                groups=group_rows(sorted(found, key=urgency), places.now()),
+                groups=group_rows(found, places.now()),
                 more_groups=max(len(found) - PAGE_SIZE, 0),
                 hidden=[("action", request.POST["action"]), ("asked_at", str(until)), *hidden],
                 verb=verb,

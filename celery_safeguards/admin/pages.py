@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
+import django
 from django.contrib import admin
 from django.contrib.admin.models import LogEntry
 from django.contrib.admin.options import get_content_type_for_model
@@ -12,6 +13,7 @@ from django.db import connections, transaction
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
+from django.utils.translation import gettext
 
 from celery_safeguards.operations.places import Places, Refusal, refusing_without_database
 from celery_safeguards.text import printable
@@ -86,11 +88,20 @@ class Pages(ModelAdmin):
         self, request: HttpRequest, template: str, title: str, status: int = 200, **context: Any
     ) -> HttpResponse:
         request.current_app = self.admin_site.name
+        section_url = self.url(f"{self.opts.model_name}_changelist")
+        home = reverse("admin:index", current_app=self.admin_site.name)
+        crumbs = [
+            (gettext("Home"), home),
+            (self.opts.app_config.verbose_name, f"{home}{self.opts.app_label}/"),
+            (self.opts.verbose_name_plural, section_url),
+        ]
         shared = {
             **self.admin_site.each_context(request),
             "opts": self.opts,
             "title": title,
-            "section_url": self.url(f"{self.opts.model_name}_changelist"),
+            "section_url": section_url,
+            "crumbs": crumbs[:-1] if request.path == section_url else crumbs,
+            "crumbs_are_a_list": django.VERSION >= (6, 1),
         }
         name = f"admin/celery_safeguards/{template}.html"
         return TemplateResponse(request, name, {**shared, **context}, status=status)

@@ -34,7 +34,7 @@ add_discard = add_replay
 def replay(terminal: Terminal, given: Namespace) -> None:
     """Send messages again now, with fresh patience."""
     places = open_places(terminal)
-    selection = actions.replayable(_selection(places, given))
+    selection = _selection(places, given)
     if found := _preview(terminal, places, selection, "replay", given.dry_run):
         outcome = _carry_out(terminal, "Replaying", actions.replay, places, selection, found)
         terminal.say(f"Replayed {counted(outcome.done, 'message')}.")
@@ -80,10 +80,10 @@ def _preview(
     terminal: Terminal, places: Places, selection: Selection, verb: str, is_dry_run: bool
 ) -> list[Group]:
     """Prints the selection's groups, and returns them if there is something to do."""
-    found = finding.groups(places, selection)
+    found = actions.preview(places, verb, selection)
     finding.require_known_names(places, selection, found)
     if not found:
-        terminal.say(f"No message matches, so there is nothing to {verb}.")
+        terminal.say(actions.why_nothing_matches(places, verb, selection))
         return []
     print_groups(terminal, places, found)
     if is_dry_run:

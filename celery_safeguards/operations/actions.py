@@ -1,8 +1,9 @@
 """Replaying and discarding. Each row is leased first, so no relay sends it meanwhile."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from celery import Celery
 from celery.app.task import Context
@@ -12,8 +13,8 @@ from celery_safeguards.delivery import LEASE
 from celery_safeguards.marks import Marks
 from celery_safeguards.message import accepted_content
 from celery_safeguards.operations import finding, fleet
-from celery_safeguards.operations.explaining import result_state
-from celery_safeguards.operations.places import Places, Refusal, load_tasks
+from celery_safeguards.operations.places import Places, Refusal, broker_connection, load_tasks
+from celery_safeguards.operations.status import urgency
 from celery_safeguards.operations.wording import counted
 from celery_safeguards.store import messages, repairs, reports
 from celery_safeguards.store.connections import Database
@@ -62,16 +63,29 @@ class Outcome:
         return notes
 
 
-def replayable(selection: Selection) -> Selection:
+def _replayable(selection: Selection) -> Selection:
     """Held tasks are not stuck, so they are replayed only when asked for by state or id."""
     if selection.states or selection.task_ids:
         return selection
     return replace(selection, states=[state for state in State.ALL if state != State.HELD])
 
 
+def preview(places: Places, verb: str, selection: Selection) -> list[Group]:
+    """What "replay" or "discard" would take, the most urgent first."""
+    taken = _replayable(selection) if verb == "replay" else selection
+    return sorted(finding.groups(places, taken), key=urgency)
+
+
+def why_nothing_matches(places: Places, verb: str, selection: Selection) -> str:
+    text = f"No message matches, so there is nothing to {verb}."
+    if finding.groups(places, selection):
+        return f"{text} Held messages are replayed only by their id or their state."
+    return text
+
+
 def replay(places: Places, selection: Selection, listener: Listener) -> Outcome:
     """Make messages due now, with fresh patience. A relay then sends them."""
-    outcome = Outcome()
+    outcome, selection = Outcome(), _replayable(selection)
     for database, found in _stretches(places, selection, outcome):
         for ids in messages.batches((entry.id, entry.size) for entry in found):
             if rows := _claim(database, ids, selection, outcome):
@@ -101,21 +115,35 @@ def _with_fresh_patience(text: str) -> str:
 def discard(places: Places, selection: Selection, listener: Listener) -> Outcome:
     """End messages as REVOKED, with their workflows, and delete them."""
     load_tasks(places.app)
-    _require_result_backend(places.app)
     outcome = Outcome()
-    # A requeue moves a parked task to a new row, which a long pass would miss.
-    for _ in range(MOST_PASSES):
-        done_before, outcome.busy, outcome.newer = outcome.done, 0, 0
-        for database, found in _stretches(places, selection, outcome):
-            # One by one: if this process dies, a relay sends what it had claimed.
-            for entry in found:
-                for raw in _claim(database, [entry.id], selection, outcome):
-                    _end(places.app, database, raw, outcome)
-                    if not listener([raw]):
-                        return replace(outcome, is_cut_short=True)
-        if outcome.done == done_before:
-            break
+    with _task_events(places.app) as events:
+        # A requeue moves a parked task to a new row, which a long pass would miss.
+        for _ in range(MOST_PASSES):
+            done_before, outcome.busy, outcome.newer = outcome.done, 0, 0
+            for database, found in _stretches(places, selection, outcome):
+                _require_result_backend(places.app, {entry.task for entry in found}, outcome)
+                # One by one: if this process dies, a relay sends what it had claimed.
+                for entry in found:
+                    for raw in _claim(database, [entry.id], selection, outcome):
+                        _end(places.app, database, raw, outcome, events)
+                        if not listener([raw]):
+                            return replace(outcome, is_cut_short=True)
+            if outcome.done == done_before:
+                break
     return outcome
+
+
+@contextmanager
+def _task_events(app: Celery) -> Iterator[Any]:
+    """Off while the broker is away, or each task's event would wait for it."""
+    with ExitStack() as cleanup:
+        try:
+            connection = cleanup.enter_context(broker_connection(app))
+        except Exception:
+            connection = None
+        yield app.events.Dispatcher(
+            connection, enabled=bool(connection), buffer_while_offline=False
+        )
 
 
 def discard_warnings(places: Places, found: Sequence[Group]) -> list[str]:
@@ -126,24 +154,25 @@ def discard_warnings(places: Places, found: Sequence[Group]) -> list[str]:
     ]
 
 
-def _require_result_backend(app: Celery) -> None:
+def _require_result_backend(app: Celery, tasks: set[str], outcome: Outcome) -> None:
     try:
-        result_state(app, "celery-safeguards-probe")
+        for task in tasks:
+            endings.require_backend(app, task)
     except Exception as error:
         raise Refusal(
-            f"Nothing was discarded: the result backend did not answer ({describe(error)}), "
-            "so whatever waits for these tasks would wait for ever."
+            f"Stopped after {counted(outcome.done, 'message')}: the result backend did not answer "
+            f"({describe(error)}), so whatever waits for the others would wait for ever."
         ) from error
 
 
-def _end(app: Celery, database: Database, raw: RawRow, outcome: Outcome) -> None:
+def _end(app: Celery, database: Database, raw: RawRow, outcome: Outcome, events: Any) -> None:
     request = _request(app, raw)
     if raw.state == State.FAILED:
         # Its workflow and lock were ended when it failed. Twice would count a chord's part twice.
         request = Context(vars(request), args=None, chain=None, chord=None, callbacks=None)
     elif request.args is None:
         outcome.blind += 1
-    endings.skip(app, request, "discarded", "it was discarded")
+    endings.skip(app, request, "discarded", "it was discarded", events=events)
     database.run(messages.delete, [raw.id])
     outcome.done += 1
     outcome.was_parked |= raw.state == State.PARKED
@@ -163,6 +192,7 @@ def _stretches(
         database = places.databases[alias]
         for start in range(0, len(ids), ROWS_AT_ONCE):
             found = database.run(reports.entries, ids[start : start + ROWS_AT_ONCE])
+            found.sort(key=lambda entry: (entry.created_at, entry.id))
             outcome.newer += sum(entry.format > FORMAT for entry in found)
             yield database, [entry for entry in found if entry.format <= FORMAT]
 

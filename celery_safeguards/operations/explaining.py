@@ -52,7 +52,7 @@ def absence(places: Places, task_id: str) -> str:
     """What can be said of a task that has no row."""
     text = f"No stored message has the id {printable(task_id)!r}."
     with suppress(Exception):  # The result backend only adds a hint.
-        if (state := result_state(places.app, task_id)) not in (None, states.PENDING):
+        if (state := _result_state(places.app, task_id)) not in (None, states.PENDING):
             return f"{text} Its result says {printable(str(state))}."
     return (
         f"{text} If the id is right, the broker or a worker has the task, it has ended, or its "
@@ -60,7 +60,7 @@ def absence(places: Places, task_id: str) -> str:
     )
 
 
-def result_state(app: Celery, task_id: str) -> str | None:
+def _result_state(app: Celery, task_id: str) -> str | None:
     """None if results cannot be asked for here, or not without the risk of loading a pickle."""
     backend = app.backend
     if isinstance(backend, DisabledBackend | RPCBackend):

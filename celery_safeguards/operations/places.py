@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 from celery import Celery, current_app
 from django.db import Error, connections
@@ -12,6 +13,8 @@ from celery_safeguards import conf
 from celery_safeguards.store import schema, sql
 from celery_safeguards.store.connections import Committing, Database, Given
 from celery_safeguards.text import describe
+
+BROKER_TIMEOUT = 2
 
 
 class Refusal(Exception):
@@ -79,6 +82,13 @@ def _other_aliases(main: str) -> list[str]:
             )
             by_address.setdefault(tuple(map(str, address)), alias)
     return [alias for alias in by_address.values() if alias != main]
+
+
+@contextmanager
+def broker_connection(app: Celery) -> Iterator[Any]:
+    """Raises at once if the broker is away."""
+    with app.connection_for_write(connect_timeout=BROKER_TIMEOUT) as connection:
+        yield connection.ensure_connection(max_retries=0)
 
 
 @cache

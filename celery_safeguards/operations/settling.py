@@ -11,7 +11,7 @@ from celery import Celery
 from kombu.exceptions import ChannelError
 
 from celery_safeguards.operations import finding, fleet
-from celery_safeguards.operations.places import Places, load_tasks
+from celery_safeguards.operations.places import Places, broker_connection, load_tasks
 from celery_safeguards.operations.wording import counted
 from celery_safeguards.store import messages
 from celery_safeguards.store.reports import Selection
@@ -20,7 +20,6 @@ from celery_safeguards.text import describe
 
 #: Seconds for which all must stay clear: a task that a worker has just taken is in neither place.
 QUIET_FOR = 3
-BROKER_TIMEOUT = 2
 
 
 class Settling:
@@ -88,8 +87,7 @@ def _routed_tasks(app: Celery) -> set[tuple[str, str, str]]:
 
 
 def _queue_length(app: Celery, queue: str) -> int:
-    with app.connection_for_write(connect_timeout=BROKER_TIMEOUT) as connection:
-        connection.ensure_connection(max_retries=0)
+    with broker_connection(app) as connection:
         try:
             return int(connection.default_channel.queue_declare(queue, passive=True).message_count)
         except ChannelError:  # Redis has no key for an empty queue.

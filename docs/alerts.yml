@@ -1,0 +1,55 @@
+groups:
+  - name: celery-safeguards
+    rules:
+      - alert: SafeguardsTasksFailed
+        expr: max by (job, task, queue) (celery_safeguards_backlog{state="failed"}) > 0
+        labels:
+          severity: page
+        annotations:
+          summary: "{{ $value }} {{ $labels.task }} tasks failed without running"
+          action: manage.py safeguards list --state failed
+
+      # Below the default patience of five minutes, so that there is time to finish the deploy.
+      - alert: SafeguardsTasksParked
+        expr: max by (job, task, queue) (celery_safeguards_oldest_age_seconds{state="parked"}) > 180
+        labels:
+          severity: warning
+        annotations:
+          summary: "No worker on queue {{ $labels.queue }} has been able to run {{ $labels.task }}"
+          action: manage.py safeguards list --state parked
+
+      - alert: SafeguardsTasksOverdue
+        expr: max by (job) (celery_safeguards_overdue) > 0
+        for: 2m
+        labels:
+          severity: page
+        annotations:
+          summary: "{{ $value }} committed tasks are not reaching the broker"
+          action: manage.py safeguards status
+
+      - alert: SafeguardsNoRelay
+        expr: max by (job) (celery_safeguards_live_relays) == 0
+        for: 2m
+        labels:
+          severity: page
+        annotations:
+          summary: No worker or relay is sending stored tasks
+          action: Start a worker with SafeguardsStep, or manage.py safeguards relay
+
+      - alert: SafeguardsTasksOutOfSight
+        expr: max by (job, kind) (celery_safeguards_problem{kind=~"orphaned|unreachable"}) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Stored tasks are {{ $labels.kind }}"
+          action: manage.py safeguards status
+
+      - alert: SafeguardsNotMonitored
+        expr: max by (job) (celery_safeguards_up) == 0 or absent(celery_safeguards_up)
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The backlog cannot be read, so the other alerts cannot fire
+          action: Check the database and the scrape target
