@@ -73,14 +73,17 @@ def mark_failed(app: Celery, request: Context, error: Exception) -> None:
 
 def call_failure_handlers(task: Any, request: Context, error: Exception) -> None:
     """What Celery would have called, had the task itself raised the error."""
-    info = ExceptionInfo((type(error), error, None))
+    try:
+        raise error
+    except Exception:
+        info = ExceptionInfo()
     call = {"args": request.args, "kwargs": request.kwargs}
     task.request_stack.push(request)
     try:
         with _or_logged(request, "call on_failure"):
             task.on_failure(error, request.id, *call.values(), info)
         task_failure.send(
-            sender=task, task_id=request.id, exception=error, traceback=None, einfo=info, **call
+            sender=task, task_id=request.id, exception=error, traceback=info.tb, einfo=info, **call
         )
     finally:
         task.request_stack.pop()

@@ -3,12 +3,11 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from inspect import Parameter, Signature, getattr_static, signature
+from inspect import Parameter, Signature, getattr_static, signature, unwrap
 from threading import Lock
 from typing import Any
 
 from celery import Task
-from celery.app.trace import task_has_custom
 
 from celery_safeguards import conf
 from celery_safeguards.store import heartbeats
@@ -23,7 +22,8 @@ def argument_check(task: Any) -> Callable[..., Any] | None:
     if task is None or not task.typing or task.Strategy != Task.Strategy:
         return None
     header: Callable[..., Any] | None = getattr(task, "__header__", None)
-    if header or task_has_custom(task, "__call__"):
+    # Not Celery's `task_has_custom`: in a worker, it says yes for every task.
+    if header or unwrap(type(task).__call__) is not unwrap(Task.__call__):
         return header
     try:
         run = getattr_static(type(task), "run").__get__(task, type(task))

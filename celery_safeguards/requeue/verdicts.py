@@ -62,7 +62,7 @@ class Verdicts:
 
     def store(self, rows: Sequence[Row]) -> None:
         if rows:
-            self._database.run(messages.park, self._namespace, rows)
+            self._database.run(messages.park, self._namespace, rows, self._require_worker)
 
     def _require_worker(self) -> None:
         if self.is_abandoned:
