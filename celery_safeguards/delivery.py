@@ -2,14 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import groupby
+from threading import Thread
 from time import monotonic
 
 from celery import Celery
+from django.db import Error
 
 from celery_safeguards import conf, endings, log, running, signals
-from celery_safeguards.broker.link import TIME_PER_BATCH, Report
+from celery_safeguards.broker.link import TIME_PER_BATCH, AwaitLate, Report
 from celery_safeguards.broker.publisher import Publisher
 from celery_safeguards.message import accepted_content
 from celery_safeguards.store import messages
@@ -19,6 +22,8 @@ from celery_safeguards.text import describe
 
 #: Seconds for which a claimed row is its publisher's alone.
 LEASE = 15
+#: Seconds for which a slow broker's answer is awaited, within one lease.
+LATE_ANSWER_WITHIN = 10
 FEWEST_RETRIES = 2
 
 
@@ -30,6 +35,8 @@ class Courier:
     owner: int
     #: True in a relay, which looks into a failure. The caller of a task just leaves it there.
     is_relay: bool = False
+    #: The same database, for another thread. With it, only that thread waits for a slow broker.
+    background: Database | None = None
 
     def deliver(self, rows: Sequence[Row], lease_ends: float) -> None:
         """`lease_ends` is on the monotonic clock, and no later than the database would say."""
@@ -45,8 +52,12 @@ class Courier:
                 if not (rows := [row for row in rows if row.id in owned]):
                     return
             start_by = lease_ends - longest_publish
-            report = self.publisher.publish([row.message for row in rows], start_by)
-            rows = self._settle(rows, report)
+            report = self.publisher.publish([row.message for row in rows], start_by, True)
+            batch, rows = rows, self._settle(rows, report)
+            if report.await_late and self.background:
+                return self.await_in_background(batch, rows, report.await_late)
+            if report.await_late:
+                return self._await_late(batch, rows, report.await_late)
             if report.outage:
                 # A message can itself break the connection, and must not block the rest for ever.
                 if rows and self.is_relay and self.publisher.is_proven_up():
@@ -55,6 +66,27 @@ class Courier:
         if rows:
             self.database.run(messages.give_back, _ids(rows), self.owner)
         return None
+
+    def await_in_background(self, batch: list[Row], unsettled: list[Row], wait: AwaitLate) -> None:
+        courier = replace(self, database=self.background or self.database)
+
+        def await_late() -> None:
+            with suppress(Error):  # The lease will end, and a relay will send them.
+                courier._await_late(batch, unsettled, wait)
+
+        # No daemon: a script that exits now would leave rows of tasks that the broker has.
+        with suppress(RuntimeError):
+            Thread(target=await_late, name="safeguards-late-answer", daemon=False).start()
+
+    def _await_late(self, batch: list[Row], unsettled: list[Row], wait: AwaitLate) -> None:
+        """A broker that is only slow has these messages: given back now, they would go twice."""
+        try:
+            self.database.run(messages.renew, _ids(unsettled), self.owner, LEASE)
+        except BaseException:
+            wait(0)
+            raise
+        self._settle(batch, Report(sent=wait(LATE_ANSWER_WITHIN)))
+        self.database.run(messages.give_back, _ids(unsettled), self.owner)
 
     def _settle(self, rows: list[Row], report: Report) -> list[Row]:
         """Record a report. Returns the rows that it leaves open."""

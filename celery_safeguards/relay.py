@@ -61,7 +61,8 @@ class Relay:
             row = raw.read()
             # The broker counts this time to live from now, not from the call.
             if row.message.expires is not None and "expiration" in row.message.properties:
-                left = int((row.message.expires - time()) * 1000)
+                whole = int(row.message.properties["expiration"])
+                left = min(int((row.message.expires - time()) * 1000), whole)
                 row.message.properties["expiration"] = str(max(left, 1))
         except Exception as error:
             # The kind of error alone: its text may quote the message.

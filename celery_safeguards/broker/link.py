@@ -1,10 +1,10 @@
 """One connection to a broker of any kind."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from celery.exceptions import SoftTimeLimitExceeded
 from kombu import Connection
@@ -15,6 +15,8 @@ from celery_safeguards.message import Message
 from celery_safeguards.store.rows import random_id
 
 T = TypeVar("T")
+#: Waits for so many seconds at most, and gives the further positions that were sent.
+AwaitLate: TypeAlias = Callable[[float], list[int]]
 
 #: Seconds after which a link starts on no further message, so that a lease is not outlasted.
 TIME_PER_BATCH = 1
@@ -27,6 +29,13 @@ class Unroutable(Exception):
         )
 
 
+class Unanswered(TimeoutError):
+    """The broker has been sent whole messages, and may yet say that it took them."""
+
+    def __init__(self) -> None:
+        super().__init__("the broker did not answer in time")
+
+
 @dataclass(slots=True)
 class Report:
     """What became of a batch, by position. A message in neither list may be tried again."""
@@ -35,6 +44,8 @@ class Report:
     refused: list[tuple[int, Exception]] = field(default_factory=list)
     #: Why the broker could not be reached, if so.
     outage: Exception | None = None
+    #: Set if the outage began with answers outstanding.
+    await_late: AwaitLate | None = None
 
     def left_open(self, batch: Sequence[T]) -> list[T]:
         if len(self.sent) == len(batch):
@@ -103,6 +114,20 @@ class Link:
                 report.sent.append(position)
             if monotonic() > deadline:
                 return
+
+    def await_answers(self, report: Report, timeout: float) -> None:
+        """Note the outcomes that are outstanding. May be called again after `Unanswered`."""
+
+    def finish_late(self, patience: float) -> list[int]:
+        """Wait for what is `Unanswered`, and close. Returns the positions that were sent."""
+        report = Report()
+        try:
+            with suppress(Exception):
+                if patience:
+                    self.await_answers(report, patience)
+        finally:
+            self.close()
+        return report.sent
 
     def announce(self, event: Message) -> None:
         """Publish a monitoring event, which nobody need be listening for."""

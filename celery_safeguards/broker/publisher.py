@@ -14,7 +14,7 @@ from kombu import Connection
 from kombu.utils.imports import symbol_by_name
 
 from celery_safeguards import log
-from celery_safeguards.broker.link import Link, Report
+from celery_safeguards.broker.link import Link, Report, Unanswered
 from celery_safeguards.message import Message
 from celery_safeguards.text import describe
 
@@ -87,10 +87,13 @@ class Publisher:
         self._watching = Lock()
         self._closed = Event()
 
-    def publish(self, messages: Sequence[Message], start_by: float = inf) -> Report:
+    def publish(
+        self, messages: Sequence[Message], start_by: float = inf, is_patient: bool = False
+    ) -> Report:
         """Publish some or all of the messages.
 
         At least one is tried, unless there is an outage, or no link is free before `start_by`.
+        A caller that `is_patient` has to call the report's `await_late`, if it has one.
         """
         report = Report()
         if messages and messages[0].companions:
@@ -105,6 +108,9 @@ class Publisher:
                 except Exception as error:
                     report.outage = error
                     self._note_outage(error)
+                    if report.await_late and not is_patient:
+                        report.await_late(0)
+                        report.await_late = None
         return report
 
     def _send(self, messages: Sequence[Message], report: Report) -> None:
@@ -113,7 +119,7 @@ class Publisher:
             started = monotonic()
             try:
                 return self._send_on(reused, messages, report)
-            except SoftTimeLimitExceeded:
+            except (SoftTimeLimitExceeded, Unanswered):
                 raise
             except Exception:
                 # A quick failure is an idle link that was dropped. A slow one is an outage.
@@ -127,6 +133,9 @@ class Publisher:
         try:
             link.send(messages, report)
             is_usable = _send_companions(link, (messages[position] for position in report.sent))
+        except Unanswered:
+            report.await_late = link.finish_late
+            raise
         except BaseException:
             link.close()
             raise

@@ -9,7 +9,7 @@ import amqp
 from amqp.exceptions import AccessRefused, ChannelError, MessageNacked, PreconditionFailed
 from kombu import Connection
 
-from celery_safeguards.broker.link import TIME_PER_BATCH, Link, Report, Unroutable
+from celery_safeguards.broker.link import TIME_PER_BATCH, Link, Report, Unanswered, Unroutable
 from celery_safeguards.message import Message
 
 #: Bytes that every broker takes, whatever its `max_message_size` and `frame_max`.
@@ -57,7 +57,7 @@ class RabbitMQLink(Link):
         while self._unconfirmed:
             try:
                 self._await_confirms()
-            except TimeoutError:
+            except Unanswered:
                 if not self._is_blocked or monotonic() > deadline:
                     raise
 
@@ -123,10 +123,16 @@ class RabbitMQLink(Link):
         self._last_tag += 1
         return self._last_tag
 
-    def _await_confirms(self) -> None:
+    def await_answers(self, report: Report, timeout: float) -> None:
+        self._report = report
+        self._await_confirms(timeout)
+
+    def _await_confirms(self, timeout: float | None = None) -> None:
         try:
             while self._unconfirmed:
-                self.connection.drain_events(timeout=self.timeout)
+                self.connection.drain_events(timeout=timeout or self.timeout)
+        except TimeoutError:
+            raise Unanswered from None
         except ChannelError as error:
             self._refuse_settled(self._last_tag, True, error)
             self._returned.clear()

@@ -5,14 +5,17 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
+import redis
 from kombu import Connection
 from kombu.utils import json
 from redis.exceptions import NoPermissionError, ResponseError
 
-from celery_safeguards.broker.link import Link, Report
+from celery_safeguards.broker.link import Link, Report, Unanswered
 from celery_safeguards.message import Message
 
 _encode = json.JSONEncoder().encode
+# Before 5.3, a pool wants the name of a command. Since then, it warns of one.
+_POOL_ARGUMENTS = ("LPUSH",) if redis.VERSION < (5, 3) else ()
 
 
 class RedisLink(Link):
@@ -68,11 +71,23 @@ class RedisLink(Link):
         return self.channel._q_for_pri(message.routing_key, priority), _encode(prepared)
 
     def _push(self, lists: dict[str, dict[int, str]], report: Report) -> None:
+        # Below the client, which would close the socket on a time-out, and so lose the answer.
+        pool = self.client.connection_pool
+        self._socket = pool.get_connection(*_POOL_ARGUMENTS)
         for key, payloads in lists.items():
-            try:
-                self.client.lpush(key, *payloads.values())
-            except ResponseError as error:
-                for position in payloads:
-                    self.refuse(position, error, report)
-            else:
-                report.sent.extend(payloads)
+            self._unanswered = payloads.keys()
+            key = f"{self.channel.global_keyprefix}{key}"
+            self._socket.send_command("LPUSH", key, *payloads.values(), check_health=False)
+            self.await_answers(report, self.timeout)
+        pool.release(self._socket)
+
+    def await_answers(self, report: Report, timeout: float) -> None:
+        if not self._socket.can_read(timeout=timeout):
+            raise Unanswered
+        try:
+            self._socket.read_response()
+        except ResponseError as error:
+            for position in self._unanswered:
+                self.refuse(position, error, report)
+        else:
+            report.sent.extend(self._unanswered)

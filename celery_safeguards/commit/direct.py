@@ -1,6 +1,7 @@
 """Publishing messages that have no row. What the broker does not take gets one."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import kombu
@@ -10,17 +11,21 @@ from kombu.exceptions import OperationalError as BrokerError
 
 from celery_safeguards import conf, log, signals
 from celery_safeguards.broker import publisher
-from celery_safeguards.broker.publisher import Publisher
+from celery_safeguards.broker.link import AwaitLate
 from celery_safeguards.commit import transactions
+from celery_safeguards.delivery import LEASE, Courier
 from celery_safeguards.message import Message
 from celery_safeguards.store import connections, messages, schema, sql
 from celery_safeguards.store.rows import Row, State, random_id
 from celery_safeguards.store.sql import Connection
 from celery_safeguards.text import describe
 
+# A missing table is a RuntimeError. So, or an AssertionError, is a test runner's ban on queries.
+_STORE_ERRORS = (Error, RuntimeError, AssertionError)
+
 
 def publish_or_store(app: Celery, rows: Sequence[Row]) -> None:
-    unsent, cause = _publish(publisher.for_callers(app), rows)
+    unsent, cause = _publish(app, rows)
     if not unsent or cause is None:
         return
     if locked := _holder_of_write_lock():
@@ -41,10 +46,12 @@ def publish_elsewhere(connection: kombu.Connection, message: Message) -> None:
     _announce(message)
 
 
-def store(app: Celery, rows: Sequence[Row], state: str, delay: float) -> None:
+def store(
+    app: Celery, rows: Sequence[Row], state: str, delay: float, owner: int | None = None
+) -> None:
     first_id = random_id()
     for position, row in enumerate(rows):
-        row.id, row.state, row.delay, row.owner = first_id + position, state, delay, None
+        row.id, row.state, row.delay, row.owner = first_id + position, state, delay, owner
     connections.for_writing().run(_keep, conf.namespace(app), rows)
 
 
@@ -65,15 +72,28 @@ def _holder_of_write_lock() -> Connection | None:
 def _store_or_raise(app: Celery, rows: Sequence[Row], cause: Exception) -> None:
     try:
         store(app, rows, State.WAITING, 0)
-    except (Error, RuntimeError, AssertionError) as error:  # Test runners forbid with the last two.
+    except _STORE_ERRORS as error:
         broker = publisher.for_callers(app)
         # What we know of the outage may be stale, and there is no other way left.
-        if broker.outage and broker.recover() and not (rows := _publish(broker, rows)[0]):
+        if broker.outage and broker.recover() and not (rows := _publish(app, rows)[0]):
             return
         raise BrokerError(
             f"{len(rows)} tasks were not sent: neither the broker ({describe(cause)}) "
             f"nor the database ({describe(error)}) took them."
         ) from error
+
+
+def _store_in_doubt(app: Celery, tried: list[Row], unsettled: list[Row], wait: AwaitLate) -> bool:
+    """Keep rows that a slow broker may have, under a lease, until it answers."""
+    owner, database = random_id(), connections.Passing(conf.settings().database)
+    with suppress(*_STORE_ERRORS):
+        if not _holder_of_write_lock():
+            store(app, unsettled, State.WAITING, LEASE, owner)
+            courier = Courier(app, database, publisher.for_callers(app), owner)
+            courier.await_in_background(tried, unsettled, wait)
+            return True
+    wait(0)
+    return False
 
 
 def _store_or_log(app: Celery, rows: Sequence[Row], cause: Exception) -> None:
@@ -84,19 +104,22 @@ def _store_or_log(app: Celery, rows: Sequence[Row], cause: Exception) -> None:
         log.logger.error("Lost %s. %s", labels, error)
 
 
-def _publish(broker: Publisher, rows: Sequence[Row]) -> tuple[list[Row], Exception | None]:
+def _publish(app: Celery, rows: Sequence[Row]) -> tuple[list[Row], Exception | None]:
     """Returns the rows that the broker does not have, and the last reason why."""
+    broker = publisher.for_callers(app)
     unsent, cause = [], None
     for batch in messages.batches((row, messages.size_of(row)) for row in rows):
         while batch:
-            report = broker.publish([row.message for row in batch])
+            report = broker.publish([row.message for row in batch], is_patient=True)
             for position in report.sent:
                 _announce(batch[position].message)
             for position, cause in report.refused:
                 reason = f"could not be sent ({describe(cause)})"
                 log.will_retry(batch[position].message.task, reason)
                 unsent.append(batch[position])
-            batch = report.left_open(batch)
+            tried, batch = batch, report.left_open(batch)
+            if report.await_late and _store_in_doubt(app, tried, batch, report.await_late):
+                batch = []
             if report.outage:
                 unsent, cause, batch = unsent + batch, report.outage, []
     return unsent, cause

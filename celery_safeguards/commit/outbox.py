@@ -21,7 +21,7 @@ from celery_safeguards.commit.transactions import Call
 from celery_safeguards.delivery import Courier
 from celery_safeguards.message import Message
 from celery_safeguards.store import connections, messages, schema, sql
-from celery_safeguards.store.connections import Database, Given, Reconnecting
+from celery_safeguards.store.connections import Given, Passing, Reconnecting
 from celery_safeguards.store.rows import Row, State, random_id
 from celery_safeguards.store.sql import Connection
 from celery_safeguards.text import describe, printable
@@ -74,7 +74,7 @@ class Outgoing(Call):
             _stamp(waiters, sql.clock(connection))
 
     @classmethod
-    def after_commit(cls, database: Database, waiters: Sequence["Outgoing"]) -> None:
+    def after_commit(cls, database: Given, waiters: Sequence["Outgoing"]) -> None:
         for app, its_own in _by_app([w for w in waiters if w.lease_ends is not None]):
             _deliver(database, app, its_own)
         send_now([outgoing for outgoing in waiters if outgoing.lease_ends is None])
@@ -158,13 +158,18 @@ def _hold_delay(outgoing: Outgoing, committing: Connection | None = None) -> flo
     return None
 
 
-def _deliver(database: Database, app: Celery, outgoings: Sequence[Outgoing]) -> None:
+def _deliver(database: Given, app: Celery, outgoings: Sequence[Outgoing]) -> None:
     owned = [outgoing.row for outgoing in outgoings if outgoing.row.owner is not None]
     if not owned:
         return
-    if isinstance(database, Given):  # A row that is not deleted would be sent a second time.
-        database = Reconnecting(database, database.connection.alias)
-    courier = Courier(app, database, publisher.for_callers(app), owned[0].owner or 0)
+    # A row that is not deleted would be sent a second time, so a lost connection is replaced.
+    courier = Courier(
+        app,
+        Reconnecting(database, alias := database.connection.alias),
+        publisher.for_callers(app),
+        owned[0].owner or 0,
+        background=Passing(alias),
+    )
     try:
         courier.deliver(owned, outgoings[0].lease_ends or 0)
     except Error as error:

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
@@ -27,6 +27,7 @@ from celery_safeguards.workflows import Step
 is_immediate: ContextVar[bool] = ContextVar("is_immediate", default=False)
 
 _DEFAULT = Policy()
+_MAPS = frozenset({"celery.map", "celery.starmap", "celery.chunks"})
 _LIBRARIES = frozenset(
     {
         "celery",
@@ -66,7 +67,8 @@ def plan(
     origin, kin = lineage.trace(name, options, any(c.in_atomic_block for c in opened))
     steps = workflows.following_call(name, args, options)
     own = policy_of(task)
-    policy = own or policy_for_undecorated(app, steps)
+    mapping = [{"task": name, "kwargs": kwargs}] if name in _MAPS else []
+    policy = own or policy_for_undecorated(app, [*steps, *mapping] if mapping else steps)
     may_wait = kin is Kin.CHILD and not is_immediate.get()
     awaited = opened if may_wait and policy and policy.on_commit else []
     if policy is None and opened and may_wait and conf.settings().all_tasks == "warn":
@@ -105,8 +107,14 @@ def policy_for_undecorated(app: Celery, steps: Sequence[Step]) -> Policy | None:
     """A task waits too with ALL_TASKS, or when it would set off a safe task that has to wait."""
     if conf.settings().all_tasks is True:
         return _DEFAULT
-    policies = [policy_of(find_task(app, name)) for name in {step["task"] for step in steps}]
+    policies = [policy_of(find_task(app, name)) for name in set(map(_name_of_work, steps))]
     return _DEFAULT if any(policy and policy.on_commit for policy in policies) else None
+
+
+def _name_of_work(step: Step) -> str:
+    """`map`, `starmap` and `chunks` are tasks of Celery's own, which call another's function."""
+    mapped = (step.get("kwargs") or {}).get("task") if step["task"] in _MAPS else None
+    return str((mapped if isinstance(mapped, Mapping) else step).get("task"))
 
 
 def _may_be_scoped(app: Celery, steps: Sequence[Step]) -> bool:

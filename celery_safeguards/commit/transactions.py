@@ -19,7 +19,7 @@ from celery_safeguards import log
 from celery_safeguards.commit.callers import connections_in_use
 from celery_safeguards.marks import Marks
 from celery_safeguards.store import sql
-from celery_safeguards.store.connections import Committing, Database, Given, in_transaction
+from celery_safeguards.store.connections import Committing, Given, in_transaction
 from celery_safeguards.store.sql import Connection
 from celery_safeguards.text import describe
 
@@ -44,7 +44,7 @@ class Waiter:
         """Called inside the last of their transactions. An error rolls it back."""
 
     @classmethod
-    def after_commit(cls, database: Database, waiters: Sequence[Any]) -> None:
+    def after_commit(cls, database: Given, waiters: Sequence[Any]) -> None:
         """`database` is the one that committed."""
 
 

@@ -22,8 +22,11 @@ def test_traces_continue_from_the_call(site):
         for path in (contextlib.nullcontext, left_to_the_relay):
             # The commit comes after the trace has ended, as with ATOMIC_REQUESTS.
             with path(), transaction.atomic(), sentry_sdk.isolation_scope():
-                sentry_sdk.continue_trace({})
-                with traced.tracer.start_as_current_span("view"):
+                sentry_sdk.new_trace()
+                with (
+                    sentry_sdk.start_span(name="view"),
+                    traced.tracer.start_as_current_span("view"),
+                ):
                     traced.report_trace.delay()
                     expected.append(traced.trace_ids())
         with rolled_back():

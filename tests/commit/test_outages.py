@@ -212,3 +212,28 @@ def test_logs_and_errors_hold_no_arguments(site):
     wait_until(lambda: "Gave up" in worker.logs())
     assert "Cannot publish" in producer.logs()
     assert secret not in seen + producer.logs() + worker.logs() + str(rows(site, "reason"))
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_broker_that_answers_late_gets_no_duplicate(site, broker):
+    outsider, relay = site.start_producer(), site.start_producer()
+    for producer in (site.producer, outsider, relay):
+        producer.run(lambda: tasks.job.delay("before"))
+
+    @relay.run
+    def _():
+        with left_to_the_relay():
+            commit_call(tasks.job, "relayed")
+
+    assert queued(site) == ["before"] * 3
+    site.broker.proxy.stall()
+    relay.begin(relay_until_idle)
+    outsider.begin(lambda: tasks.job.delay("outside"))
+    site.run(lambda: commit_call(tasks.job, "inside"))
+    outsider.result()
+    relay.wait_for_log("did not answer in time")
+    assert rows(site) == ["waiting"] * 3
+    site.broker.proxy.restore()
+    relay.result()
+    wait_until(lambda: rows(site) == [])  # With no relay left to send them again.
+    assert sorted(queued(site)) == ["inside", "outside", "relayed"]

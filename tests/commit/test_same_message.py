@@ -65,7 +65,7 @@ options = st.fixed_dictionaries(
     optional={
         "compression": st.sampled_from(["gzip", "bzip2"]),
         "headers": st.dictionaries(names, header_values),
-        "stamps": st.dictionaries(st.sampled_from(["batch", "owner"]), plain),
+        "stamps": st.dictionaries(st.sampled_from(["batch", "owner"]), texts),
         "priority": st.integers(0, 9),
         "countdown": st.integers(0, 10**6),
         "expires": st.integers(600, 10**6) | st.just(FAR_OFF),
@@ -84,7 +84,10 @@ def send(path, value, options):
     options = {**options, "task_id": "the id", "reply_to": "the caller"}
     stamps = options.pop("stamps", None)
     for name in options.keys() & {"link", "link_error"}:
-        options[name] = signature(options[name])
+        if options["serializer"] == "yaml":  # It cannot represent a signature.
+            del options[name]
+        else:
+            options[name] = signature(options[name])
     call = tasks.job.signature([value], **options)
     if stamps:
         call.stamp(**stamps)
