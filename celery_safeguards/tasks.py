@@ -5,6 +5,7 @@ from typing import Any
 from celery_safeguards.decorator import safe_task
 from celery_safeguards.revocation.cutoffs import CutoffLike
 from celery_safeguards.revocation.revoking import revoke
+from celery_safeguards.scopes import validated
 from celery_safeguards.sweep.sweeping import sweep
 
 
@@ -23,4 +24,4 @@ def _revoke_and_enqueue(task: Any, args: Any = None, kwargs: Any = None, **optio
 def revoke_scope(self: Any, scope: str, *, created_before: CutoffLike | None) -> int:
     """`revoke`, and then take the revoked messages out of the queues. Returns how many."""
     revoke(scope, created_before=created_before)
-    return sweep(self.app, scope, self.request.hostname)
+    return sweep(self.app, validated(scope), self.request.hostname)

@@ -11,6 +11,7 @@ from uuid import uuid4
 from celery import Celery
 from kombu import Connection
 from redis import Redis, RedisError, ResponseError
+from redis.exceptions import NoPermissionError
 
 from celery_safeguards import conf, log
 from celery_safeguards.store.revocations import Cutoff
@@ -68,7 +69,9 @@ class RedisQueues:
         self._finish(pile, inf)
 
     def unfinished(self) -> list[str]:
-        return [name.decode() for name in self._client.smembers(self._register)]
+        with suppress(NoPermissionError):  # Then no sweep can have begun.
+            return [name.decode() for name in self._client.smembers(self._register)]
+        return []
 
     def recover(self, names: Iterable[str], deadline: float) -> bool:
         """Work on one pile whose owner has died. False if all are alive."""

@@ -64,6 +64,7 @@ def sweep(server, before_step=lambda: None, is_sent_twice=lambda: False):
             before_step()
             if is_sent_twice():
                 evalsha(*args)
+                before_step()
             return evalsha(*args)
 
         pile = Pile(client, "piles", "pile", {"list": "queue"})
@@ -196,6 +197,17 @@ def test_identical_entries_are_all_kept(server, redis, short_steps):
 
     assert len(sweep(server, repeat)) == 30
     assert queue(redis) == [b"same"] * 40
+
+
+def test_a_swap_that_is_sent_twice_is_made_once(server, redis):
+    fill(redis, [b"victim"])
+
+    def arrive():
+        if not redis.exists("queue"):
+            fill(redis, [b"new"])
+
+    assert sweep(server, arrive, is_sent_twice=lambda: True) == [b"victim"]
+    assert queue(redis) == [b"new"]
 
 
 def test_a_purge_is_not_undone(server, redis, short_steps):

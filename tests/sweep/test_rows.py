@@ -4,6 +4,7 @@ import pytest
 from django.db import transaction
 
 from celery_safeguards import now
+from celery_safeguards.sweep import rows
 from celery_safeguards.tasks import revoke_scope
 from tests.project.probes import die
 from tests.support.producer import ProducerDied
@@ -64,3 +65,28 @@ def test_waiting_rows_go_from_every_database_unless_someone_is_sending_them(site
     assert stored_ids(site) == {being_sent, failed}
     assert len(set(site.ledger.values("revoked"))) == site.ledger.count("revoked") == 1019
     assert site.run(pause, 1) == 0
+
+
+@pytest.mark.deployment(safeguards={"RELAY_AFTER": 0})
+def test_rows_that_a_stalled_sweep_had_claimed_go_to_the_workers_check(site):
+    with pytest.raises(ProducerDied):
+
+        @site.run
+        def _():
+            with transaction.atomic():
+                transaction.on_commit(die)
+                for label in ("ended", "gate", "left", "left too"):
+                    tasks.send.delay(1, label)
+
+    ended, in_hand, *left = [row[0] for row in site.database.execute(DUE_TIMES)]
+    site.run(lambda: setattr(rows, "LEASE", 1))
+    with site.hold("ending") as gate:
+        site.producer.begin(pause, 1)
+        gate.wait_for_arrival()
+        site.start_worker()
+        gate.wait_for_arrival(2)
+
+    assert site.producer.result() == 2
+    site.ledger.wait_for("revoked", 5)
+    assert sorted(site.ledger.values("revoked")) == sorted([ended, in_hand, in_hand, *left])
+    wait_until(lambda: stored_ids(site) == set())
