@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
-from chaos.evidence import CLEAN_UP, Call, Evidence
+from chaos.evidence import CLEAN_UP, PREVIEW, Call, Evidence
 
 
 class Violation(Enum):
@@ -26,6 +26,7 @@ class Count(Enum):
     FINISHED = "calls that ran to their end"
     REVOKED = "calls that a pause or a cancel stopped"
     OUR_DUPLICATES = "duplicates of our making"
+    REPEATED_CLEAN_UPS = "the same of revoke_scope, which is safe to repeat and has no once=True"
     REDELIVERED = "duplicates that the broker redelivered"
     REFUSED_COPIES = "copies that once=True stopped"
     DROPPED = "dropped by Celery as a worker took them"
@@ -88,9 +89,10 @@ class _Checker:
             publications[start.call, start.name].append(start.publication)
         for (call, name), started in publications.items():
             ours = len(set(started)) - 1
-            self._count(Count.OUR_DUPLICATES, ours)
+            is_apps = name != CLEAN_UP
+            self._count(Count.OUR_DUPLICATES if is_apps else Count.REPEATED_CLEAN_UPS, ours)
             self._count(Count.REDELIVERED, len(started) - 1 - ours)
-            if once and ours and name != CLEAN_UP:  # That one is not the app's to decorate.
+            if once and ours and is_apps:
                 self._report(Violation.DUPLICATED, [self._calls.get(call, call)])
 
     def _check_endings(self) -> set[int]:
@@ -105,7 +107,8 @@ class _Checker:
                 self._count(Count.REVOKED)
             elif call.call in failed or call.call in self._evidence.dropped:
                 self._count(Count.FAILED if call.call in failed else Count.DROPPED)
-                excused.add(call.campaign)
+                if call.name not in (CLEAN_UP, PREVIEW):
+                    excused.add(call.campaign)
             else:
                 self._report(Violation.LOST, [call])
         return excused

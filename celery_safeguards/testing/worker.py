@@ -69,6 +69,8 @@ def _as_in_a_worker() -> Iterator[None]:
         patch.multiple(Task, create=True, __call__=Task.__call__, _stackprotected=is_protected),
         # A worker's own connections would not see the test's transaction.
         patch.object(running, "in_worker", lambda: False),
+        # It would look into every database, also those that the test may not use.
+        patch("celery_safeguards.tasks.sweep", return_value=0),
     ):
         trace._install_stack_protection()
         yield

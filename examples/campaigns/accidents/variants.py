@@ -13,7 +13,8 @@ from mysite import app
 
 #: The safeguards that stay on: any of "commit", "cutoff" and "deploy". None is stock Celery.
 KEPT = set(os.environ["CAMPAIGNS_SAFEGUARDS"].split())
-MOST_PURGED = 1000
+#: It gives up after this many of other campaigns, or a long queue would hold it for minutes.
+MOST_PASSED_OVER = 20
 
 
 def apply(installed_apps: list[str], **task_options) -> None:
@@ -49,7 +50,7 @@ def _clean_up_by_purging() -> None:
             queue = app.amqp.queues["fast"].bind(connection.default_channel)
             queue.declare()
             others = []
-            while len(others) < MOST_PURGED and (message := queue.get(accept=["json"])):
+            while len(others) < MOST_PASSED_OVER and (message := queue.get(accept=["json"])):
                 is_send = message.headers["task"] == "campaigns.tasks.send_message"
                 if is_send and scope == _scope_for(message.payload[0][0]):
                     message.ack()

@@ -1,0 +1,76 @@
+"""Each kind of violation is found, and what only looks like one is not."""
+
+import pytest
+
+from chaos.checker import Count, Violation, check
+from chaos.evidence import CLEAN_UP, Call, Evidence
+from tests.support.ledger import Entry
+
+
+def send(epoch):
+    return Call("send", "send-id", "send_message", campaign=1, epoch=epoch, committed_at=10)
+
+
+def started(time, publication="first", call="send"):
+    fields = {"name": "send_message", "is_atomic": True, "publication": publication}
+    return Entry(event="started", call=call, time=time, taken_at=time, **fields)
+
+
+def ran(time, publication="first"):
+    return [started(time, publication), Entry(event="finished", call="send")]
+
+
+def skipped(time):
+    return [Entry(event="skipped", task_id="send-id", cause="revoked", time=time)]
+
+
+def judge(calls, entries, once=False, **facts):
+    """The campaign's first pause commits at 20, and its caller knows so at 21."""
+    pause = Call("pause", "pause-id", CLEAN_UP, campaign=1, epoch=0, committed_at=20)
+    evidence = Evidence([*calls, pause], **facts)
+    its_own = [Entry(event="paused", call="pause", time=21), Entry(event="finished", call="pause")]
+    for entry in [*entries, *its_own]:
+        evidence.events[entry.event].append(entry)
+    return check(evidence, once=once)
+
+
+BEFORE, AFTER = send(epoch=0), send(epoch=1)
+
+
+@pytest.mark.parametrize(
+    ("calls", "entries", "violations"),
+    [
+        ([BEFORE], ran(11), set()),
+        ([BEFORE], ran(20.5), set()),
+        ([BEFORE], skipped(22), set()),
+        ([AFTER], ran(22), set()),
+        ([AFTER], [], {Violation.LOST}),
+        ([AFTER], [started(22)], {Violation.LOST}),
+        ([], ran(11), {Violation.ROLLED_BACK}),
+        ([BEFORE], ran(9), {Violation.EARLY}),
+        ([BEFORE], ran(22), {Violation.OUTLIVED_PAUSE}),
+        ([BEFORE], skipped(19), {Violation.WRONGLY_SKIPPED}),
+        ([AFTER], skipped(22), {Violation.WRONGLY_SKIPPED, Violation.LOST}),
+    ],
+)
+def test_histories(calls, entries, violations):
+    assert judge(calls, entries).violations.keys() == violations
+
+
+def test_a_second_publication_is_our_duplicate_and_a_redelivery_is_not():
+    redelivered = [*ran(11), *ran(12)]
+    assert judge([BEFORE], redelivered, once=True).violations == {}
+
+    both = [*redelivered, *ran(13, "second")]
+    counts = judge([BEFORE], both).counts
+    assert (counts[Count.OUR_DUPLICATES], counts[Count.REDELIVERED]) == (1, 1)
+    assert judge([BEFORE], both).violations == {}
+    assert judge([BEFORE], both, once=True).violations == {Violation.DUPLICATED: [BEFORE]}
+
+
+def test_only_what_celery_dropped_excuses_a_stranded_campaign():
+    assert judge([AFTER], ran(22), unfinished={1}).violations == {Violation.STRANDED: [1]}
+
+    verdict = judge([AFTER], [], unfinished={1, 2}, dropped={"send"})
+    assert verdict.violations == {Violation.STRANDED: [2]}
+    assert verdict.counts[Count.DROPPED] == 1

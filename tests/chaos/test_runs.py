@@ -1,0 +1,43 @@
+"""Short, seeded chaos runs. `make chaos` is the long one."""
+
+import pytest
+
+from chaos.checker import Count, Violation
+from chaos.options import Options
+from chaos.run import run
+
+pytestmark = [pytest.mark.postgres, pytest.mark.timeout(600)]
+
+
+@pytest.mark.parametrize(
+    ("broker", "mode", "seed", "faults"),
+    [
+        pytest.param("redis", "safeguards", 1, 14, marks=pytest.mark.redis),
+        pytest.param("rabbitmq", "once", 3, 7, marks=pytest.mark.rabbitmq),
+    ],
+)
+def test_faults_cause_no_violation(tmp_path, broker, mode, seed, faults):
+    report = run(Options(seed, broker, mode, tasks=1000, faults=faults, rate=60), tmp_path)
+
+    assert report.verdict.violations == {}, f"The logs are in {tmp_path}"
+    assert report.faults.total() == faults
+    assert report.verdict.counts[Count.FINISHED] > 300
+    assert report.verdict.counts[Count.PAUSES] > 0
+
+
+@pytest.mark.redis
+def test_stock_celery_loses_tasks(tmp_path):
+    report = run(Options(mode="stock", tasks=500, faults=2, rate=100), tmp_path)
+
+    assert {Violation.LOST, Violation.ROLLED_BACK} <= report.verdict.violations.keys()
+
+
+@pytest.mark.redis
+def test_no_round_of_pause_and_resume_strands_a_campaign_or_outlives_its_pause(tmp_path):
+    verdict = run(Options(rounds=150, faults=0), tmp_path).verdict
+
+    assert verdict.violations == {}, f"The logs are in {tmp_path}"
+    assert verdict.counts[Count.PAUSES] == 150
+    assert verdict.counts[Count.REVOKED] > 50
+    assert verdict.counts[Count.DROPPED] == verdict.counts[Count.FAILED] == 0
+    assert verdict.counts[Count.OUR_DUPLICATES] == 0
