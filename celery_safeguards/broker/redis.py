@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
+from time import monotonic
 from typing import Any
 
 import redis
@@ -10,7 +11,7 @@ from kombu import Connection
 from kombu.utils import json
 from redis.exceptions import NoPermissionError, ResponseError
 
-from celery_safeguards.broker.link import Link, Report, Unanswered
+from celery_safeguards.broker.link import TIME_PER_BATCH, Link, Report, Unanswered
 from celery_safeguards.message import Message
 
 _encode = json.JSONEncoder().encode
@@ -72,13 +73,15 @@ class RedisLink(Link):
 
     def _push(self, lists: dict[str, dict[int, str]], report: Report) -> None:
         # Below the client, which would close the socket on a time-out, and so lose the answer.
-        pool = self.client.connection_pool
+        pool, deadline = self.client.connection_pool, monotonic() + TIME_PER_BATCH
         self._socket = pool.get_connection(*_POOL_ARGUMENTS)
         for key, payloads in lists.items():
             self._unanswered = payloads.keys()
             key = f"{self.channel.global_keyprefix}{key}"
             self._socket.send_command("LPUSH", key, *payloads.values(), check_health=False)
             self.await_answers(report, self.timeout)
+            if monotonic() > deadline:
+                break
         pool.release(self._socket)
 
     def await_answers(self, report: Report, timeout: float) -> None:

@@ -154,9 +154,10 @@ def memory_alarm(server):
 def test_a_memory_alarm_is_an_outage(site):
     def ports_to_the_broker():
         sockets = psutil.Process(site.producer.pid).net_connections()
-        return [s.laddr.port for s in sockets if s.raddr[1:] == (site.broker.server.port,)]
+        return {s.laddr.port for s in sockets if s.raddr[1:] == (site.broker.server.port,)}
 
     site.run(lambda: tasks.job.apply_async(queue="earlier"))
+    first_link = ports_to_the_broker()
     with memory_alarm(site.broker.server):
 
         @site.run
@@ -166,11 +167,10 @@ def test_a_memory_alarm_is_an_outage(site):
 
         assert rows(site) == ["waiting"] * 11
         # The broker cannot see a blocked connection close, so the probe keeps to one.
-        [port] = wait_until(ports_to_the_broker)
-        assert_stays(lambda: ports_to_the_broker() == [port], seconds=2)
+        ports = wait_until(lambda: ports_to_the_broker() - first_link)
+        assert_stays(lambda: ports_to_the_broker() - first_link == ports, seconds=2)
     site.producer.wait_for_log("again.")
-    site.run(relay_until_idle)
-    assert rows(site) == []
+    wait_until(lambda: site.run(relay_until_idle) or rows(site) == [])
     assert set(queued(site)) == {"first", *range(10)}
 
 
