@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks.cases import relaying, revoking, sending, working
+from benchmarks.cases import relaying, revoking, scripts, sending, working
 from benchmarks.cases.relaying import OUR_RELAY
 from benchmarks.contenders import CONTROL, JAIMINHO, OURS, OUTBOX, STOCK, TUNED_OUTBOX, Contender
 from benchmarks.lab import Lab, Stack
@@ -165,6 +165,8 @@ WIDE = {
         stack=RESULT_BACKEND,
     ),
     "revoke-scopes": case("`revoke` with a million scopes stored", revoking.with_scopes_stored),
+    "sweep": case("sweep a Redis queue of up to a million messages", scripts.sweep),
+    "operations": case("the admin and each command, on up to a million rows", scripts.operations),
 }
 
 CASES = {**HEADLINE, **WIDE}
