@@ -80,9 +80,8 @@ class MessageFilter(Filter):
         self._ours = [group for group in self._everything if group.namespace == self.namespace_name]
         for name in ("state", "task", "queue"):
             self._offer(name, self._ours, "All", MEANINGS if name == "state" else ())
-        others = [group for group in self._everything if group.namespace != places.namespace]
-        self._offer("namespace", others, places.namespace, ())
-        if not others and not data.get("namespace"):
+        self._offer("namespace", self._everything, "This app's", ())
+        if len(self._ours) == len(self._everything) and self.namespace_name == places.namespace:
             del self.fields["namespace"]
 
     def _offer(self, name: str, groups: Sequence[Group], blank: str, always: Any) -> None:
@@ -95,7 +94,7 @@ class MessageFilter(Filter):
         choices = [(each, f"{each} ({totals[each]:,})") for each in names if each]
         self.fields[name].widget.choices = [("", blank), *choices]
 
-    def selection(self) -> Selection:
+    def selection(self, now: int) -> Selection:
         given = self.cleaned_data
         selection = Selection(
             self.namespace_name,
@@ -103,7 +102,7 @@ class MessageFilter(Filter):
             tasks=[given["task"]] if given["task"] else [],
             queues=[given["queue"]] if given["queue"] else [],
             scope=given["scope"] or None,
-            **self.window(self._places.now()),
+            **self.window(now),
         )
         if not (text := given["q"]):
             return selection

@@ -65,7 +65,7 @@ class MessageAdmin(Pages):
         form = MessageFilter(request.GET, places)
         keys, total, now = [], 0, places.now()
         if form.is_valid():
-            selection, after = form.selection(), form.cleaned_data["after"]
+            selection, after = form.selection(now), form.cleaned_data["after"]
             found = form.groups(selection)
             total = finding.total(found)
             keys = finding.first_keys(places, selection, found, PAGE_SIZE + 1, after)
@@ -130,9 +130,10 @@ class MessageAdmin(Pages):
             asked_at == "" or (asked_at.isdecimal() and len(asked_at) < 19)
         ):
             raise BadRequest("The filters are not valid.")
+        # The filters mean what they meant when the question was asked.
         until = int(asked_at or places.now())
-        selection = form.selection().narrowed_to(until=until)
-        if extent != "all":
+        selection = form.selection(until).narrowed_to(until=until)
+        if extent != "all" or (asked_at and "id" in request.POST):
             if not (task_ids := request.POST.getlist("id")):
                 messages.warning(request, f"Select the messages to {verb} first.")
                 return HttpResponseRedirect(back)

@@ -10,7 +10,7 @@ from django.urls import resolve
 
 from celery_safeguards import revoke
 from celery_safeguards.admin import messages as message_pages
-from celery_safeguards.instants import from_datetime
+from celery_safeguards.instants import SECOND, from_datetime
 from celery_safeguards.store import revocations
 from tests.operations.rows import DAY, HOSTILE, column, listed, now, store
 from tests.project.celery import app
@@ -169,6 +169,18 @@ def test_a_ticked_task_is_found_after_a_requeue_has_moved_it(admin_client):
     asked = admin_client.post(ACT, {"action": "discard selected", "id": task_id})
     connections["default"].cursor().execute("UPDATE celery_safeguards_message SET id = id + 1")
     confirm(admin_client, ACT, asked)
+    assert listed() == [spared]
+
+
+def test_a_confirmed_filter_does_not_widen_while_the_question_waits(admin_client):
+    store(task_id="bill", age=7200)
+    spared = store(age=3000)
+    by_id, by_age = f"{ACT}?q=bill", f"{ACT}?older_than=40m"
+    asked = admin_client.post(by_id, {"action": "discard all"})
+    confirm(admin_client, by_id, asked)
+    confirm(admin_client, by_id, asked)  # With that id gone, the search matches by name.
+    long_ago = {"action": "discard all", "confirmed": "yes", "asked_at": now() - 1800 * SECOND}
+    admin_client.post(by_age, long_ago)
     assert listed() == [spared]
 
 

@@ -74,6 +74,7 @@ def look(page, name):
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
+@pytest.mark.corner
 def test_someone_on_call_finds_replays_discards_and_revokes(site, page):
     @site.run
     def replayed():
@@ -106,6 +107,7 @@ def test_someone_on_call_finds_replays_discards_and_revokes(site, page):
     page.get_by_label("Search", exact=True).fill("script")
     page.keyboard.press("Enter")
     page.get_by_label(f"Select {hostile}").check()
+    expect(page.get_by_label("Namespace")).to_have_count(0)
     page.set_viewport_size({"width": 420, "height": 800})
     look(page, "narrow")
     page.set_viewport_size({"width": 1280, "height": 860})

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import signal
+from itertools import count
 
 import pytest
 from django.db import connections
@@ -115,6 +116,15 @@ def test_an_interrupted_discard_leaves_no_row_claimed():
     finally:
         signals.skipped.disconnect(interrupt)
     assert column("due_at") == {second: None}
+
+
+def test_long_work_shows_progress_on_stderr(monkeypatch):
+    monkeypatch.setattr("celery_safeguards.management.terminal.monotonic", count(step=9).__next__)
+    store(), store()
+    assert "Replaying: 2 of 2" in safeguards("replay", "--all").err
+    assert "Replaying" not in safeguards("replay", "--all", "-v", "0").err
+    ran = safeguards("discard", "--all", "--no-input")
+    assert ran.err.splitlines() == ["Discarding: 1 of 2", "Discarding: 2 of 2"]
 
 
 def test_discard_ends_pickled_and_unreadable_tasks_without_loading_them(pickled):

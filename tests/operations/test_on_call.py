@@ -98,6 +98,7 @@ def test_a_dedicated_relay_sends_and_stops_cleanly(site):
     assert site.run(lambda: safeguards("status", "--json").json["relays"]) == []
 
 
+@pytest.mark.corner  # Celery 5.7 ignores a second answer itself.
 def test_discarding_a_failed_part_does_not_answer_its_chord_again(site):
     gate = site.hold("step")
     old = site.start_worker(release="old", safeguards=QUICK_TO_FAIL)
