@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from billiard.einfo import ExceptionInfo
+from billiard.einfo import ExceptionInfo  # type: ignore[import-untyped]
 from celery import Celery, states
 from celery.app.task import Context
 from celery.backends.base import DisabledBackend
@@ -123,8 +123,10 @@ def _end_workflow(app: Celery, request: Context, error: Exception, state: str) -
         outer = _end_steps(app, member.chord, failure, states.FAILURE, ended)
         answers += [(body, states.FAILURE, failure) for body in outer]
     # Once its whole header has answered, a chord calls the errbacks of its body.
-    for answer in answers:
-        (find_task(app, answer[0].task) or app).backend.on_chord_part_return(*answer)
+    for member, *outcome in answers:
+        with _or_logged(member, "tell the chord"):
+            member = Context(vars(member), chord=workflows.with_id(member.chord))
+            (find_task(app, member.task) or app).backend.on_chord_part_return(member, *outcome)
 
 
 def _end_steps(

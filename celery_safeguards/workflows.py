@@ -45,6 +45,16 @@ def up_to_outer_chords(signatures: Any) -> Iterator[tuple[Step, bool]]:
         yield step, not in_header and bool(options_of(step).get("chord"))
 
 
+def with_id(body: Step) -> Step:
+    """Celery 5.4 gives a chord's body no id if it is a chain, and then cannot fail it."""
+    if options_of(body).get("task_id") or not (steps := list(steps_in(body))):
+        return body
+    return {
+        **body,
+        "options": {**options_of(body), "task_id": options_of(steps[-1]).get("task_id")},
+    }
+
+
 def following(options: Mapping[str, Any]) -> list[Step]:
     """Every task that is to run after one with these options has succeeded."""
     later = ("chain", "link", "chord")

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ContextDecorator
 from dataclasses import dataclass, field
-from inspect import Parameter, Signature, getattr_static, signature, unwrap
+from inspect import Parameter, Signature, getattr_static, ismethod, signature
 from threading import Lock
+from types import MethodType
 from typing import Any
 
 from celery import Task
@@ -15,6 +17,9 @@ from celery_safeguards.store.sql import Connection
 
 LONGEST_SHAPE = 2000
 
+# The wrapper that `@transaction.atomic` and its kind make. It passes arguments on untouched.
+_CONTEXT_DECORATOR = ContextDecorator()(lambda: None).__code__
+
 
 def argument_check(task: Any) -> Callable[..., Any] | None:
     """A function that raises TypeError for arguments that do not fit. None if we cannot tell."""
@@ -22,17 +27,30 @@ def argument_check(task: Any) -> Callable[..., Any] | None:
     if task is None or not task.typing or task.Strategy != Task.Strategy:
         return None
     header: Callable[..., Any] | None = getattr(task, "__header__", None)
-    # Not Celery's `task_has_custom`: in a worker, it says yes for every task.
-    if header or unwrap(type(task).__call__) is not unwrap(Task.__call__):
+    # `delay` holds callers to the header. Any other check is wrong if the class rewrites calls.
+    if any(_is_overridden(task, hook) for hook in ("__call__", "before_start")):
         return header
     try:
-        run = getattr_static(type(task), "run").__get__(task, type(task))
+        # Not `task.run`, which `autoretry_for` and tracers replace on the instance.
+        run = declared = getattr_static(type(task), "run").__get__(task, type(task))
+        while getattr(run, "__code__", None) is _CONTEXT_DECORATOR:
+            run = run.__wrapped__
+        if run is declared and header:
+            return header
+        if ismethod(declared) and not ismethod(run):
+            run = MethodType(run, task)
         return signature(run, follow_wrapped=False).bind
     except (AttributeError, TypeError, ValueError):
-        return None
+        return header
 
 
-def _parameters(task: Any) -> list[tuple[str, int, bool]] | None:
+def _is_overridden(task: Any, method: str) -> bool:
+    # Not Celery's `task_has_custom`: in a worker, it finds a `__call__` on every task.
+    module = getattr(getattr(type(task), method), "__module__", None) or ""
+    return not module.startswith(("celery.", "celery_safeguards."))
+
+
+def parameters_of(task: Any) -> list[tuple[str, int, bool]] | None:
     if (check := argument_check(task)) is None:
         return None
     accepted = getattr(check, "__self__", None) or signature(check)
@@ -98,7 +116,7 @@ class OwnAbilities:
         queues = sorted(queue.name for queue in self._task_consumer.queues)
         names = list(consumer.strategies)
         if (queues, names) != self._seen:
-            tasks = {name: _parameters(consumer.app.tasks.get(name)) for name in names}
+            tasks = {name: parameters_of(consumer.app.tasks.get(name)) for name in names}
             tasks |= {old: tasks[new] for old, new in settings.renamed.items() if new in tasks}
             retired = [old for old, new in settings.renamed.items() if new in settings.retired]
             tasks |= dict.fromkeys([*retired, *settings.retired])

@@ -37,11 +37,13 @@ class Intake:
         basic_consume = channel.basic_consume
 
         def consume_noting_queue(queue: str = "", *more: Any, **options: Any) -> Any:
+            callback: Any = options.get("callback")
+
             def on_delivery(raw: Any) -> Any:
                 self._queue = queue
                 return callback(raw)
 
-            if callback := options.get("callback"):
+            if callback:
                 options["callback"] = on_delivery
             return basic_consume(queue, *more, **options)
 

@@ -18,7 +18,7 @@ SHORTEST_DELAY = 0.05
 def next_row(received: Message, reason: str, now: int, is_runnable_elsewhere: bool) -> Row:
     """The row for a message. Its marks are those that it will carry when it is next sent."""
     settings, envelope = conf.settings(), received.envelope()
-    marks, identity = replace(received.marks), _identity(received, envelope)
+    marks, identity = replace(received.marks), _identity(received)
     # Anyone can write these marks, so a time in the future is not believed.
     marks.kept_at = min(marks.kept_at or now, now)
     delay: float | None
@@ -59,12 +59,14 @@ def next_row(received: Message, reason: str, now: int, is_runnable_elsewhere: bo
     )
 
 
-def _identity(message: Message, envelope: str) -> int:
+def _identity(message: Message) -> int:
     """The same for a redelivery, which is then stored once.
 
     It differs for a requeue, whose marks name the row that it came from. Otherwise a message could
     be parked into the very row that its relay is about to delete.
     """
+    # At a redelivery, RabbitMQ reorders the headers, and adds counters of its own.
+    headers = sorted(item for item in message.headers.items() if not item[0].startswith("x-"))
     digest = blake2b(message.body_bytes(), digest_size=8)
-    digest.update(f"{envelope}{message.marks.dump()}".encode())
+    digest.update(ascii((message.queue, headers, message.marks.dump())).encode())
     return int.from_bytes(digest.digest(), "big") >> 1

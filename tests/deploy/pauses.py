@@ -1,0 +1,40 @@
+"""Imported by a worker, this puts a gate at each step between a delivery and its ack."""
+
+from threading import current_thread
+
+from celery.signals import worker_shutdown
+
+from celery_safeguards.requeue.acks import Acks
+from celery_safeguards.requeue.parker import Parker
+from celery_safeguards.store import sql
+from tests.project.probes import pause_at, record
+
+_execute, _settle, _stop = sql.execute, Acks.settle, Parker.stop
+
+
+def execute(connection, statement, params=()):
+    if statement not in ("BEGIN", "COMMIT") or "of tasks" not in current_thread().name:
+        return _execute(connection, statement, params)
+    pause_at(f"before {statement}")
+    count = _execute(connection, statement, params)
+    pause_at(f"after {statement}")
+    return count
+
+
+def settle(acks, arrivals):
+    if arrivals := list(arrivals):
+        pause_at("before ack")
+    _settle(acks, arrivals)
+
+
+def stop(parker):
+    record("stopping")
+    _stop(parker)
+
+
+@worker_shutdown.connect
+def _exit(**_):
+    pause_at("exit")
+
+
+sql.execute, Acks.settle, Parker.stop = execute, settle, stop
