@@ -6,17 +6,16 @@ from dataclasses import replace
 from time import sleep
 from typing import Any
 
-from celery import Task
 from celery.app.task import Context
 from celery.exceptions import Ignore, SoftTimeLimitExceeded, TaskRevokedError
 from django.db import Error
 
 from celery_safeguards import conf, endings, log, running
-from celery_safeguards.commit.sending import VERBATIM
 from celery_safeguards.instants import END_OF_TIME
-from celery_safeguards.marks import HEADER, Marks
+from celery_safeguards.marks import Marks
 from celery_safeguards.policy import Policy
 from celery_safeguards.revocation.cutoffs import reason_to_skip
+from celery_safeguards.revocation.sending_back import send_back
 from celery_safeguards.store import connections, revocations, sql, starts
 from celery_safeguards.store.sql import Connection
 from celery_safeguards.text import describe
@@ -106,16 +105,8 @@ def _try_again_later(task: Any, error: Exception) -> None:
         "Cannot read cutoffs (%s). Tasks that need them wait until the database is back.",
         describe(error),
     )
-    countdown = min(max(conf.settings().requeue_delay, 1), LONGEST_WAIT)
-    again = task.signature_from_request(countdown=countdown)
-    options = {**again.options, VERBATIM: True}
-    for name in ("argsrepr", "kwargsrepr"):  # The caller may have hidden its arguments with these.
-        options[name] = task.request.get(name)
-    if header := running.header_of(task.request):
-        options["headers"] = {**(options["headers"] or {}), HEADER: header}
     try:
-        # Not the task's own method: celery-singleton would take this for a duplicate.
-        Task.apply_async(task, again.args, again.kwargs, **options)
+        send_back(task, countdown=min(max(conf.settings().requeue_delay, 1), LONGEST_WAIT))
     except Exception as refusal:
         template = "Cannot send tasks back to the broker (%s). They wait in this worker."
         log.once(logging.ERROR, "gate's broker", template, describe(refusal))

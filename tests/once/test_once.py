@@ -140,6 +140,20 @@ def test_copies_wait_for_the_database_and_then_one_starts(site):
     assert site.ledger.count("charged") == 1
 
 
+@pytest.mark.deployment(broker="rabbitmq", proxied=["database"], safeguards={"REQUEUE_DELAY": 1})
+def test_a_redelivered_copy_that_waits_for_the_database_still_starts(site):
+    worker = site.start_worker()
+    with site.hold("redelivered") as gate:
+        task_id = site.run(lambda: tasks.redelivered.delay())
+        gate.wait_for_arrival()
+        worker.kill()
+    site.database.proxy.refuse()
+    site.start_worker().wait_for_log(f"[{task_id}] received", count=3)
+    site.database.proxy.restore()
+    site.client.wait_for_state(task_id, "SUCCESS")
+    assert site.ledger.count("began") == 2
+
+
 def test_workers_delete_the_records_that_have_expired(site):
     worker = site.start_worker()
     site.run(lambda: tasks.charge.delay(1))

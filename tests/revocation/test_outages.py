@@ -59,15 +59,18 @@ def test_a_hanging_database_does_not_fail_it_by_its_soft_time_limit(site):
 
 
 @pytest.mark.deployment(proxied=["database", "broker"], broker="rabbitmq")
-def test_with_the_broker_away_too_it_waits_in_the_worker(site):
+def test_until_the_broker_confirms_it_too_it_waits_in_the_worker(site):
     worker = site.start_worker(tasks=[tasks, "tests.revocation.slow_start"], pool="threads")
+    site.run(lambda: tasks.fan_out.delay(2))  # Opens the worker's connections for publishing.
+    drain(site, generations=3)
     with site.hold("prerun") as gate:
         task_id = site.run(lambda: send.delay(1, "sent"))
         gate.wait_for_arrival()
         site.database.proxy.refuse()
-        site.broker.proxy.refuse()
+        site.broker.proxy.stall()
     worker.wait_for_log("Cannot send tasks back")
-    assert site.ledger.values("sent") == []
+    assert "sent" not in site.ledger.values("sent")
+    site.broker.proxy.refuse()  # What was in flight is lost.
     site.database.proxy.restore()
     site.client.wait_for_state(task_id, "SUCCESS")
 
