@@ -4,8 +4,10 @@ A parked task leaves the table at each requeue, and can sit in a long queue befo
 parks it again. So an empty table counts only while no queue could be hiding one.
 """
 
+import json
 from contextlib import suppress
 from time import monotonic
+from typing import Any
 
 from celery import Celery
 from kombu.exceptions import ChannelError
@@ -13,6 +15,7 @@ from kombu.exceptions import ChannelError
 from celery_safeguards.operations import finding, fleet
 from celery_safeguards.operations.places import Places, broker_connection, load_tasks
 from celery_safeguards.operations.wording import counted
+from celery_safeguards.requeue.abilities import Abilities, parameters_of
 from celery_safeguards.store import messages
 from celery_safeguards.store.reports import Selection
 from celery_safeguards.store.rows import State
@@ -57,10 +60,12 @@ class Settling:
     def _doubt(self) -> str | None:
         live = [member.abilities for member in fleet.alive(self._places, self._places.namespace)]
         doubted = {}
-        for task, queue, shape in sorted(self._released) + sorted(self._seen):
-            consumers = [abilities for abilities in live if queue in abilities.queues]
-            is_stranded = not consumers and (task, queue, shape) in self._seen
-            if is_stranded or not all(each.can_run(task, queue, shape) for each in consumers):
+        for task, (queue, parameters) in self._released.items():
+            if any(queue in each.queues and _differs(each, task, parameters) for each in live):
+                doubted[queue] = task
+        for task, queue, shape in self._seen:
+            verdicts = [each.can_run(task, queue, shape) for each in live if queue in each.queues]
+            if not verdicts or not all(verdicts):
                 doubted[queue] = task
         for queue, task in doubted.items():
             try:
@@ -75,14 +80,22 @@ class Settling:
         return None
 
 
-def _routed_tasks(app: Celery) -> set[tuple[str, str, str]]:
-    """This release's tasks, each with the queue that it goes to by default."""
+def _differs(worker: Abilities, task: str, parameters: Any) -> bool:
+    """Whether a worker lacks one of this release's tasks, or has it with another signature."""
+    if task not in worker.tasks:
+        return True
+    theirs = worker.tasks[task]
+    return None not in (theirs, parameters) and json.dumps(theirs) != json.dumps(parameters)
+
+
+def _routed_tasks(app: Celery) -> dict[str, tuple[str, Any]]:
+    """This release's tasks, each with the queue that it goes to by default, and its parameters."""
     load_tasks(app)
-    routed = set()
+    routed = {}
     for name, task in app.tasks.items():
         with suppress(Exception):  # A router may need the arguments.
             route = app.amqp.router.route(dict(task._get_exec_options()), name, (), {}, task)
-            routed.add((name, route["queue"].name, ""))
+            routed[name] = route["queue"].name, parameters_of(task)
     return routed
 
 

@@ -15,7 +15,13 @@ def step(*_):
     record("step")
 
 
-if RELEASE == "new":
+if RELEASE == "older signature":
+
+    @shared_task
+    def novelty():
+        record("novelty")
+
+elif RELEASE == "new":
 
     @shared_task
     def novelty(*_):

@@ -155,6 +155,19 @@ def test_wait_is_not_fooled_by_a_task_that_is_back_on_its_queue(site, broker):
     assert old.running
 
 
+@pytest.mark.corner
+@pytest.mark.parametrize("release", ["new", "older signature"])
+def test_a_busy_queue_holds_up_the_wait_only_while_a_worker_is_outdated(site, release):
+    gate = site.hold("step")
+    site.start_worker("--prefetch-multiplier=1", release=release)
+    site.run(lambda: [tasks.step.delay() for _ in range(8)])
+    gate.wait_for_arrival()
+    wait_until(lambda: site.run(lambda: safeguards("status", "--json").json["relays"]))
+    ran = site.run(lambda: safeguards("status", "--wait", "--timeout=0", fails=release != "new"))
+    assert (tasks.novelty.name in ran.error) == (release != "new")
+    assert site.client.queue_length() > 0
+
+
 def test_wait_fails_if_the_parked_tasks_failed(site):
     site.run(lambda: store("parked"))
     waiting = site.start_process(*MANAGE, "safeguards", "status", "--wait", "--timeout=2m")
