@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from heapq import heappop, heappush
 from typing import Any
 from unittest import TestCase
 
@@ -25,7 +26,9 @@ class CapturedTasks:
     def __init__(self) -> None:
         #: The tasks that `run` has taken off their queues, in that order.
         self.history: list[EnqueuedTask] = []
-        self._queued: list[EnqueuedTask] = []
+        self._arrivals: list[EnqueuedTask] = []
+        #: Each waiting task, with its place among the arrivals.
+        self._queued: dict[EnqueuedTask, int] = {}
         self._uncommitted: dict[str, str] = {}
         self._is_active = True
 
@@ -76,22 +79,26 @@ class CapturedTasks:
         if not self._is_active:
             raise RuntimeError("Call run() inside the `with capture_tasks()` block.")
         pattern, start = Pattern(task, (), {}), len(self.history)
+        due: list[tuple[float, int, EnqueuedTask]] = []
 
-        def due() -> list[EnqueuedTask]:
-            return [t for t in self._queued if queue in (None, t.queue) and pattern.matches(t)]
+        def take_on(tasks: Iterable[EnqueuedTask]) -> None:
+            for new in tasks:
+                if queue in (None, new.queue) and pattern.matches(new):
+                    heappush(due, (new.eta.timestamp() if new.eta else 0, self._queued[new], new))
 
-        batch = due()
-        most = start + len(batch) + limit
-        while batch:
-            for enqueued in _next_of(batch, recursive):
-                if len(self.history) >= most:
-                    headline = (
-                        f"Tasks still enqueue more after {limit} of them. If that never ends, "
-                        "use run(recursive=False); if it does, raise run()'s limit."
-                    )
-                    raise AssertionError(self._report(headline, pattern))
-                self._run_one(enqueued, propagate)
-            batch = due() if recursive else []
+        take_on(self._queued)
+        most = start + len(due) + limit
+        while due:
+            if len(self.history) >= most:
+                headline = (
+                    f"Tasks still enqueue more after {limit} of them. If that never ends, "
+                    "use run(recursive=False); if it does, raise run()'s limit."
+                )
+                raise AssertionError(self._report(headline, pattern))
+            known = len(self._arrivals)
+            self._run_one(heappop(due)[-1], propagate)
+            if recursive:
+                take_on(self._arrivals[known:])
         return self.history[start:]
 
     def clear(self) -> None:
@@ -101,7 +108,7 @@ class CapturedTasks:
     def _run_one(self, enqueued: EnqueuedTask, propagate: bool) -> None:
         __tracebackhide__ = True
         task = worker.task_of(enqueued)
-        self._queued.remove(enqueued)
+        del self._queued[enqueued]
         self.history.append(enqueued)
         worker.run(task, enqueued)
         if propagate and enqueued.state == states.FAILURE:
@@ -113,8 +120,10 @@ class CapturedTasks:
         if "task" in message.headers or (
             app.conf.task_protocol == 1 and "correlation_id" in message.properties
         ):
-            self._queued.append(EnqueuedTask(app, queue, message))
-            self._uncommitted.pop(self._queued[-1].id, None)
+            enqueued = EnqueuedTask(app, queue, message)
+            self._queued[enqueued] = len(self._arrivals)
+            self._arrivals.append(enqueued)
+            self._uncommitted.pop(enqueued.id, None)
 
     def _note_deferred(self, sender: str, task_id: str, **_: Any) -> None:
         self._uncommitted[task_id] = sender
@@ -129,13 +138,6 @@ class CapturedTasks:
             _section("Rolled back, or still waiting for a commit", [*self._uncommitted.values()]),
         ]
         return "\n".join([headline, *filter(None, sections)])
-
-
-def _next_of(tasks: Sequence[EnqueuedTask], recursive: bool) -> list[EnqueuedTask]:
-    at_once = [task for task in tasks if task.eta is None]
-    later = sorted((task for task in tasks if task.eta), key=lambda task: task.eta or 0)
-    # What a task enqueues may be due before the next ETA.
-    return (at_once or later[:1]) if recursive else at_once + later
 
 
 def _section(title: str, items: Sequence[object]) -> str:

@@ -128,15 +128,16 @@ del CommitCases
 
 class Isolation(TestCase):
     def test_nothing_is_really_committed(self):
-        savepoint = transaction.savepoint()
+        Item.objects.create(name="of the test")
         with capture_tasks(), transaction.atomic():
             sell.delay(1)
             Item.objects.create()
             connection.close()
         assert connection.in_atomic_block
-        assert Item.objects.count() == 1
+        assert Item.objects.count() == 2
 
-        transaction.savepoint_rollback(savepoint)
+        self._rollback_atomics({"default": self.atomics["default"]})
+        self.atomics.update(self._enter_atomics())
 
         assert Item.objects.count() == 0
 

@@ -64,6 +64,15 @@ def test_a_failure_is_raised_and_the_rest_stay_enqueued(captured_tasks):
     assert (failed.state, type(failed.result)) == ("FAILURE", TypeError)
 
 
+def test_a_failure_points_at_the_tasks_own_line(captured_tasks):
+    add.delay(1, "a")
+
+    with pytest.raises(TypeError) as failure:
+        captured_tasks.run()
+
+    assert failure.traceback[-1].name == "add"
+
+
 def test_etas_give_the_order_and_expiry_holds(captured_tasks):
     add.apply_async([1], countdown=7200)
     add.apply_async([2], countdown=3600, link=add.s(10))
