@@ -73,7 +73,8 @@ class Parker:
         deadline = monotonic() + FINISH_WITHIN
         for thread in self._threads:
             thread.join(deadline - monotonic())
-        self._verdicts.is_abandoned = self._last_verdicts.is_abandoned = True
+        self._to_store.close()
+        self._to_end.close()
 
     def _store(self) -> None:
         # Before taking any: while this hangs, the messages can still be bounced.
@@ -86,7 +87,7 @@ class Parker:
                     parked.append((arrival, verdict))
                 else:
                     doomed.append(arrival)
-            self._verdicts.store([row for _, row in parked])
+            self._verdicts.store([row for _, row in parked], self._to_store.secure)
         self._acks.settle(arrival for arrival, _ in parked)
         if doomed:
             self._to_end.add(doomed)
@@ -124,15 +125,18 @@ class Parker:
         self._last_verdicts.prepare()
         [verdict] = self._last_verdicts.judge([arrival])
         if isinstance(verdict, Row) and verdict.state == State.FAILED:
-            self._last_verdicts.store([verdict])
+            self._last_verdicts.store([verdict], self._to_end.secure)
         return verdict
 
     @contextmanager
     def _in_hand(self, backlog: Backlog, batch: list[Arrival]) -> Iterator[None]:
         """After a failure, put the batch back in line, unless it is one message at fault."""
+        backlog.lend(batch)
         try:
             yield
+            backlog.end_loan()
         except Exception as error:
+            backlog.end_loan()
             if len(batch) == 1 and batch[0].is_suspect and isinstance(error, _FLAWS):
                 batch[0].flaw = error
                 self._to_end.add(batch)
@@ -149,6 +153,8 @@ class Parker:
         return max(sum(map(self._send_back, stalled)) / BOUNCES_PER_SECOND, SHORTEST_PAUSE)
 
     def _send_back(self, backlog: Backlog) -> int:
+        if self._acks.is_crowded():
+            backlog.recall()
         first = backlog.first()
         # A few that are in nobody's way rest here for a while, and do not spin.
         if not first or (

@@ -24,8 +24,6 @@ class Verdicts:
         self._database = connections.pool()
         self._own_abilities, self._roster = own_abilities, Roster(self._namespace)
         self._now = 0
-        #: Set once the worker can no longer ack: a write that was held up must not commit then.
-        self.is_abandoned = False
 
     def prepare(self) -> None:
         """Call before `judge`. If the database is down or hangs, it does so here."""
@@ -60,10 +58,6 @@ class Verdicts:
             reason = "its name is not registered"
         return patience.next_row(message, reason, self._now, is_runnable)
 
-    def store(self, rows: Sequence[Row]) -> None:
+    def store(self, rows: Sequence[Row], before_commit: Callable[[], None]) -> None:
         if rows:
-            self._database.run(messages.park, self._namespace, rows, self._require_worker)
-
-    def _require_worker(self) -> None:
-        if self.is_abandoned:
-            raise RuntimeError("the worker has stopped, and the broker has its messages again")
+            self._database.run(messages.park, self._namespace, rows, before_commit)

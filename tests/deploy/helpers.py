@@ -45,4 +45,5 @@ def assert_each_novelty_runs_once(site, count):
     site.ledger.wait_for("novelty", count, timeout=90)
     wait_for_rows(site)
     run_known_task(site)
-    assert sorted(site.ledger.values("novelty")) == list(range(count))
+    ran = sorted(site.ledger.values("novelty"))
+    assert ran == list(range(count)), ran

@@ -30,6 +30,7 @@ def settle(acks, arrivals):
 def stop(parker):
     record("stopping")
     _stop(parker)
+    record("stopped")
 
 
 @worker_shutdown.connect

@@ -12,7 +12,7 @@ from tests.deploy.helpers import (
     send_novelties,
     wait_for_rows,
 )
-from tests.support.waiting import wait_until
+from tests.support.waiting import assert_stays, wait_until
 
 pytestmark = pytest.mark.deployment(tasks=[tasks, pauses], safeguards=PATIENT)
 
@@ -89,6 +89,7 @@ def test_a_warm_shutdown_at_each_step_neither_loses_nor_repeats(deploy, step, br
         gate.wait_for_arrival()
         old.begin_stop()
         site.ledger.wait_for("stopping")
+        assert_stays(lambda: not site.ledger.count("stopped"), seconds=0.3)
     assert old.wait_for_exit() == 0
     site.start_worker()
     assert_each_novelty_runs_once(site, 20)
@@ -103,7 +104,7 @@ def test_a_write_that_outlasts_the_shutdown_does_not_commit(site):
         old.begin_stop()
         exit_gate.wait_for_arrival()
         write.release()
-        wait_until(lambda: "the worker has stopped" in old.logs() or rows(site))
+        wait_until(lambda: "a write took too long" in old.logs() or rows(site))
     wait_for_rows(site)
     site.start_worker()
     assert_each_novelty_runs_once(site, 1)

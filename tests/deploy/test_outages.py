@@ -52,6 +52,20 @@ def test_a_worker_goes_on_without_its_database(site, fault, broker, pool):
     assert_each_novelty_runs_once(site, 30)
 
 
+@pytest.mark.deployment(tasks=[tasks, pauses], broker=FIXED_WINDOW)
+def test_a_write_that_hangs_does_not_keep_the_whole_prefetch_window(site):
+    one_at_a_time = {"worker_prefetch_multiplier": 1}
+    worker = site.start_worker(release="old", celery=one_at_a_time)
+    with site.hold("after BEGIN") as write:
+        send_novelties(site, 1)
+        write.wait_for_arrival()
+        run_known_task(site)
+    wait_for_rows(site, parked=1)
+    assert worker.stop() == 0
+    site.start_worker()
+    assert_each_novelty_runs_once(site, 1)
+
+
 @pytest.mark.deployment(migrated=False)
 def test_a_worker_goes_on_before_the_migration(site):
     worker = site.start_worker(release="old")
