@@ -2,15 +2,20 @@
 
 from typing import Any
 
+from celery.exceptions import SoftTimeLimitExceeded
+
 from celery_safeguards.decorator import safe_task
 from celery_safeguards.revocation.cutoffs import CutoffLike
 from celery_safeguards.revocation.revoking import revoke
 from celery_safeguards.scopes import validated
+from celery_safeguards.store.schema import NotMigrated
 from celery_safeguards.sweep.sweeping import sweep
 
 
 def _revoke_and_enqueue(task: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
     """Record the cutoff now, so that a pause holds even while this task's queue is backlogged."""
+    if options.get("retries"):  # It records the cutoff when it runs, and the database may be away.
+        return super(type(task), task).apply_async(args, kwargs, **options)
     args, kwargs = args or (), dict(kwargs or {})
     task.__header__(*args, **kwargs)
     cutoff = revoke(args[0] if args else kwargs["scope"], created_before=kwargs["created_before"])
@@ -20,7 +25,18 @@ def _revoke_and_enqueue(task: Any, args: Any = None, kwargs: Any = None, **optio
     return super(type(task), task).apply_async(args, kwargs, **options)
 
 
-@safe_task(name="celery_safeguards.tasks.revoke_scope", bind=True, apply_async=_revoke_and_enqueue)
+@safe_task(
+    name="celery_safeguards.tasks.revoke_scope",
+    bind=True,
+    apply_async=_revoke_and_enqueue,
+    # Each database, broker and result backend has errors of its own for an outage.
+    autoretry_for=(Exception,),
+    dont_autoretry_for=(TypeError, ValueError, NotMigrated, SoftTimeLimitExceeded),
+    max_retries=30,
+    retry_backoff=True,
+    retry_backoff_max=60,
+    retry_jitter=False,
+)
 def revoke_scope(self: Any, scope: str, *, created_before: CutoffLike | None) -> int:
     """`revoke`, and then take the revoked messages out of the queues. Returns how many."""
     revoke(scope, created_before=created_before)

@@ -120,3 +120,20 @@ def test_a_worker_that_may_not_read_a_swept_message_puts_it_back(site):
     wait_until(lambda: leftovers(site) == [])
     assert queued_ids(site, "side") == ids
     assert entries(site, "side") == before
+
+
+@pytest.mark.deployment(proxied=["database"])
+def test_the_task_outlasts_an_outage_but_fails_at_once_on_bad_input(site):
+    def send(cutoff):
+        name = "celery_safeguards.tasks.revoke_scope"
+        return site.client.send_task(name, "campaign:1", kwargs={"created_before": cutoff})
+
+    [revoked] = site.run(enqueue, [(1, 1)])
+    site.start_worker()
+    assert "naive" in str(site.client.wait_for_state(send("2020-01-01T00:00:00"), "FAILURE"))
+    site.database.proxy.refuse()
+    sweep = send(None)
+    site.client.wait_for_state(sweep, "RETRY")
+    site.database.proxy.restore()
+    assert site.client.wait_for_state(sweep, "SUCCESS") == 1
+    assert site.client.state(revoked) == "REVOKED"
