@@ -37,6 +37,10 @@ class Acks:
                 arrival.has_credit = self._qos.increment_eventually() > before
             self._count(arrival, 1)
 
+    def has_room(self) -> bool:
+        """Whether more messages can arrive while these are held."""
+        return not self._uncredited
+
     def is_crowded(self) -> bool:
         """Whether the messages that we hold keep known tasks from the worker."""
         return bool(2 * self._uncredited >= max(self._consumer.initial_prefetch_count, 1))

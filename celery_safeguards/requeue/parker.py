@@ -26,6 +26,8 @@ from celery_safeguards.store.rows import Row, State
 BATCH = 500
 BOUNCES_PER_SECOND = 200
 SHORTEST_PAUSE = 0.05
+#: A write costs about the same for one message as for dozens.
+GATHER_FOR = 0.03
 #: At a stop, the seconds for storing what waits, and then for finishing what is in hand.
 DRAIN_WITHIN = 2
 FINISH_WITHIN = 5
@@ -77,6 +79,8 @@ class Parker:
         self._to_end.close()
 
     def _store(self) -> None:
+        if len(self._to_store.waiting) < BATCH and self._acks.has_room():
+            sleep(GATHER_FOR)
         # Before taking any: while this hangs, the messages can still be bounced.
         self._verdicts.prepare()
         batch = self._to_store.take(BATCH)
