@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from socket import getdefaulttimeout
 from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
@@ -95,7 +96,7 @@ class Link:
 
     def close(self) -> None:
         with suppress(Exception):
-            self.connection.collect()
+            self.connection.collect(getdefaulttimeout())  # It sets that for the whole process.
 
     def probe(self, patience: float) -> None:
         """Raise if the broker takes no message. If it says "later", wait `patience` seconds."""

@@ -49,9 +49,10 @@ class RabbitMQLink(Link):
         self._confirmed.events["basic_return"].add(self._on_return)
 
     def probe(self, patience: float) -> None:
-        # Under a memory or disk alarm, only a connection that publishes is blocked.
-        self._unconfirmed[self._next_tag()] = None
-        self._confirmed.basic_publish(amqp.Message(""), exchange="", routing_key="")
+        # Under a memory or disk alarm, a connection is blocked only once it has published.
+        for _ in range(2):
+            self._unconfirmed[self._next_tag()] = None
+            self._confirmed.basic_publish(amqp.Message(""), exchange="", routing_key="")
         # The broker does not see a blocked connection close, so one for each probe would pile up.
         deadline = monotonic() + patience
         while self._unconfirmed:

@@ -8,6 +8,7 @@ from typing import Any
 from celery import Celery
 from celery._state import task_join_will_block
 from kombu import Connection, Exchange, Producer, Queue
+from kombu.common import Broadcast
 
 from celery_safeguards import declarations
 from celery_safeguards.marks import HEADER
@@ -52,6 +53,8 @@ class Recorder(Producer):  # type: ignore[misc]
         if isinstance(properties.get("reply_to"), Queue):
             properties["reply_to"] = properties["reply_to"].name
         also_declare = self.also_declare if is_task else ()
+        if is_task and exchange and not declare:
+            declare = self._broadcast_exchanges(exchange)
         queues = [entity.name for entity in declare if isinstance(entity, Queue)]
         self.messages.append(
             Message(
@@ -71,6 +74,11 @@ class Recorder(Producer):  # type: ignore[misc]
                 expires=epoch_seconds(self._app, facts, "expires"),
             )
         )
+
+    def _broadcast_exchanges(self, name: str) -> list[Exchange]:
+        """On Redis, a connection that has not declared a fanout exchange takes it for direct."""
+        queues = self._app.amqp.queues.values()
+        return [q.exchange for q in queues if isinstance(q, Broadcast) and q.exchange.name == name]
 
 
 def record(

@@ -169,6 +169,7 @@ def test_a_memory_alarm_is_an_outage(site):
         # The broker cannot see a blocked connection close, so the probe keeps to one.
         ports = wait_until(lambda: ports_to_the_broker() - first_link)
         assert_stays(lambda: ports_to_the_broker() - first_link == ports, seconds=2)
+        assert "again." not in site.producer.logs()
     site.producer.wait_for_log("again.")
     wait_until(lambda: site.run(relay_until_idle) or rows(site) == [])
     assert set(queued(site)) == {"first", *range(10)}

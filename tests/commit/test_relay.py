@@ -175,3 +175,15 @@ def test_a_relay_keeps_the_order_of_calls_and_ends_what_has_expired(site):
     site.client.wait_for_state(expired, "REVOKED")
     site.start_worker(pool="solo")
     assert all_that_ran(site) == site.ledger.values("ran") == list(range(20))
+
+
+@pytest.mark.deployment(proxied=["database"])
+def test_a_gevent_workers_relay_outlives_an_outage_of_the_database(site):
+    worker = site.start_worker(pool="gevent")
+    site.database.proxy.refuse()
+    worker.wait_for_log("is waiting to try again")
+    direct = {"PORT": site.database.server.port}
+    site.start_producer(database_settings=direct).run(leave_behind, range(5))
+    site.database.proxy.restore()
+    site.ledger.wait_for("ran", 5)
+    assert all_that_ran(site) == list(range(5))
