@@ -84,14 +84,19 @@ class _Checker:
                 self._report(Violation.WRONGLY_SKIPPED, [call or skip])
 
     def _check_duplicates(self, once: bool) -> None:
-        publications = defaultdict(list)
+        deliveries = Counter((taken.origin, taken.publication) for taken in self._events["taken"])
+        redeliveries: Counter[str] = Counter()
+        for (origin, _), count in deliveries.items():
+            redeliveries[origin] += count - 1
+        starts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         for start in self._events["started"]:
-            publications[start.call, start.name].append(start.publication)
-        for (call, name), started in publications.items():
-            ours = len(set(started)) - 1
+            starts[start.call, start.name][start.origin] += 1
+        for (call, name), by_origin in starts.items():
+            brokers = sum(min(n - 1, redeliveries[origin]) for origin, n in by_origin.items())
+            ours = by_origin.total() - 1 - brokers
             is_apps = name != CLEAN_UP
             self._count(Count.OUR_DUPLICATES if is_apps else Count.REPEATED_CLEAN_UPS, ours)
-            self._count(Count.REDELIVERED, len(started) - 1 - ours)
+            self._count(Count.REDELIVERED, brokers)
             if once and ours and is_apps:
                 self._report(Violation.DUPLICATED, [self._calls.get(call, call)])
 

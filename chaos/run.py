@@ -17,7 +17,7 @@ from tests.support.waiting import wait_until
 PATIENCE = 90
 #: Seconds for which the workers may stay busy after the load has ended.
 LONGEST_DRAIN = 900
-TICK = 0.25
+TICK = 0.5
 
 
 class Stuck(Exception):

@@ -51,8 +51,7 @@ class Audited(Task):
 
     def __call__(self, *args, **kwargs):
         request = self.request
-        publication = getattr(request, "publication", None) or request.properties["delivery_tag"]
-        record("started", **request.chaos, publication=publication, taken_at=request.taken_at)
+        record("started", **request.chaos, taken_at=request.taken_at)
         try:
             result = super().__call__(*args, **kwargs)
         except Exception as error:
@@ -66,7 +65,7 @@ class Audited(Task):
 
 def install() -> None:
     app.Task = Audited
-    task_prerun.connect(_note_time)
+    task_prerun.connect(_note_delivery)
     signals.skipped.connect(_note_skip)
     pyamqp.Channel.prepare_message = _told_apart(pyamqp.Channel.prepare_message)
 
@@ -81,8 +80,13 @@ def _epoch(campaign: int) -> int:
         return cursor.fetchone()[0]
 
 
-def _note_time(task, **_) -> None:
-    task.request.taken_at = time.time()  # Before the cutoff is checked.
+def _note_delivery(task, **_) -> None:
+    request = task.request
+    request.taken_at = time.time()  # Before the cutoff is checked.
+    publication = getattr(request, "publication", None) or request.properties["delivery_tag"]
+    # A worker may put this delivery back unstarted. What it then publishes has the same origin.
+    origin = request.chaos.setdefault("origin", publication)
+    record("taken", origin=origin, publication=publication)
 
 
 def _note_skip(task_id, cause, **_) -> None:

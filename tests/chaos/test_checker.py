@@ -11,13 +11,17 @@ def send(epoch):
     return Call("send", "send-id", "send_message", campaign=1, epoch=epoch, committed_at=10)
 
 
-def started(time, publication="first", call="send"):
-    fields = {"name": "send_message", "is_atomic": True, "publication": publication}
-    return Entry(event="started", call=call, time=time, taken_at=time, **fields)
+def taken(origin="first", publication=None):
+    return Entry(event="taken", origin=origin, publication=publication or origin)
 
 
-def ran(time, publication="first"):
-    return [started(time, publication), Entry(event="finished", call="send")]
+def started(time, origin="first"):
+    fields = {"name": "send_message", "is_atomic": True, "origin": origin}
+    return Entry(event="started", call="send", time=time, taken_at=time, **fields)
+
+
+def ran(time, origin="first", publication=None):
+    return [taken(origin, publication), started(time, origin), Entry(event="finished", call="send")]
 
 
 def skipped(time):
@@ -66,6 +70,13 @@ def test_a_second_publication_is_our_duplicate_and_a_redelivery_is_not():
     assert (counts[Count.OUR_DUPLICATES], counts[Count.REDELIVERED]) == (1, 1)
     assert judge([BEFORE], both).violations == {}
     assert judge([BEFORE], both, once=True).violations == {Violation.DUPLICATED: [BEFORE]}
+
+
+def test_putting_a_delivery_back_is_a_duplicate_only_if_it_also_ran():
+    put_back = ran(12, "first", publication="put back")
+
+    assert judge([BEFORE], [*ran(11), taken(), *put_back], once=True).violations == {}
+    assert Violation.DUPLICATED in judge([BEFORE], [*ran(11), *put_back], once=True).violations
 
 
 def test_only_what_celery_dropped_excuses_a_stranded_campaign():
