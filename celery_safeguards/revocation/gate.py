@@ -33,15 +33,7 @@ def admit(task: Any, policy: Policy, args: Any, kwargs: Any) -> None:
         marks.scopes = _scopes_from_arguments(task, policy, args, kwargs)
     if not marks.scopes and marks.once is None:
         return
-    while True:
-        try:
-            verdict = connections.for_reading().run(_judge, conf.namespace(task.app), marks)
-            break
-        except Exception as error:  # The soft time limit too, if the database hangs.
-            if request.is_eager:
-                raise
-            with suppress(SoftTimeLimitExceeded):
-                _try_again_later(task, error)
+    verdict = _await_verdict(task, marks)
     if verdict is None:
         return
     cause, reason = verdict
@@ -81,35 +73,50 @@ def _scopes_from_arguments(task: Any, policy: Policy, args: Any, kwargs: Any) ->
         return []
 
 
-def _judge(connection: Connection, namespace: str, marks: Marks) -> tuple[str, str] | None:
+def _await_verdict(task: Any, marks: Marks) -> tuple[str, str] | None:
     """The cause and the reason, if the task is not to run."""
+    database = connections.for_reading()
+    # Sent back, it would be another copy, and one that this copy's claim shuts out.
+    may_hold_claim = marks.once is not None and task.acks_late
+    while True:
+        try:
+            reason = database.run(_why_revoked, conf.namespace(task.app), marks)
+            # Even if revoked: a late copy must not overwrite the result of one that ran.
+            if marks.once is not None:
+                may_hold_claim = True
+                if not database.run(starts.claim, marks.once, marks.copy or 0):
+                    return "duplicate", "another copy of it has started"
+            return ("revoked", reason) if reason else None
+        except Exception as error:  # The soft time limit too, if the database hangs.
+            if task.request.is_eager:
+                raise
+            template = "Cannot read cutoffs (%s). Tasks that need the database wait for it."
+            log.once(logging.ERROR, "gate", template, describe(error))
+            with suppress(SoftTimeLimitExceeded):
+                if not may_hold_claim:
+                    _try_again_later(task)
+                sleep(1)
+
+
+def _why_revoked(connection: Connection, namespace: str, marks: Marks) -> str | None:
     scopes = marks.scopes or []
     undated = [scope for scope in scopes if marks.stamp_for(scope) in (None, END_OF_TIME)]
-    started_at = sql.clock(connection) if undated else 0
-    # First: a copy that was revoked later must not overwrite the result of one that ran.
-    if marks.once is not None and not starts.claim(connection, marks.once, marks.copy or 0):
-        return "duplicate", "another copy of it has started"
+    # With no scope too: an outage should fail a read, and not leave a claim in doubt.
+    started_at = sql.clock(connection) if undated or not scopes else 0
     if reason := reason_to_skip(marks, revocations.cutoffs(connection, namespace, scopes)):
-        return "revoked", reason
+        return reason
     # It existed by now, so a later cutoff stops it and what it sends.
     for scope in undated:
         marks.inherit(scope, started_at)
     return None
 
 
-def _try_again_later(task: Any, error: Exception) -> None:
-    """Send the task back with a countdown. Returns, after a pause, if the broker is away too."""
-    log.once(
-        logging.ERROR,
-        "gate",
-        "Cannot read cutoffs (%s). Tasks that need them wait until the database is back.",
-        describe(error),
-    )
+def _try_again_later(task: Any) -> None:
+    """Send the task back with a countdown, and raise `Ignore`. Returns if the broker is away."""
     try:
         send_back(task, countdown=min(max(conf.settings().requeue_delay, 1), LONGEST_WAIT))
     except Exception as refusal:
         template = "Cannot send tasks back to the broker (%s). They wait in this worker."
         log.once(logging.ERROR, "gate's broker", template, describe(refusal))
-        sleep(1)
     else:
         raise Ignore

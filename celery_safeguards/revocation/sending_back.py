@@ -1,6 +1,5 @@
 """Putting a task that has not begun back on its queue, as it came and with no database."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,14 +24,7 @@ def send_back(task: Any, countdown: float) -> None:
     message, _ = recorder.record(send, task.app, broker.template, options)
     if message is None:
         return  # The app's own `amqp_cls` has published it.
-    message.marks = _as_the_same_copy(Marks.load(running.header_of(task.request)))
+    message.marks = Marks.load(running.header_of(task.request))
     report = broker.publish([message])
     if not report.sent:
         raise ConnectionError(report.outage or report.refused[0][1])
-
-
-def _as_the_same_copy(marks: Marks) -> Marks:
-    """The publisher makes a new copy of what has `once`, but this one may hold the claim."""
-    if marks.once is None:
-        return marks
-    return replace(marks, once=None, unknown={**marks.unknown, "once": marks.once})

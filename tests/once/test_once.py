@@ -148,10 +148,28 @@ def test_a_redelivered_copy_that_waits_for_the_database_still_starts(site):
         gate.wait_for_arrival()
         worker.kill()
     site.database.proxy.refuse()
-    site.start_worker().wait_for_log(f"[{task_id}] received", count=3)
+    site.start_worker().wait_for_log("Tasks that need the database wait")
     site.database.proxy.restore()
     site.client.wait_for_state(task_id, "SUCCESS")
     assert site.ledger.count("began") == 2
+
+
+@pytest.mark.deployment(proxied=["database", "broker"], broker="rabbitmq")
+def test_a_task_sent_back_with_no_confirm_starts_once(site):
+    worker = site.start_worker(tasks=[tasks, "tests.revocation.slow_start"], pool="threads")
+    site.run(lambda: tasks.retried.delay())  # Opens the worker's connection for publishing.
+    site.ledger.wait_for("try", 3)
+    with site.hold("prerun") as gate:
+        site.run(lambda: tasks.charge.delay(1))
+        gate.wait_for_arrival()
+        site.database.proxy.refuse()
+        site.broker.proxy.stall()
+    worker.wait_for_log("Cannot send tasks back")
+    site.database.proxy.restore()
+    site.ledger.wait_for("charged")
+    site.broker.proxy.restore()  # The broker now gets what it never confirmed.
+    worker.wait_for_log(DUPLICATE)
+    assert site.ledger.count("charged") == 1
 
 
 def test_workers_delete_the_records_that_have_expired(site):
