@@ -1,12 +1,16 @@
 """`revoke` and `now`."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum
 from functools import partial
+from math import inf
+from operator import attrgetter
 from time import perf_counter
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from celery import current_app
@@ -15,6 +19,7 @@ from celery_safeguards import conf, running, signals
 from celery_safeguards.commit import transactions
 from celery_safeguards.commit.transactions import Transaction, Waiter
 from celery_safeguards.instants import SECOND, to_datetime
+from celery_safeguards.marks import Marks
 from celery_safeguards.revocation.cutoffs import CutoffLike, instant_of
 from celery_safeguards.running import Origin
 from celery_safeguards.scopes import ANY_SCOPE, validated
@@ -22,6 +27,8 @@ from celery_safeguards.store import connections, revocations, schema, sql
 from celery_safeguards.store.connections import Database
 from celery_safeguards.store.revocations import Cutoff
 from celery_safeguards.store.sql import Connection
+
+_MADE_AT = attrgetter("made_at")
 
 
 class _Default(Enum):
@@ -53,7 +60,6 @@ def revoke(*scopes: str, created_before: CutoffLike | _Default | None = _Default
     revocation = _Revocation(
         conf.namespace(current_app), scopes, Cutoff(instant, created_before is None)
     )
-    revocation.backdate_waiting_calls(clock)
     if task := running.task():
         revocation.spare_later_work_of(running.origin_of(task.request))
 
@@ -63,9 +69,7 @@ def revoke(*scopes: str, created_before: CutoffLike | _Default | None = _Default
     elif awaited := transactions.open_connections():
         transactions.wait(revocation, [c for c in awaited if c.alias == alias] or awaited)
         for transaction in transactions.watched():
-            by_scope = _uncommitted.setdefault(transaction, defaultdict(list))
-            for scope in scopes:
-                by_scope[scope].append(revocation)
+            revocation.apply_within(transaction, clock)
     else:
         _finish(connections.for_writing(), [revocation])
     return to_datetime(instant)
@@ -76,9 +80,8 @@ def cutoffs_as_seen_here(namespace: str, scopes: Sequence[str]) -> dict[str, Cut
     cutoffs = connections.for_reading().run(revocations.cutoffs, namespace, scopes)
     for transaction in transactions.watched():
         for scope in scopes:
-            for own in _uncommitted.get(transaction, {}).get(scope, ()):
-                if not own.is_dropped:
-                    cutoffs[scope] = own.cutoff.merged(cutoffs.get(scope, own.cutoff))
+            if own := _reach_of(transaction, scope):
+                cutoffs[scope] = own.cutoff.merged(cutoffs.get(scope, own.cutoff))
     return cutoffs
 
 
@@ -104,30 +107,32 @@ class _Revocation(Waiter):
 
     goes_first = True
 
-    def backdate_waiting_calls(self, clock: int) -> None:
+    def apply_within(self, transaction: Transaction, clock: int) -> None:
         """The caller's earlier tasks would be stamped at its commit, and so outlive this."""
-        stamp = self.cutoff.instant - 1
-        for transaction in transactions.watched():
-            readings = transaction.clock_readings
-            estimate = readings[clock] - (clock - self.cutoff.instant) / SECOND
-            cut_at = readings.get(self.cutoff.instant, estimate)
-            for scope in self.scopes:
-                for call in (*transaction.calls_in(scope), *transaction.calls_in(ANY_SCOPE)):
-                    current = call.marks.stamp_for(scope)
-                    if call.made_at < cut_at and (current is None or current > stamp):
-                        self._keep(call.marks, "inherited")
-                        call.marks.inherit(scope, stamp)
+        readings = transaction.clock_readings
+        estimate = readings.get(clock, -inf) - (clock - self.cutoff.instant) / SECOND
+        cut_at = readings.get(self.cutoff.instant, estimate)
+        for scope in self.scopes:
+            earlier = _reach_of(transaction, scope) or _Reach(self, self.cutoff, -inf)
+            for calls in (transaction.calls_in(scope), transaction.calls_in(ANY_SCOPE)):
+                first = bisect_left(calls, earlier.until, key=_MADE_AT)
+                for call in calls[first : bisect_left(calls, cut_at, key=_MADE_AT)]:
+                    self._backdate(call.marks, scope)
+            reach = _Reach(self, self.cutoff.merged(earlier.cutoff), max(cut_at, earlier.until))
+            _uncommitted.setdefault(transaction, defaultdict(list))[scope].append(reach)
+
+    def _backdate(self, marks: Marks, scope: str) -> None:
+        if (stamp := marks.stamp_for(scope)) is None or not self.cutoff.covers(stamp):
+            # In place: a copy for each scope would be kept until the transaction ends.
+            stamps = marks.inherited = marks.inherited or {}
+            self.undo.append(partial(_put_back, stamps, scope, stamps.get(scope)))
+            stamps[scope] = self.cutoff.instant - 1
 
     def spare_later_work_of(self, origin: Origin) -> None:
-        earlier = origin.own_cutoffs
-        self._keep(origin, "own_cutoffs")
-        origin.own_cutoffs = earlier | {
-            scope: max(self.cutoff.instant, earlier.get(scope, 0))
-            for scope in origin.stamps().keys() & self.scopes
-        }
-
-    def _keep(self, owner: object, attribute: str) -> None:
-        self.undo.append(partial(setattr, owner, attribute, getattr(owner, attribute)))
+        cutoffs = origin.own_cutoffs
+        for scope in origin.stamps().keys() & self.scopes:
+            self.undo.append(partial(_put_back, cutoffs, scope, cutoffs.get(scope)))
+            cutoffs[scope] = max(self.cutoff.instant, cutoffs.get(scope, 0))
 
     def drop(self) -> None:
         while self.undo:
@@ -143,7 +148,30 @@ class _Revocation(Waiter):
         _finish(connections.for_writing(), waiters)
 
 
-_uncommitted: WeakKeyDictionary[Transaction, dict[str, list[_Revocation]]] = WeakKeyDictionary()
+class _Reach(NamedTuple):
+    """What one transaction has revoked of one scope, up to and with a revocation."""
+
+    revocation: _Revocation
+    cutoff: Cutoff
+    #: The calls made before this `perf_counter` have been backdated.
+    until: float
+
+
+_uncommitted: WeakKeyDictionary[Transaction, dict[str, list[_Reach]]] = WeakKeyDictionary()
+
+
+def _reach_of(transaction: Transaction, scope: str) -> _Reach | None:
+    reaches = _uncommitted.get(transaction, {}).get(scope, [])
+    while reaches and reaches[-1].revocation.is_dropped:
+        reaches.pop()
+    return reaches[-1] if reaches else None
+
+
+def _put_back(instants: dict[str, int], scope: str, earlier: int | None) -> None:
+    if earlier is None:
+        instants.pop(scope, None)
+    else:
+        instants[scope] = earlier
 
 
 def _finish(database: Database, waiters: Sequence[_Revocation]) -> None:
