@@ -7,7 +7,8 @@ be dropped as its duplicate, and then neither would run.
 from collections.abc import Callable
 from typing import Any
 
-from django.db import Error
+from celery import Celery
+from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_safeguards import conf, locks
 from celery_safeguards.commit import lineage, transactions
@@ -16,8 +17,20 @@ from celery_safeguards.revocation import revoking
 from celery_safeguards.scopes import Scopes
 
 
-def overrides(base: Any, scopes: Scopes) -> dict[str, Callable[..., Any]]:
-    """The methods that a scoped task with this base class needs."""
+def overrides(base: Any, scopes: Scopes) -> dict[str, Any]:
+    """The options that give a scoped task such keys."""
+
+    # Not sooner: with no `base=`, its base is the `task_cls` of an app that may not yet exist.
+    def on_bound(task_class: Any, app: Celery) -> None:
+        for name, method in _methods(task_class.__base__, scopes).items():
+            if name not in vars(task_class):
+                setattr(task_class, name, method)
+        super(task_class, task_class).on_bound(app)
+
+    return {"on_bound": classmethod(on_bound)}
+
+
+def _methods(base: Any, scopes: Scopes) -> dict[str, Callable[..., Any]]:
 
     def apply_async(task: Any, args: Any = None, kwargs: Any = None, *more: Any, **kw: Any) -> Any:
         with locks.in_era(_era_of_call(task, scopes.of(args, kwargs), kw)):
@@ -58,8 +71,10 @@ def _era_of_call(task: Any, scopes: list[str], options: dict[str, Any]) -> int:
         lineage.inherit_stamps(marks, origin, kin, may_gain_scopes=False)
     try:
         cutoffs = revoking.cutoffs_as_seen_here(conf.namespace(task.app), scopes)
-    except Error:
-        return 0  # With the database down, the task is still sent.
+    except SoftTimeLimitExceeded:
+        raise
+    except Exception:
+        return 0  # With the database down, or banned by a test runner, the task is still sent.
     for scope, cutoff in cutoffs.items():
         if (stamp := marks.stamp_for(scope)) is not None and cutoff.covers(stamp):
             return 0

@@ -1,11 +1,15 @@
 """The lock of a revoked celery-singleton or celery-once task never swallows the resume."""
 
+from unittest.mock import Mock, patch
+
 import pytest
+from celery_singleton import Singleton
 from django.db import transaction
 from redis import Redis
 
 from celery_safeguards import revoke
 from celery_safeguards.tasks import revoke_scope
+from celery_safeguards.testing import capture_tasks
 from tests.revocation import locking_tasks
 from tests.revocation.locking_tasks import BY_LIBRARY, schedule
 from tests.revocation.running import drain
@@ -73,3 +77,22 @@ def test_a_resume_runs_once_wherever_its_revoked_twin_is(site, library):
     site.run(call, "skipped")
     assert drain(site)[4:] == ["inherited", "skipped"]
     assert locks() == []
+
+
+@pytest.mark.deployment(app_options={"task_cls": "celery_singleton:Singleton"})
+def test_a_lock_that_comes_from_the_apps_task_class_does_not_swallow_a_resume(site):
+    @site.run
+    def ids():
+        paused = schedule.delay(1, "singleton")
+        revoke("campaign:1")
+        return paused.id, schedule.delay(1, "singleton").id, schedule.delay(1, "singleton").id
+
+    paused, resumed, duplicate = ids
+    assert paused != resumed == duplicate
+
+
+def test_a_test_that_may_not_use_the_database_can_still_call_a_locking_task():
+    backend = Mock(**{"lock.return_value": True})
+    with patch.object(Singleton, "singleton_backend", backend), capture_tasks() as captured:
+        BY_LIBRARY["singleton"].delay(1)
+    captured.assert_enqueued("singleton", 1)
