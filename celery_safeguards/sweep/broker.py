@@ -35,8 +35,9 @@ def redis_queues(app: Celery, broker: Connection, ending: Ending) -> "RedisQueue
     return RedisQueues(app, broker, ending)
 
 
-def known_queues(connection: sql.Connection, app: Celery) -> list[str]:
-    """Those that the app declares, that its tasks are routed to, and that live workers read."""
+def known_work(connection: sql.Connection, app: Celery) -> tuple[list[str], set[str]]:
+    """The queues and the task names of the app, of its routes, and of its live workers."""
+    names = {*app.tasks, *conf.settings().renamed, *conf.settings().retired}
     queues: list[Any] = [app.conf.task_default_queue, *app.amqp.queues]
     for name, task in list(app.tasks.items()):
         queues.append(getattr(task, "queue", None))
@@ -45,6 +46,7 @@ def known_queues(connection: sql.Connection, app: Celery) -> list[str]:
             route = app.amqp.router.lookup_route(name, (), {}, {}, task)
             queues.append(route if isinstance(route, str) else route["queue"])
     if workers := heartbeats.alive(connection, conf.namespace(app)):
-        for text in heartbeats.abilities(connection, workers).values():
-            queues += Abilities.load(text).queues
-    return sorted({getattr(queue, "name", queue) for queue in queues if queue})
+        for worker in map(Abilities.load, heartbeats.abilities(connection, workers).values()):
+            queues += worker.queues
+            names.update(worker.tasks)
+    return sorted({getattr(queue, "name", queue) for queue in queues if queue}), names

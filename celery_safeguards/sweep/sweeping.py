@@ -27,7 +27,7 @@ def sweep(app: Celery, scope: str, hostname: str | None = None) -> int:
         # Rows first: one that a relay sends meanwhile is then found in its queue.
         sweep_rows(main, judge, ending)
         if broker.is_redis(connection):
-            queues = main.run(broker.known_queues, app)
+            queues, judge.own_tasks = main.run(broker.known_work, app)
             broker.redis_queues(app, connection, ending).sweep(queues, judge)
         # Last, since any of them may be down.
         for database in map(_database, _other_aliases()):

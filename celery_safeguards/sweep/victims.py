@@ -1,6 +1,7 @@
 """Which messages a sweep may take. Those that it cannot read are left to the worker's check."""
 
 import json
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,6 +39,8 @@ _HEADER_IN_ENTRY = json.dumps(HEADER).encode()
 class Judge:
     def __init__(self, app: Celery, scope: str, cutoff: Cutoff) -> None:
         self.app, self.scope, self.cutoff = app, scope, cutoff
+        #: A queue may hold another app's tasks, whose scopes are not ours whatever their names.
+        self.own_tasks: Container[str] = ()
         self._accept = accepted_content(app, pickle=False)
         self._in_marks, self._in_entry = json.dumps(scope), _quoted_twice(scope)
 
@@ -49,7 +52,8 @@ class Judge:
         try:
             if self._in_entry not in entry and not self._needs_arguments(entry):
                 return False
-            return self.verdict(self.read_entry(entry, channel, ""), 0) is not None
+            message = self.read_entry(entry, channel, "")
+            return message.task in self.own_tasks and self.verdict(message, 0) is not None
         except Exception:
             return False
 

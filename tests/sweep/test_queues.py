@@ -6,7 +6,7 @@ import pytest
 from celery import chain, chord
 from django.db import transaction
 
-from celery_safeguards import now
+from celery_safeguards import now, safe_task
 from celery_safeguards.tasks import revoke_scope
 from tests.support.client import Client
 from tests.support.waiting import wait_until
@@ -170,3 +170,17 @@ def test_nothing_is_taken_on_a_cutoff_that_could_roll_back_or_where_scripts_are_
     assert site.run(pause, 1) == 0
     assert queued_ids(site) == [task_id]
     assert "Workers will skip its revoked tasks" in site.producer.logs()
+
+
+def test_another_apps_tasks_are_left_even_if_a_scope_has_the_same_name(site):
+    def send_theirs():
+        @safe_task(name="billing.routed", scope="campaign:{campaign}")
+        def bill(campaign):
+            pass
+
+        return bill.delay(1)
+
+    theirs = site.start_producer(safeguards={"NAMESPACE": "billing"}).run(send_theirs)
+    site.run(lambda: tasks.routed.delay(1))
+    assert site.run(pause, 1) == 1
+    assert queued_ids(site, "side") == [theirs]
