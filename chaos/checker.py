@@ -84,16 +84,17 @@ class _Checker:
                 self._report(Violation.WRONGLY_SKIPPED, [call or skip])
 
     def _check_duplicates(self, once: bool) -> None:
-        deliveries = Counter((taken.origin, taken.publication) for taken in self._events["taken"])
-        redeliveries: Counter[str] = Counter()
-        for (origin, _), count in deliveries.items():
-            redeliveries[origin] += count - 1
-        starts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        deliveries = Counter(entry.publication for entry in self._events["delivered"])
+        starts: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for start in self._events["started"]:
-            starts[start.call, start.name][start.origin] += 1
+            starts[start.call, start.name][start.origin].append(start.publication)
         for (call, name), by_origin in starts.items():
-            brokers = sum(min(n - 1, redeliveries[origin]) for origin, n in by_origin.items())
-            ours = by_origin.total() - 1 - brokers
+            # Each redelivery of a publication that started accounts for one more start.
+            brokers = sum(
+                min(len(started) - 1, sum(deliveries[one] - 1 for one in set(started)))
+                for started in by_origin.values()
+            )
+            ours = sum(map(len, by_origin.values())) - 1 - brokers
             is_apps = name != CLEAN_UP
             self._count(Count.OUR_DUPLICATES if is_apps else Count.REPEATED_CLEAN_UPS, ours)
             self._count(Count.REDELIVERED, brokers)

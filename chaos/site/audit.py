@@ -15,7 +15,7 @@ from celery import Task, current_task
 from celery.exceptions import Retry
 from celery.signals import task_prerun
 from django.db import connection, transaction
-from kombu.transport import pyamqp
+from kombu.transport import pyamqp, virtual
 from mysite import app
 
 from celery_safeguards import signals
@@ -65,9 +65,11 @@ class Audited(Task):
 
 def install() -> None:
     app.Task = Audited
-    task_prerun.connect(_note_delivery)
+    task_prerun.connect(_note_time)
     signals.skipped.connect(_note_skip)
     pyamqp.Channel.prepare_message = _told_apart(pyamqp.Channel.prepare_message)
+    for channel in (pyamqp.Channel, virtual.Channel):
+        channel.message_to_python = _noting_deliveries(channel.message_to_python)
 
 
 def _epoch(campaign: int) -> int:
@@ -80,13 +82,8 @@ def _epoch(campaign: int) -> int:
         return cursor.fetchone()[0]
 
 
-def _note_delivery(task, **_) -> None:
-    request = task.request
-    request.taken_at = time.time()  # Before the cutoff is checked.
-    publication = getattr(request, "publication", None) or request.properties["delivery_tag"]
-    # A worker may put this delivery back unstarted. What it then publishes has the same origin.
-    origin = request.chaos.setdefault("origin", publication)
-    record("taken", origin=origin, publication=publication)
+def _note_time(task, **_) -> None:
+    task.request.taken_at = time.time()  # Before the cutoff is checked.
 
 
 def _note_skip(task_id, cause, **_) -> None:
@@ -104,3 +101,17 @@ def _told_apart(prepare_message):
         return message
 
     return prepare
+
+
+def _noting_deliveries(message_to_python):
+    @wraps(message_to_python)
+    def receive(channel, raw_message):
+        message = message_to_python(channel, raw_message)
+        if call := message.headers.get("chaos"):
+            call["publication"] = message.headers.get("publication") or message.delivery_tag
+            # A worker may park this delivery or put it back. What comes of that has its origin.
+            call.setdefault("origin", call["publication"])
+            record("delivered", publication=call["publication"])
+        return message
+
+    return receive

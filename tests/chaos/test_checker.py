@@ -11,17 +11,19 @@ def send(epoch):
     return Call("send", "send-id", "send_message", campaign=1, epoch=epoch, committed_at=10)
 
 
-def taken(origin="first", publication=None):
-    return Entry(event="taken", origin=origin, publication=publication or origin)
+def delivered(publication="first"):
+    return Entry(event="delivered", publication=publication)
 
 
-def started(time, origin="first"):
-    fields = {"name": "send_message", "is_atomic": True, "origin": origin}
-    return Entry(event="started", call="send", time=time, taken_at=time, **fields)
+def started(time, origin="first", publication="first"):
+    fields = {"name": "send_message", "origin": origin, "publication": publication}
+    return Entry(event="started", call="send", time=time, taken_at=time, is_atomic=True, **fields)
 
 
 def ran(time, origin="first", publication=None):
-    return [taken(origin, publication), started(time, origin), Entry(event="finished", call="send")]
+    publication = publication or origin
+    finished = Entry(event="finished", call="send")
+    return [delivered(publication), started(time, origin, publication), finished]
 
 
 def skipped(time):
@@ -75,8 +77,10 @@ def test_a_second_publication_is_our_duplicate_and_a_redelivery_is_not():
 def test_putting_a_delivery_back_is_a_duplicate_only_if_it_also_ran():
     put_back = ran(12, "first", publication="put back")
 
-    assert judge([BEFORE], [*ran(11), taken(), *put_back], once=True).violations == {}
+    assert judge([BEFORE], [*ran(11), delivered(), *put_back], once=True).violations == {}
     assert Violation.DUPLICATED in judge([BEFORE], [*ran(11), *put_back], once=True).violations
+    parked_twice = [delivered(), delivered(), *put_back, *ran(13, "first", publication="again")]
+    assert Violation.DUPLICATED in judge([BEFORE], parked_twice, once=True).violations
 
 
 def test_only_what_celery_dropped_excuses_a_stranded_campaign():
