@@ -5,6 +5,7 @@ there again in a pool process that was spawned.
 """
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, partial, wraps
 from inspect import signature
 from typing import Any
@@ -19,11 +20,15 @@ from celery_safeguards.commit import callers, eager, lineage, plans, results, se
 
 Method = Callable[..., Any]
 
+#: The task that is inside `apply_async`, which in eager mode goes on to `apply`.
+_being_called: ContextVar[Any] = ContextVar("being_called", default=None)
+
 
 @cache
 def install() -> None:
     _wrap(_send_task, Celery, "send_task")
-    _wrap(_apply_task, Task, "apply_async")
+    _wrap(_call_task, Task, "apply_async")
+    _wrap(_apply_task, Task, "apply")
     _wrap(_replace, Task, "replace")
     for workflow in (canvas._chain, canvas.group, canvas._chord):
         _wrap(_apply_workflow, workflow, "apply_async")
@@ -54,18 +59,25 @@ def _send_task(stock: Method) -> Method:
     return send_task
 
 
-def _apply_task(stock: Method) -> Method:
-    later = list(signature(stock).parameters)[3:]
-
-    def apply_async(
-        task: Any, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
-    ) -> Any:
-        if not task.app.conf.task_always_eager:
-            return stock(task, args, kwargs, *more, **options)
-        options.update(zip(later, more, strict=False))
-        return eager.apply_task(stock, task, args, kwargs, options)
+def _call_task(stock: Method) -> Method:
+    def apply_async(task: Any, /, *args: Any, **options: Any) -> Any:
+        token = _being_called.set(task)
+        try:
+            return stock(task, *args, **options)
+        finally:
+            _being_called.reset(token)
 
     return apply_async
+
+
+def _apply_task(stock: Method) -> Method:
+    def apply(task: Any, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
+        if more or _being_called.get() is not task or not task.app.conf.task_always_eager:
+            return stock(task, args, kwargs, *more, **options)
+        _being_called.set(None)  # An `apply()` in the task's body is not this call.
+        return eager.apply_task(stock, task, args, kwargs, options)
+
+    return apply
 
 
 def _apply_workflow(stock: Method) -> Method:

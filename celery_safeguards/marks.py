@@ -11,6 +11,7 @@ HEADER = "safeguards"
 VERSION = 1
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_BARE = _encode({"v": VERSION})
 
 
 @dataclass(slots=True)
@@ -61,6 +62,8 @@ class Marks:
     def load(cls, header: object) -> "Marks":
         """Read a header that anyone may have written: what makes no sense is left out."""
         marks = cls()
+        if header == _BARE:
+            return marks
         try:
             fields = json.loads(header) if isinstance(header, str) else None
         except (ValueError, RecursionError):

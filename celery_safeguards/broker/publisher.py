@@ -114,8 +114,11 @@ class Publisher:
         return report
 
     def _send(self, messages: Sequence[Message], report: Report) -> None:
-        with suppress(IndexError):
+        try:
             reused = self._idle.pop()
+        except IndexError:
+            pass
+        else:
             started = monotonic()
             try:
                 return self._send_on(reused, messages, report)
@@ -201,16 +204,15 @@ class Publisher:
         self._close_idle()
 
 
-_publishers: dict[tuple[Celery, str], Publisher] = {}
+_publishers: dict[Celery, Publisher] = {}
 _parents_publishers: list[Publisher] = []
 
 
 def for_callers(app: Celery) -> Publisher:
     """The process's shared publisher, which never holds a request up for long."""
-    key = (app, str(app.conf.broker_write_url))
-    if key not in _publishers:
-        _publishers.setdefault(key, Publisher(app.connection_for_write(), CALLER_TIMEOUT))
-    return _publishers[key]
+    if app not in _publishers:
+        _publishers.setdefault(app, Publisher(app.connection_for_write(), CALLER_TIMEOUT))
+    return _publishers[app]
 
 
 def for_background(app: Celery) -> Publisher:

@@ -31,7 +31,8 @@ class RedisLink(Link):
         super().open()
         # Kept: kombu builds a client for every message, which is most of what a publish costs it.
         with self.channel.conn_or_acquire() as self.client:
-            pass
+            # The one that kombu opened to say PING, and would next use only to consume.
+            self._socket = self.channel.async_pool.get_connection(*_POOL_ARGUMENTS)
 
     def ends_link(self, error: Exception) -> bool:
         if isinstance(error, ResponseError):  # Full, read-only or unable to save, if not these.
@@ -73,8 +74,7 @@ class RedisLink(Link):
 
     def _push(self, lists: dict[str, dict[int, str]], report: Report) -> None:
         # Below the client, which would close the socket on a time-out, and so lose the answer.
-        pool, deadline = self.client.connection_pool, monotonic() + TIME_PER_BATCH
-        self._socket = pool.get_connection(*_POOL_ARGUMENTS)
+        deadline = monotonic() + TIME_PER_BATCH
         for key, payloads in lists.items():
             self._unanswered = payloads.keys()
             key = f"{self.channel.global_keyprefix}{key}"
@@ -82,7 +82,6 @@ class RedisLink(Link):
             self.await_answers(report, self.timeout)
             if monotonic() > deadline:
                 break
-        pool.release(self._socket)
 
     def await_answers(self, report: Report, timeout: float) -> None:
         if not self._socket.can_read(timeout=timeout):

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
 from celery import states
 from celery.exceptions import TaskRevokedError
-from celery.result import EagerResult
-from kombu import serialization
+from celery.result import EagerResult, denied_join_result
 from kombu.utils.uuid import uuid
 
 from celery_safeguards import locks, workflows
@@ -61,25 +59,24 @@ class _EagerCall(Call):
 def apply_task(
     stock: Callable[..., Any], task: Any, args: Any, kwargs: Any, options: dict[str, Any]
 ) -> Any:
+    """`stock` is `Task.apply`. Celery has checked the arguments, and made a copy of them."""
     plan = plans.plan(task.app, task, task.name, args, kwargs, options)
     if plan is None or plan.policy is None:
         return stock(task, args, kwargs, **options)
     plan.marks.once = None
 
-    def run(args: Any, kwargs: Any) -> Any:
+    def run() -> Any:
         if plan.needs_stamp:
             plan.marks.stamp = plans.read_stamp()
-        if plan.marks.stamp == END_OF_TIME:  # No database, as in a SimpleTestCase.
-            return stock(task, args, kwargs, **options)
-        headers = {**(options.get("headers") or {}), HEADER: plan.marks.dump()}
-        return _revoked_if_skipped(stock(task, args, kwargs, **{**options, "headers": headers}))
+        if plan.marks.stamp != END_OF_TIME:  # Or there is no database, as in a SimpleTestCase.
+            options["headers"] = {**(options.get("headers") or {}), HEADER: plan.marks.dump()}
+        with denied_join_result():
+            return _revoked_if_skipped(stock(task, args, kwargs, **options))
 
     if not plan.awaited:
-        return run(args, kwargs)
-    _check_arguments(task, args, kwargs, options)
-    task_id = options["task_id"] = options.get("task_id") or uuid()
-    release = locks.releaser(task, task_id, args, kwargs)
-    call = _EagerCall(task_id, plan.marks, partial(run, *deepcopy((args, kwargs))), release)
+        return run()
+    task_id = options["task_id"]
+    call = _EagerCall(task_id, plan.marks, run, locks.releaser(task, task_id, args, kwargs))
     transactions.wait(call, plan.awaited)
     return call.result
 
@@ -90,14 +87,6 @@ def _revoked_if_skipped(result: Any) -> Any:
         if isinstance(cause, TaskRevokedError):
             return EagerResult(result.id, cause, states.REVOKED)
     return result
-
-
-def _check_arguments(task: Any, args: Any, kwargs: Any, options: dict[str, Any]) -> None:
-    """Raise at the call what Celery would raise after the commit."""
-    if task.typing and hasattr(task, "__header__"):
-        task.__header__(*(args or ()), **(kwargs or {}))
-    if getattr(task, "_dump_pydantic_arguments", None) is None:
-        serialization.dumps((args, kwargs), options.get("serializer") or task.serializer)
 
 
 def apply_workflow(stock: Callable[..., Any], workflow: Any, *args: Any, **options: Any) -> Any:

@@ -11,6 +11,7 @@ from kombu import Connection, Exchange, Producer, Queue
 from kombu.common import Broadcast
 
 from celery_safeguards import declarations
+from celery_safeguards.commit import quick_settings
 from celery_safeguards.marks import HEADER
 from celery_safeguards.message import Message, epoch_seconds
 
@@ -92,7 +93,11 @@ def record(
     recorder = Recorder(app, connection)
     # With `retry`, Celery and kombu would ask the producer to connect.
     ours = {"producer": recorder, "retry": False, "publisher": None, "connection": None}
-    result = send(**{**options, **ours})
+    quick_settings.lend(app)
+    try:
+        result = send(**{**options, **ours})
+    finally:
+        quick_settings.take_back(app)
     if not recorder.messages:
         return None, result
     message, *companions = sorted(recorder.messages, key=lambda m: m.task_id != result.id)

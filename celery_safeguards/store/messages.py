@@ -26,6 +26,13 @@ _COLUMNS = (
 _COLUMN_COUNT = _COLUMNS.count(",") + 1
 _INSERT = f"INSERT INTO {MESSAGES} ({_COLUMNS})"
 _VALUES = f"({sql.placeholders(_COLUMN_COUNT)})"
+_INSERT_READING_CLOCK = (
+    f"{_INSERT} VALUES ({sql.placeholders(_COLUMN_COUNT - 2)}, {sql.POSTGRESQL_NOW}, "
+    f"{sql.POSTGRESQL_NOW} + %s) RETURNING created_at"
+)
+_DELETE = f"DELETE FROM {MESSAGES} WHERE id"
+# No need to wait for the disk: if a crash undoes a DELETE, the task is sent twice, not lost.
+_UNHURRIED = "AND set_config('synchronous_commit', 'off', true) = 'off'"
 # A row of a newer format is left for a newer worker.
 _OURS = f"namespace = %s AND format <= {FORMAT}"
 
@@ -88,7 +95,7 @@ def insert(connection: Connection, namespace: str, rows: Sequence[Row]) -> int:
     if connection.vendor == "postgresql" and len(rows) == 1:
         return _insert_reading_clock(connection, namespace, rows[0])
     now = sql.clock(connection)
-    if sql.has_psycopg3(connection):
+    if sql.can_go_below_cursor(connection):
         with (
             connection.wrap_database_errors,
             sql.cursor(connection).copy(f"COPY {MESSAGES} ({_COLUMNS}) FROM STDIN") as copy,
@@ -101,13 +108,8 @@ def insert(connection: Connection, namespace: str, rows: Sequence[Row]) -> int:
 
 
 def _insert_reading_clock(connection: Connection, namespace: str, row: Row) -> int:
-    now = sql.now(connection)
-    statement = (
-        f"{_INSERT} VALUES ({sql.placeholders(_COLUMN_COUNT - 2)}, {now}, {now} + %s) "
-        "RETURNING created_at"
-    )
     params = [*_untimed(namespace, row), span(row.delay or 0)]
-    return int(sql.fetch(connection, statement, params)[0][0])
+    return int(sql.fetch_short(connection, _INSERT_READING_CLOCK, params)[0][0])
 
 
 def keep(connection: Connection, namespace: str, rows: Sequence[Row]) -> None:
@@ -209,11 +211,11 @@ def renew(connection: Connection, ids: Sequence[int], owner: int, lease: float) 
 
 
 def delete(connection: Connection, ids: Sequence[int]) -> None:
-    statement = f"DELETE FROM {MESSAGES} WHERE id IN ({sql.integers(ids)})"
-    if connection.vendor == "postgresql":
-        # No need to wait for the disk: if a crash undoes this, the task is sent twice, not lost.
-        statement += " AND set_config('synchronous_commit', 'off', true) = 'off'"
-    sql.execute(connection, statement)
+    if connection.vendor == "postgresql" and len(ids) == 1:
+        sql.fetch_short(connection, f"{_DELETE} = %s {_UNHURRIED} RETURNING id", ids)
+    else:
+        unhurried = _UNHURRIED if connection.vendor == "postgresql" else ""
+        sql.execute(connection, f"{_DELETE} IN ({sql.integers(ids)}) {unhurried}")
 
 
 def give_back(connection: Connection, ids: Sequence[int], owner: int) -> None:

@@ -63,7 +63,7 @@ def cutoffs(connection: Connection, namespace: str, scopes: Iterable[str]) -> di
     return {
         by_key[found]: Cutoff(instant, bool(covers_unstamped))
         for keys in batches((scope_key, 0) for scope_key in by_key)
-        for found, instant, covers_unstamped in sql.fetch(
+        for found, instant, covers_unstamped in sql.fetch_short(
             connection,
             f"SELECT id, cutoff, covers_unstamped FROM {REVOCATIONS} "
             f"WHERE id IN ({sql.placeholders(len(keys))})",

@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib import import_module
 from threading import Lock
 from time import time_ns
+from types import ModuleType
 from typing import Any, TypeAlias
 
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -13,8 +16,9 @@ from celery_safeguards.instants import SECOND
 Connection: TypeAlias = BaseDatabaseWrapper
 
 # The time of the statement, not of its transaction, whatever the session's time zone.
+POSTGRESQL_NOW = "(EXTRACT(EPOCH FROM statement_timestamp()) * 1000000)::bigint"
 _CLOCKS = {
-    "postgresql": "(EXTRACT(EPOCH FROM statement_timestamp()) * 1000000)::bigint",
+    "postgresql": POSTGRESQL_NOW,
     "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
 }
 VENDORS = frozenset({*_CLOCKS, "sqlite"})
@@ -48,7 +52,7 @@ def now(connection: Connection) -> str:
 def clock(connection: Connection) -> int:
     if connection.vendor == "sqlite":
         return _host_clock.read()
-    return int(fetch(connection, f"SELECT {now(connection)}")[0][0])
+    return int(fetch_short(connection, f"SELECT {now(connection)}")[0][0])
 
 
 def is_aborted(connection: Connection) -> bool:
@@ -89,6 +93,28 @@ def fetch(connection: Connection, statement: str, params: Sequence[Any] = ()) ->
         opened = cursor(connection)
         opened.execute(statement, params)
         return opened.fetchall()  # type: ignore[no-any-return]
+
+
+def fetch_short(
+    connection: Connection, statement: str, params: Sequence[int | str | bytes | None] = ()
+) -> Sequence[Any]:
+    """`fetch` for what runs once for each task, and gives only bigints, booleans and text."""
+    connection.close_if_health_check_failed()
+    if not can_go_below_cursor(connection):
+        return fetch(connection, statement, params)
+    with connection.wrap_database_errors:
+        return _libpq().fetch(connection.connection, statement, params)  # type: ignore[no-any-return]
+
+
+def can_go_below_cursor(connection: Connection) -> bool:
+    """Whether libpq, and with it COPY, can be used now."""
+    driver = connection.connection
+    return driver is not None and has_psycopg3(connection) and _libpq().is_usable(driver)
+
+
+@cache
+def _libpq() -> ModuleType:
+    return import_module("celery_safeguards.store.libpq")
 
 
 def execute(connection: Connection, statement: str, params: Sequence[Any] = ()) -> int:

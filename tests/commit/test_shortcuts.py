@@ -1,0 +1,85 @@
+"""What makes a call fast must change nothing else."""
+
+import pytest
+from django.db import connection, transaction
+from django.test import override_settings
+
+from celery_safeguards.commit import quick_settings
+from celery_safeguards.models import StoredMessage
+from celery_safeguards.store.libpq import PREPARE_AFTER
+from tests.end_to_end import tasks
+from tests.project.celery import app
+
+pytestmark = [pytest.mark.corner, pytest.mark.deployment(tasks=[tasks])]
+
+ENOUGH = 2 * PREPARE_AFTER
+
+
+def commit_tasks(count):
+    for number in range(count):
+        with transaction.atomic():
+            tasks.send.delay(1, number)
+
+
+def query(statement):
+    with connection.cursor() as cursor:
+        cursor.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+@pytest.mark.parametrize(("database", "prepared"), [("postgres", 1), ("pgbouncer", 0)])
+def test_prepared_statements_are_never_relied_on(site, database, prepared):
+    @site.run
+    def _():
+        commit_tasks(ENOUGH)
+        assert query("SELECT COUNT(*) FROM pg_prepared_statements") == [(prepared,)]
+        query("DISCARD ALL")
+        commit_tasks(ENOUGH)
+        assert not StoredMessage.objects.exists()
+
+    assert site.client.queue_length() == 2 * ENOUGH
+
+
+def test_a_row_that_is_its_transactions_first_statement_rolls_back_with_it(site):
+    @site.run
+    def _():
+        commit_tasks(ENOUGH)
+
+        def fail():
+            raise ZeroDivisionError
+
+        connection._commit = fail
+        with pytest.raises(ZeroDivisionError):
+            commit_tasks(1)
+        del connection._commit
+        assert not StoredMessage.objects.exists()
+
+    assert site.client.queue_length() == ENOUGH
+
+
+def test_a_commit_inside_a_psycopg_pipeline_sends_its_task(site):
+    @site.run
+    def _():
+        connection.ensure_connection()
+        with connection.connection.pipeline():
+            commit_tasks(1)
+            with transaction.atomic():
+                commit_tasks(2)
+        assert not StoredMessage.objects.exists()
+
+    assert site.client.queue_length() == 3
+
+
+def test_a_changed_celery_setting_applies_to_the_next_call(site):
+    @site.run
+    def _():
+        quick_settings.TRUSTED_FOR = 3600
+        commit_tasks(1)
+        with override_settings(CELERY_TASK_DEFAULT_QUEUE="overridden"):
+            commit_tasks(2)
+        app.conf.CELERY_TASK_DEFAULT_QUEUE = "assigned"
+        commit_tasks(3)
+        assert not vars(app.conf).keys() & quick_settings.NAMES
+
+    queues = ("celery", "overridden", "assigned")
+    assert [site.client.queue_length(queue) for queue in queues] == [1, 2, 3]
