@@ -42,7 +42,8 @@ def offline(receive: Receiver) -> Iterator[None]:
     with ExitStack() as stack:
         for owner, name, replacement in replacements:
             stack.enter_context(patch.object(owner, name, replacement))
-        stack.enter_context(patch.object(Settings, "task_always_eager", False, create=True))
+        never = property(lambda _: False)  # It wins over an attribute of one app's settings.
+        stack.enter_context(patch.object(Settings, "task_always_eager", never, create=True))
         yield
 
 

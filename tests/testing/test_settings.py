@@ -8,7 +8,10 @@ from django.db.transaction import TransactionManagementError
 from celery_safeguards import safe_task
 from celery_safeguards.testing import capture_tasks
 
-pytestmark = pytest.mark.corner
+pytestmark = [
+    pytest.mark.corner,
+    pytest.mark.filterwarnings("error::celery.exceptions.AlwaysEagerIgnored"),
+]
 
 
 def app_with(**settings):
