@@ -5,21 +5,13 @@ from argparse import ArgumentParser, Namespace
 from django.core.management.base import CommandError
 
 from celery_safeguards.management import options
-from celery_safeguards.management.status import extra_columns
+from celery_safeguards.management.groups import extra_columns, open_places
 from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.operations import explaining, finding
-from celery_safeguards.operations.places import Places
 from celery_safeguards.operations.wording import duration
 
 #: Above this, one sort of all matches is quicker than merging the heads of their groups.
 MOST_MERGED = 10_000
-
-
-def open_places(terminal: Terminal) -> Places:
-    places = Places()
-    for gap in places.gaps():
-        terminal.remark(gap)
-    return places
 
 
 def add_list(parser: ArgumentParser) -> None:

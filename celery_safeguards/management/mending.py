@@ -8,8 +8,7 @@ from django.core.management.base import CommandError
 
 from celery_safeguards.instants import from_datetime
 from celery_safeguards.management import options
-from celery_safeguards.management.looking import open_places
-from celery_safeguards.management.status import print_groups
+from celery_safeguards.management.groups import open_places, print_groups
 from celery_safeguards.management.stopping import stop_requests
 from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.operations import actions, explaining, finding, revoking

@@ -1,7 +1,6 @@
 """`safeguards status`."""
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
 from time import monotonic, sleep
 
 from django.core.management.base import CommandError
@@ -9,13 +8,14 @@ from django.db import Error, close_old_connections
 
 from celery_safeguards.instants import SECOND
 from celery_safeguards.management import options
+from celery_safeguards.management.groups import print_groups
 from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.operations import finding
 from celery_safeguards.operations.places import Places
 from celery_safeguards.operations.settling import Settling
-from celery_safeguards.operations.status import MEANINGS, Status, survey, urgency
+from celery_safeguards.operations.status import MEANINGS, Status, survey
 from celery_safeguards.operations.wording import counted, duration
-from celery_safeguards.store.reports import Group, Selection
+from celery_safeguards.store.reports import Selection
 from celery_safeguards.text import describe
 
 POLL_EVERY = 0.25
@@ -73,28 +73,6 @@ def _wait(terminal: Terminal, settling: Settling, timeout: int) -> str | None:
     if failed := settling.newly_failed():
         return f"Nothing is parked, but {counted(failed, 'message')} failed during the wait."
     return None
-
-
-def print_groups(terminal: Terminal, places: Places, groups: Sequence[Group]) -> None:
-    now = places.now()
-    extra = extra_columns(places, groups)
-    terminal.table(
-        ["STATE", "COUNT", "OLDEST", *map(str.upper, extra), "QUEUE", "TASK"],
-        (
-            [
-                *(group.state, group.total, duration(now - group.oldest)),
-                *(getattr(group, column) for column in extra),
-                *(group.queue, group.task),
-            ]
-            for group in sorted(groups, key=urgency)
-        ),
-        may_cut=False,
-    )
-
-
-def extra_columns(places: Places, groups: Sequence[Group]) -> list[str]:
-    usual = {"database": places.main_alias, "namespace": places.namespace}
-    return [name for name in usual if any(getattr(g, name) != usual[name] for g in groups)]
 
 
 def _print(terminal: Terminal, places: Places, found: Status) -> None:

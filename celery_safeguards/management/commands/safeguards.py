@@ -6,7 +6,7 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from celery_safeguards.management import looking, mending, status, upkeep
+from celery_safeguards.management import looking, mending, prune, relay, status
 from celery_safeguards.management.terminal import LONGEST_LINE, Terminal
 from celery_safeguards.operations.places import Refusal, refusing_without_database
 from celery_safeguards.text import printable
@@ -18,8 +18,8 @@ SUBCOMMANDS = {
     "replay": (mending.add_replay, mending.replay),
     "discard": (mending.add_discard, mending.discard),
     "revoke": (mending.add_revoke, mending.revoke),
-    "relay": (upkeep.add_relay, upkeep.relay),
-    "prune": (upkeep.add_prune, upkeep.prune),
+    "relay": (relay.add_relay, relay.relay),
+    "prune": (prune.add_prune, prune.prune),
 }
 # As a shell reports a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141

@@ -1,68 +1,17 @@
-"""`safeguards relay` and `safeguards prune`."""
+"""`safeguards prune`."""
 
-import os
-import socket
 from argparse import ArgumentParser, Namespace
-from importlib import import_module
-from time import sleep
 
-from celery import current_app
 from django.core.management.base import CommandError
 
-from celery_safeguards import conf
 from celery_safeguards.management import options
-from celery_safeguards.management.looking import open_places
-from celery_safeguards.management.status import print_groups
-from celery_safeguards.management.stopping import stop_requests
+from celery_safeguards.management.groups import open_places, print_groups
 from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.operations import finding
-from celery_safeguards.operations.places import load_tasks
 from celery_safeguards.operations.pruning import Pruning
 from celery_safeguards.operations.wording import counted, duration, moment
-from celery_safeguards.requeue.abilities import Abilities
-from celery_safeguards.services import Services
-from celery_safeguards.store.connections import close_pools
 
 MOST_SCOPES_NAMED = 10
-
-
-def add_relay(parser: ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--hostname", type=options.name, help="its name in `status` (default: relay-PID@HOST)")
-    add("--metrics-port", type=options.count, metavar="PORT", help="serve Prometheus metrics")
-    add("--metrics-address", default="127.0.0.1", metavar="IP", help="(default: 127.0.0.1)")
-
-
-def relay(terminal: Terminal, given: Namespace) -> None:
-    """Send stored messages as they fall due, as every worker does, until stopped."""
-    app = current_app._get_current_object()
-    hostname = given.hostname or f"relay-{os.getpid()}@{socket.gethostname()}"
-    with stop_requests() as stop:
-        load_tasks(app)  # To end an expired task as its options say.
-        if given.metrics_port is not None:
-            _serve_metrics(given.metrics_port, given.metrics_address)
-        nothing = Abilities()
-        services = Services(app, hostname, lambda: nothing)
-        services.start()
-        try:
-            terminal.remark(
-                f"Relay {hostname} sends the messages of namespace {conf.namespace(app)!r} "
-                f"to {services.publisher.address}. Stop it with Ctrl-C or SIGTERM."
-            )
-            # Not `stop.wait()`: a signal handler that sets the event could wait for its lock.
-            while not stop.is_set():
-                sleep(0.1)
-        finally:
-            services.stop()
-            close_pools()
-    terminal.remark("Relay stopped.")
-
-
-def _serve_metrics(port: int, address: str) -> None:
-    try:
-        import_module("celery_safeguards.metrics").serve(port, address)
-    except (ImportError, OSError, OverflowError) as error:
-        raise CommandError(f"Cannot serve metrics on {address}:{port}: {error}") from None
 
 
 def add_prune(parser: ArgumentParser) -> None:
