@@ -29,3 +29,10 @@ class Arrival:
     is_suspect: bool = False
     #: Why no database would take it, if so.
     flaw: Exception | None = None
+
+    def may_hold_claim(self) -> bool:
+        """Whether a `once` task may have started as this copy, which then shuts out a new one."""
+        if self.message.marks.once is None:
+            return False
+        info = self.delivery.delivery_info or {}
+        return bool(info.get("redelivered")) or "sqs_message" in info  # SQS does not say.

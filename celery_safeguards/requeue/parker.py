@@ -173,8 +173,13 @@ class Parker:
             backlog.name,
         )
         batch: list[Arrival] = []
+        staying: list[Arrival] = []
         while len(batch) < BATCH and (more := backlog.take(BATCH - len(batch))):
-            batch += more
+            for arrival in more:
+                (staying if arrival.may_hold_claim() else batch).append(arrival)
+        backlog.add(staying)
+        if not batch:
+            return 0
         sent = set(self._publisher.publish([arrival.message for arrival in batch]).sent)
         self._acks.settle(batch[position] for position in sent)
         backlog.add(arrival for position, arrival in enumerate(batch) if position not in sent)

@@ -126,6 +126,23 @@ def test_a_redelivered_copy_that_is_parked_still_starts(site):
     assert site.ledger.count("began") == 2
 
 
+@pytest.mark.deployment(broker="rabbitmq", proxied=["database"])
+def test_a_redelivered_copy_that_cannot_be_parked_still_starts(site):
+    worker = site.start_worker()
+    with site.hold("redelivered") as gate:
+        task_id = site.run(lambda: tasks.redelivered.delay())
+        gate.wait_for_arrival()
+        worker.kill()
+    site.database.proxy.refuse()
+    ignorant = site.start_worker(tasks=[])
+    ignorant.wait_for_log("go back on their queue")
+    site.database.proxy.restore()
+    ignorant.wait_for_log("Keeping")
+    site.start_worker()
+    site.client.wait_for_state(task_id, "SUCCESS")
+    assert site.ledger.count("began") == 2
+
+
 @pytest.mark.deployment(proxied=["database"], safeguards={"REQUEUE_DELAY": 1})
 def test_copies_wait_for_the_database_and_then_one_starts(site):
     publish_and_crash(site, lambda: tasks.charge.apply_async([1], task_id="charged"))
