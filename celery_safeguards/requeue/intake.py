@@ -1,6 +1,7 @@
 """Sorting a worker's messages into those that Celery can run and those that we keep."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,10 @@ from celery_safeguards.requeue.arrival import Arrival, Skip
 
 RETIRED = Skip("retired", "its name is listed in RETIRED")
 REVOKED_BY_ID = Skip("revoked", "its id was revoked through Celery")
+
+SUMMARY_CUT_AT = 1000
+# Callers may put any text in its place, to hide secrets.
+_SUMMARY = re.compile(r"\{(\}$|'\w+': )")
 
 
 class Intake:
@@ -72,10 +77,10 @@ class Intake:
             self._checks[latest] = argument_check(self._app.tasks.get(latest))
         if check := self._checks[latest]:
             args, kwargs = _arguments(delivery.payload)
-            try:
-                check(*args, **kwargs)
-            except TypeError as error:
-                return error.with_traceback(None)
+            if _misfit(check, args, kwargs):
+                as_called = _as_called(kwargs, delivery.headers.get("kwargsrepr"))
+                if misfit := _misfit(check, args, as_called):
+                    return misfit
         facts["task"] = latest
         return None
 
@@ -102,6 +107,24 @@ class Intake:
         if isinstance(queue, Broadcast) or queue.exclusive:
             return True
         return not self._is_amqp and getattr(queue.exchange, "type", None) == "fanout"
+
+
+def _misfit(check: Callable[..., Any], args: Any, kwargs: Any) -> TypeError | None:
+    try:
+        check(*args, **kwargs)
+    except TypeError as error:
+        return error.with_traceback(None)
+    return None
+
+
+def _as_called(kwargs: Mapping[str, Any], summary: object) -> Mapping[str, Any]:
+    """Without the keywords that a hook added at publishing, since another will remove them.
+
+    Celery's summary of the keywords is older than that hook.
+    """
+    if isinstance(summary, str) and len(summary) < SUMMARY_CUT_AT and _SUMMARY.match(summary):
+        return {name: value for name, value in kwargs.items() if f"'{name}': " in summary}
+    return {name: value for name, value in kwargs.items() if not name.startswith("_")}
 
 
 def _arguments(payload: Any) -> tuple[Any, Any]:
