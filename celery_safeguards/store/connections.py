@@ -12,6 +12,7 @@ from django.db import Error, InterfaceError, OperationalError, connections
 from django.db.utils import load_backend
 
 from celery_safeguards import conf, running
+from celery_safeguards.store import greenlets
 from celery_safeguards.store.sql import Connection
 
 P = ParamSpec("P")
@@ -101,19 +102,25 @@ class Pool(Database):
     def __init__(self, alias: str) -> None:
         self.alias = alias
         self.is_sqlite = _backend(alias).vendor == "sqlite"
+        self._needs_thread = greenlets.would_block(_backend(alias))
         self.idle: list[Connection] = []
         self.slots = BoundedSemaphore(1 if self.is_sqlite else MOST_CONNECTIONS)
 
     def run(self, query: Callable[Concatenate[Connection, P], R], *a: P.args, **kw: P.kwargs) -> R:
         with self.slots:
-            try:
-                reused = self.idle.pop()
-            except IndexError:
-                pass
-            else:
-                with suppress(OperationalError, InterfaceError):
-                    return self._run_on(reused, query, a, kw)
-            return self._run_on(_own_connection(self.alias), query, a, kw)
+            if self._needs_thread:
+                return greenlets.in_real_thread(lambda: self._run(query, a, kw))
+            return self._run(query, a, kw)
+
+    def _run(self, query: Callable[..., R], args: Any, kwargs: Any) -> R:
+        try:
+            reused = self.idle.pop()
+        except IndexError:
+            pass
+        else:
+            with suppress(OperationalError, InterfaceError):
+                return self._run_on(reused, query, args, kwargs)
+        return self._run_on(_own_connection(self.alias), query, args, kwargs)
 
     def _run_on(self, connection: Connection, query: Callable[..., R], args: Any, kwargs: Any) -> R:
         try:
@@ -148,16 +155,17 @@ def for_reading() -> Database:
     alias = conf.settings().database
     if _get_running_loop() is not None:
         return Passing(alias)
-    return pool(alias) if running.in_worker() else Given(connections[alias])
+    if running.in_worker():
+        return pool(alias)
+    # Outside requests, as in beat, Django never replaces a connection that was lost.
+    given = Given(connections[alias])
+    return given if in_transaction(given.connection) else Reconnecting(given, alias)
 
 
 def for_writing() -> Database:
     """The main database, where no rollback of the caller's can undo a write."""
     database = for_reading()
-    if not isinstance(database, Given):
-        return database
-    alias = database.connection.alias
-    return Passing(alias) if in_transaction(database.connection) else Reconnecting(database, alias)
+    return Passing(database.connection.alias) if isinstance(database, Given) else database
 
 
 def in_transaction(connection: Connection) -> bool:

@@ -52,6 +52,24 @@ def test_a_worker_goes_on_without_its_database(site, fault, broker, pool):
     assert_each_novelty_runs_once(site, 30)
 
 
+@pytest.mark.deployment(proxied=["database"])
+@pytest.mark.parametrize("database", ["psycopg2", "mysql"])
+def test_a_driver_that_does_not_yield_does_not_freeze_a_gevent_worker(site, database):
+    worker = site.start_worker(release="old", pool="gevent")
+    send_novelties(site, 1)
+    site.ledger.wait_for("parked")
+    site.database.proxy.stall()
+    send_novelties(site, 1, start=1)
+    worker.wait_for_log("go back on their queue", timeout=20)
+    run_known_task(site)
+    assert worker.ping(timeout=20)
+    site.database.proxy.cut()
+    site.database.proxy.restore()
+    wait_for_rows(site, parked=2)
+    assert worker.stop() == 0
+    assert "Traceback" not in worker.logs()
+
+
 @pytest.mark.deployment(tasks=[tasks, pauses], broker=FIXED_WINDOW)
 def test_a_write_that_hangs_does_not_keep_the_whole_prefetch_window(site):
     one_at_a_time = {"worker_prefetch_multiplier": 1}
