@@ -40,7 +40,7 @@ class Courier:
 
     def deliver(self, rows: Sequence[Row], lease_ends: float) -> None:
         """`lease_ends` is on the monotonic clock, and no later than the database would say."""
-        for batch in _batches(rows):
+        for batch in [list(rows)] if len(rows) == 1 else _batches(rows):
             self._deliver_batch(batch, lease_ends)
 
     def _deliver_batch(self, rows: list[Row], lease_ends: float) -> None:

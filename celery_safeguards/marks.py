@@ -11,7 +11,8 @@ HEADER = "safeguards"
 VERSION = 1
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_BARE = _encode({"v": VERSION})
+_BARE_FIELDS = {"v": VERSION}
+_BARE = _encode(_BARE_FIELDS)
 
 
 @dataclass(slots=True)
@@ -56,7 +57,7 @@ class Marks:
         for name in _VALID:
             if (value := getattr(self, name)) is not None:
                 fields[name] = value
-        return _encode(fields)
+        return _BARE if fields == _BARE_FIELDS else _encode(fields)
 
     @classmethod
     def load(cls, header: object) -> "Marks":

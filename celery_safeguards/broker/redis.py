@@ -19,6 +19,13 @@ _encode = json.JSONEncoder().encode
 _POOL_ARGUMENTS = ("LPUSH",) if redis.VERSION < (5, 3) else ()
 
 
+def _as_json(prepared: dict[str, Any]) -> str:
+    if prepared["properties"]["body_encoding"] != "base64":
+        return str(_encode(prepared))
+    body = prepared.pop("body")  # It may be megabytes, and has nothing to escape.
+    return f'{{"body": "{body}", {_encode(prepared)[1:]}'
+
+
 class RedisLink(Link):
     probe_is_proof = True
 
@@ -70,7 +77,7 @@ class RedisLink(Link):
         prepared = self.prepare(message)
         self.channel._inplace_augment_message(prepared, "", message.routing_key)
         priority = self.channel._get_message_priority(prepared)
-        return self.channel._q_for_pri(message.routing_key, priority), _encode(prepared)
+        return self.channel._q_for_pri(message.routing_key, priority), _as_json(prepared)
 
     def _push(self, lists: dict[str, dict[int, str]], report: Report) -> None:
         # Below the client, which would close the socket on a time-out, and so lose the answer.

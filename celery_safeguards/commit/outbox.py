@@ -77,7 +77,8 @@ class Outgoing(Call):
     def after_commit(cls, database: Given, waiters: Sequence["Outgoing"]) -> None:
         for app, its_own in _by_app([w for w in waiters if w.lease_ends is not None]):
             _deliver(database, app, its_own)
-        send_now([outgoing for outgoing in waiters if outgoing.lease_ends is None])
+        if rowless := [outgoing for outgoing in waiters if outgoing.lease_ends is None]:
+            send_now(rowless)
 
 
 def send_now(outgoings: Sequence[Outgoing]) -> None:

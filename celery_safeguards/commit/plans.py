@@ -11,7 +11,7 @@ from typing import Any
 from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
 
-from celery_safeguards import conf, locks, log, workflows
+from celery_safeguards import conf, locks, log, running, workflows
 from celery_safeguards.commit import lineage, transactions
 from celery_safeguards.commit.lineage import Kin
 from celery_safeguards.instants import END_OF_TIME
@@ -61,13 +61,16 @@ def plan(
     app: Celery, task: Any, name: str, args: Any, kwargs: Any, options: dict[str, Any]
 ) -> Plan | None:
     """None if the call is to be left exactly as it is. May add a route to `options`."""
+    steps = workflows.following_call(name, args, options)
+    own = policy_of(task)
+    mapping = [{"task": name, "kwargs": kwargs}] if name in _MAPS else []
+    has_origin = running.task() or options.get("retries")
+    if not (own or steps or mapping or has_origin or conf.settings().all_tasks):
+        return None
     opened = transactions.open_connections()
     if opened and transactions.under_test_case(opened):
         return None
     origin, kin = lineage.trace(name, options, any(c.in_atomic_block for c in opened))
-    steps = workflows.following_call(name, args, options)
-    own = policy_of(task)
-    mapping = [{"task": name, "kwargs": kwargs}] if name in _MAPS else []
     policy = own or policy_for_undecorated(app, [*steps, *mapping] if mapping else steps)
     may_wait = kin is Kin.CHILD and not is_immediate.get()
     awaited = opened if may_wait and policy and policy.on_commit else []

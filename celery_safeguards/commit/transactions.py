@@ -7,7 +7,7 @@ transaction that sends nothing pays nothing.
 import atexit
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cache
 from time import perf_counter
 from typing import Any, ClassVar
@@ -183,9 +183,7 @@ class Transaction:
             waiter.due_after = None
         is_manual = self.is_manual and in_transaction(self.connection)
         database = (Committing if is_manual else Given)(self.connection)
-        with ExitStack() as kinds:  # An error in one kind does not stop the next.
-            for kind, waiters in reversed(_by_kind(due)):
-                kinds.callback(kind.after_commit, database, waiters)
+        _finish_kinds(database, *_by_kind(due))
 
     def _commit(self) -> None:
         self.connection.validate_no_atomic_block()
@@ -275,6 +273,15 @@ def _by_kind(waiters: Sequence[Waiter]) -> list[tuple[type[Waiter], list[Waiter]
     for waiter in waiters:
         kinds[type(waiter)].append(waiter)
     return list(kinds.items())
+
+
+def _finish_kinds(database: Given, *kinds: tuple[type[Waiter], list[Waiter]]) -> None:
+    (kind, waiters), *later = kinds
+    try:
+        kind.after_commit(database, waiters)
+    finally:  # An error in one kind does not stop the next.
+        if later:
+            _finish_kinds(database, *later)
 
 
 @cache

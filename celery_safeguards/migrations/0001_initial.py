@@ -15,6 +15,16 @@ def compare_text_exactly(apps: Any, schema_editor: Any) -> None:
             )
 
 
+def store_bodies_uncompressed(apps: Any, schema_editor: Any) -> None:
+    """Most rows live for a millisecond, and PostgreSQL takes longer than that to compress one."""
+    name, connection = "celery_safeguards_message", schema_editor.connection
+    if connection.vendor == "postgresql" and name in connection.introspection.table_names():
+        schema_editor.execute(
+            f"ALTER TABLE {name} ALTER body SET STORAGE EXTERNAL, "
+            "ALTER envelope SET STORAGE EXTERNAL"
+        )
+
+
 class Migration(migrations.Migration):
     initial = True
 
@@ -119,6 +129,11 @@ class Migration(migrations.Migration):
             compare_text_exactly,
             migrations.RunPython.noop,
             atomic=False,
+            hints={"model_name": "storedmessage"},
+        ),
+        migrations.RunPython(
+            store_bodies_uncompressed,
+            migrations.RunPython.noop,
             hints={"model_name": "storedmessage"},
         ),
         migrations.CreateModel(

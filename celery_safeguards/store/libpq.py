@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from hashlib import blake2b
+from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from psycopg import Connection, errors, generators, pq
 
 PREPARE_AFTER = 5
-MOST_PREPARED = 20
+#: Seconds. A plan made while a table was empty reads all of it, however much it has grown.
+PLANS_LAST = 1
 
 _BOOL, _BYTEA, _BIGINT, _TEXT = 16, 17, 20, 25
 _LOADERS: dict[int, Callable[[bytes], Any]] = {_BOOL: b"t".__eq__, _BIGINT: int}
@@ -25,13 +27,23 @@ class _Session:
         self.uses: Counter[bytes] = Counter()
         self.prepared: dict[bytes, bytes] = {}
         self.may_prepare = True
+        self.expires = monotonic() + PLANS_LAST
 
     def name_of(self, connection: Connection[Any], query: bytes, types: list[int]) -> bytes | None:
-        if query not in self.prepared and self.may_prepare and len(self.uses) < MOST_PREPARED:
+        if monotonic() > self.expires:
+            self._start_over(connection)
+        if query not in self.prepared and self.may_prepare:
             self.uses[query] += 1
             if self.uses[query] > PREPARE_AFTER:
                 self._prepare(connection, query, types)
         return self.prepared.get(query)
+
+    def _start_over(self, connection: Connection[Any]) -> None:
+        self.uses.clear()
+        self.expires = monotonic() + PLANS_LAST
+        while self.prepared:
+            connection.pgconn.send_query(b"DEALLOCATE " + self.prepared.popitem()[1])
+            _result(connection)
 
     def _prepare(self, connection: Connection[Any], query: bytes, types: list[int]) -> None:
         # A pooler such as PgBouncer makes up the process id, and has no session to prepare in.

@@ -19,15 +19,25 @@ T = TypeVar("T")
 BATCH_ROWS = 1000
 BATCH_BYTES = 4 * 2**20
 
-_COLUMNS = (
-    "id, format, namespace, state, task, task_id, queue, shape, reason, attempts, owner, size, "
-    "marks, envelope, body, created_at, due_at"
-)
-_COLUMN_COUNT = _COLUMNS.count(",") + 1
+_TYPES = {
+    "id": "int8",
+    "format": "int2",
+    **dict.fromkeys(["namespace", "state", "task", "task_id", "queue", "shape", "reason"], "text"),
+    "attempts": "int4",
+    "owner": "int8",
+    "size": "int8",
+    "marks": "text",
+    "envelope": "text",
+    "body": "bytea",
+    "created_at": "int8",
+    "due_at": "int8",
+}
+_COLUMNS = ", ".join(_TYPES)
+_COPY = f"COPY {MESSAGES} ({_COLUMNS}) FROM STDIN (FORMAT BINARY)"
 _INSERT = f"INSERT INTO {MESSAGES} ({_COLUMNS})"
-_VALUES = f"({sql.placeholders(_COLUMN_COUNT)})"
+_VALUES = f"({sql.placeholders(len(_TYPES))})"
 _INSERT_READING_CLOCK = (
-    f"{_INSERT} VALUES ({sql.placeholders(_COLUMN_COUNT - 2)}, {sql.POSTGRESQL_NOW}, "
+    f"{_INSERT} VALUES ({sql.placeholders(len(_TYPES) - 2)}, {sql.POSTGRESQL_NOW}, "
     f"{sql.POSTGRESQL_NOW} + %s) RETURNING created_at"
 )
 _DELETE = f"DELETE FROM {MESSAGES} WHERE id"
@@ -98,8 +108,9 @@ def insert(connection: Connection, namespace: str, rows: Sequence[Row]) -> int:
     if sql.can_go_below_cursor(connection):
         with (
             connection.wrap_database_errors,
-            sql.cursor(connection).copy(f"COPY {MESSAGES} ({_COLUMNS}) FROM STDIN") as copy,
+            sql.cursor(connection).copy(_COPY) as copy,
         ):
+            copy.set_types(list(_TYPES.values()))
             for row in rows:
                 copy.write_row(_values(namespace, row, now))
     else:

@@ -16,7 +16,7 @@ from celery_safeguards.instants import SECOND
 Connection: TypeAlias = BaseDatabaseWrapper
 
 # The time of the statement, not of its transaction, whatever the session's time zone.
-POSTGRESQL_NOW = "(EXTRACT(EPOCH FROM statement_timestamp()) * 1000000)::bigint"
+POSTGRESQL_NOW = "(date_part('epoch', statement_timestamp()) * float8 '1e6')::bigint"
 _CLOCKS = {
     "postgresql": POSTGRESQL_NOW,
     "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",

@@ -6,13 +6,14 @@ from django.test import override_settings
 
 from celery_safeguards.commit import quick_settings
 from celery_safeguards.models import StoredMessage
-from celery_safeguards.store.libpq import PREPARE_AFTER
+from celery_safeguards.store import libpq
 from tests.end_to_end import tasks
 from tests.project.celery import app
+from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.corner, pytest.mark.deployment(tasks=[tasks])]
 
-ENOUGH = 2 * PREPARE_AFTER
+ENOUGH = 2 * libpq.PREPARE_AFTER
 
 
 def commit_tasks(count):
@@ -31,6 +32,7 @@ def query(statement):
 def test_prepared_statements_are_never_relied_on(site, database, prepared):
     @site.run
     def _():
+        libpq.PLANS_LAST = 3600
         commit_tasks(ENOUGH)
         assert query("SELECT COUNT(*) FROM pg_prepared_statements") == [(prepared,)]
         query("DISCARD ALL")
@@ -38,6 +40,18 @@ def test_prepared_statements_are_never_relied_on(site, database, prepared):
         assert not StoredMessage.objects.exists()
 
     assert site.client.queue_length() == 2 * ENOUGH
+
+
+def test_a_plan_made_for_an_empty_table_does_not_last(site):
+    @site.run
+    def _():
+        def is_prepared_after(count):
+            commit_tasks(count)
+            return query("SELECT COUNT(*) FROM pg_prepared_statements") == [(1,)]
+
+        wait_until(lambda: is_prepared_after(ENOUGH))
+        libpq.PREPARE_AFTER = float("inf")
+        wait_until(lambda: not is_prepared_after(1))
 
 
 def test_a_row_that_is_its_transactions_first_statement_rolls_back_with_it(site):
