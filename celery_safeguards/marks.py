@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from celery_safeguards.instants import END_OF_TIME
@@ -11,8 +12,7 @@ HEADER = "safeguards"
 VERSION = 1
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_BARE_FIELDS = {"v": VERSION}
-_BARE = _encode(_BARE_FIELDS)
+_BARE = _encode({"v": VERSION})
 
 
 @dataclass(slots=True)
@@ -53,11 +53,13 @@ class Marks:
         self.patient_since = self.requeues = None
 
     def dump(self) -> str:
+        if _all_but_stamp(self) == _UNSET:  # Most tasks. This is quicker than the encoder.
+            return _BARE if self.stamp is None else f'{{"v":{VERSION},"stamp":{self.stamp}}}'
         fields = {"v": VERSION, **self.unknown}
         for name in _VALID:
             if (value := getattr(self, name)) is not None:
                 fields[name] = value
-        return _BARE if fields == _BARE_FIELDS else _encode(fields)
+        return _encode(fields)
 
     @classmethod
     def load(cls, header: object) -> "Marks":
@@ -105,3 +107,5 @@ _VALID: dict[str, Callable[[Any], bool]] = {
     "misses": _is_count,
     "shape": lambda value: type(value) is str,
 }
+_all_but_stamp = attrgetter("unknown", *(name for name in _VALID if name != "stamp"))
+_UNSET = _all_but_stamp(Marks())

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
+from json import loads as plain_loads
 from time import time
 from typing import Any
 
@@ -103,11 +104,11 @@ class Message:
 
     @classmethod
     def load(cls, envelope: str, body: bytes, marks: Marks) -> "Message":
-        fields = json.loads(envelope)
+        # kombu's hook for its own types takes longer than the parsing.
+        fields = (json.loads if '"__type__"' in envelope else plain_loads)(envelope)
         known = {name: fields[name] for name in _ENVELOPE}
-        for name, kind in _ENVELOPE.items():
-            if not isinstance(known[name], kind):
-                raise TypeError(f"the envelope's {name} is a {type(known[name]).__name__}")
+        if not all(map(isinstance, known.values(), _ENVELOPE.values())):
+            raise TypeError("a field of the envelope has the wrong type")
         return cls(body=body.decode() if fields["text"] else body, marks=marks, **known)
 
     def envelope(self) -> str:

@@ -14,7 +14,7 @@ from redis.exceptions import NoPermissionError, ResponseError
 from celery_safeguards.broker.link import TIME_PER_BATCH, Link, Report, Unanswered
 from celery_safeguards.message import Message
 
-_encode = json.JSONEncoder().encode
+_encode = json.JSONEncoder(check_circular=False).encode  # The envelope has been through that.
 # Before 5.3, a pool wants the name of a command. Since then, it warns of one.
 _POOL_ARGUMENTS = ("LPUSH",) if redis.VERSION < (5, 3) else ()
 
@@ -85,7 +85,8 @@ class RedisLink(Link):
         for key, payloads in lists.items():
             self._unanswered = payloads.keys()
             key = f"{self.channel.global_keyprefix}{key}"
-            self._socket.send_command("LPUSH", key, *payloads.values(), check_health=False)
+            command = self._socket.pack_command("LPUSH", key, *payloads.values())
+            self._socket.send_packed_command([b"".join(command)], check_health=False)
             self.await_answers(report, self.timeout)
             if monotonic() > deadline:
                 break

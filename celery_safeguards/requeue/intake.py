@@ -91,13 +91,12 @@ class Intake:
         message = Message.received(self._app, delivery, queue.name, queue)
         if not isinstance(message.task, str) or not isinstance(message.task_id, str):
             return None
-        if isinstance(problem, TypeError):
-            message.marks.shape = shape_of(*_arguments(delivery.payload))
         # The arguments of an unknown task may be of types that this release lacks.
-        elif delivery.content_type == "application/json":
-            message.marks.shape = shape_of(*_arguments(json.loads(delivery.body)))
-        elif delivery.content_type != PICKLE:
-            message.marks.shape = shape_of(*_arguments(delivery.payload))
+        if isinstance(problem, TypeError) or delivery.content_type != PICKLE:
+            is_json = delivery.content_type == "application/json"
+            args, kwargs = _arguments(json.loads(delivery.body) if is_json else delivery.payload)
+            as_called = _as_called(kwargs, delivery.headers.get("kwargsrepr"))
+            message.marks.shape = shape_of(args, as_called)
         if message.task_id in worker_state.revoked:
             problem = REVOKED_BY_ID
         return Arrival(delivery, message, problem)

@@ -40,7 +40,7 @@ _INSERT_READING_CLOCK = (
     f"{_INSERT} VALUES ({sql.placeholders(len(_TYPES) - 2)}, {sql.POSTGRESQL_NOW}, "
     f"{sql.POSTGRESQL_NOW} + %s) RETURNING created_at"
 )
-_DELETE = f"DELETE FROM {MESSAGES} WHERE id"
+_DELETE = f"DELETE FROM {MESSAGES} WHERE"
 # No need to wait for the disk: if a crash undoes a DELETE, the task is sent twice, not lost.
 _UNHURRIED = "AND set_config('synchronous_commit', 'off', true) = 'off'"
 # A row of a newer format is left for a newer worker.
@@ -194,21 +194,22 @@ def _claim(
 ) -> list[RawRow]:
     if not ids:
         return []
-    among = f"id IN ({sql.integers(ids)})"
+    among = sql.id_among(connection, ids)
     # The condition is tested again under the row's lock, so only one claimant wins.
-    sql.execute(
-        connection,
-        f"UPDATE {MESSAGES} SET owner = %s, due_at = {sql.now(connection)} + %s "
-        f"WHERE {among} AND {condition}",
-        [owner, span(lease)],
+    # Its own rows count too, for a second try after a lost answer.
+    take = (
+        f"UPDATE {MESSAGES} SET owner = {owner:d}, due_at = {sql.now(connection)} + {span(lease)} "
+        f"WHERE {among} AND ({condition} OR owner = {owner:d})"
     )
-    won = sql.fetch(
-        connection,
-        "SELECT id, state, task, task_id, queue, attempts, created_at, marks, envelope, body "
-        f"FROM {MESSAGES} WHERE {among} AND owner = %s",
-        [owner],
-    )
-    by_id = {columns[0]: RawRow(*columns) for columns in won}
+    columns = "id, state, task, task_id, queue, attempts, created_at, marks, envelope, body"
+    if connection.vendor == "postgresql":
+        won = sql.fetch(connection, f"{take} RETURNING {columns}")
+    else:
+        sql.execute(connection, take)
+        won = sql.fetch(
+            connection, f"SELECT {columns} FROM {MESSAGES} WHERE {among} AND owner = {owner:d}"
+        )
+    by_id = {values[0]: RawRow(*values) for values in won}
     return [by_id[row_id] for row_id in ids if row_id in by_id]
 
 
@@ -223,10 +224,10 @@ def renew(connection: Connection, ids: Sequence[int], owner: int, lease: float) 
 
 def delete(connection: Connection, ids: Sequence[int]) -> None:
     if connection.vendor == "postgresql" and len(ids) == 1:
-        sql.fetch_short(connection, f"{_DELETE} = %s {_UNHURRIED} RETURNING id", ids)
+        sql.fetch_short(connection, f"{_DELETE} id = %s {_UNHURRIED} RETURNING id", ids)
     else:
         unhurried = _UNHURRIED if connection.vendor == "postgresql" else ""
-        sql.execute(connection, f"{_DELETE} IN ({sql.integers(ids)}) {unhurried}")
+        sql.execute(connection, f"{_DELETE} {sql.id_among(connection, ids)} {unhurried}")
 
 
 def give_back(connection: Connection, ids: Sequence[int], owner: int) -> None:

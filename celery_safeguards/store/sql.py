@@ -23,6 +23,7 @@ _CLOCKS = {
 }
 VENDORS = frozenset({*_CLOCKS, "sqlite"})
 _PQTRANS_INERROR = 3
+_BINARY = 1
 
 
 class _HostClock:
@@ -91,6 +92,8 @@ def cursor(connection: Connection) -> Any:
 def fetch(connection: Connection, statement: str, params: Sequence[Any] = ()) -> Sequence[Any]:
     with connection.wrap_database_errors:
         opened = cursor(connection)
+        if has_psycopg3(connection):
+            opened.format = _BINARY  # Bodies would come as hex.
         opened.execute(statement, params)
         return opened.fetchall()  # type: ignore[no-any-return]
 
@@ -130,6 +133,12 @@ def placeholders(count: int) -> str:
 
 def integers(values: Iterable[int]) -> str:
     return ", ".join([f"{value:d}" for value in values])
+
+
+def id_among(connection: Connection, ids: Iterable[int]) -> str:
+    if connection.vendor == "postgresql":  # One constant is parsed much faster than a thousand.
+        return f"id = ANY('{{{integers(ids)}}}')"
+    return f"id IN ({integers(ids)})"
 
 
 def unless_present(connection: Connection) -> str:

@@ -4,12 +4,19 @@ from celery import shared_task
 from celery.signals import before_task_publish, task_prerun
 
 from tests.project.config import config
-from tests.project.probes import record
+from tests.project.probes import RELEASE, record
 
 
 @shared_task(name="hooked")
 def hooked(label, padding=""):
     record("hooked", label)
+
+
+if RELEASE == "new":
+
+    @shared_task(name="hooked.new")
+    def new(label):
+        record("hooked", label)
 
 
 def add(body, **_):

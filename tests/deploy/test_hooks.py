@@ -23,3 +23,14 @@ def test_only_the_callers_own_keywords_have_to_fit(site):
     site.ledger.wait_for("hooked", 3)
     wait_for_rows(site, parked=3)
     assert sorted(site.ledger.values("hooked")) == ["by keyword", "by position", "long"]
+
+
+@pytest.mark.deployment(tasks=[hooked], safeguards=PATIENT)
+def test_a_new_worker_releases_a_task_that_has_a_hooks_keyword(site):
+    old = site.start_worker(release="old")
+    site.run(lambda: hooked.new.delay(label="released"))
+    wait_for_rows(site, parked=1)
+    old.stop()
+    site.start_worker(release="new")
+    site.ledger.wait_for("hooked")
+    assert site.ledger.values("hooked") == ["released"]
