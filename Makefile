@@ -10,8 +10,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 .PHONY: test corners matrix lint format servers demo bench chaos docs
 
+# Four at a time even on two cores: the tests spend half of their time waiting.
 test: lint servers
-	$(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --numprocesses=4 --dist=worksteal $(PYTEST_ARGS)
 
 # The oldest and the newest supported versions, against the built wheel.
 corners: servers

@@ -71,10 +71,13 @@ def _call_task(stock: Method) -> Method:
 
 
 def _apply_task(stock: Method) -> Method:
+    later = list(signature(stock).parameters)[3:]
+
     def apply(task: Any, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
-        if more or _being_called.get() is not task or not task.app.conf.task_always_eager:
+        if _being_called.get() is not task or not task.app.conf.task_always_eager:
             return stock(task, args, kwargs, *more, **options)
         _being_called.set(None)  # An `apply()` in the task's body is not this call.
+        options.update(zip(later, more, strict=False))
         return eager.apply_task(stock, task, args, kwargs, options)
 
     return apply

@@ -4,7 +4,7 @@ import unittest
 
 import pytest
 from asgiref.sync import async_to_sync
-from celery import chord, group
+from celery import Task, chord, group
 from celery.exceptions import TaskRevokedError
 from django import test
 from django.db import transaction
@@ -92,3 +92,20 @@ def test_in_eager_mode_a_task_runs_after_the_commit(site):
     assert site.ledger.values("ran") == ["immediate", ["at the call"]]
     assert (site.ledger.values("found"), site.ledger.values("total")) == ([True], [10])
     assert (take_all(site.client.app), rows(site)) == ([], [])
+
+
+@eager
+def test_in_eager_mode_a_tasks_own_apply_does_not_make_it_early(site):
+    @site.run
+    def _():
+        def apply(task, args=None, kwargs=None, link=None, link_error=None, **options):
+            return Task.apply(task, args, kwargs, link, link_error, **options)
+
+        tasks.job.__class__.apply = apply
+        with rolled_back():
+            tasks.job.delay("rolled back")
+            tasks.job.apply(["applied"])
+        with transaction.atomic():
+            tasks.job.delay("committed")
+
+    assert site.ledger.values("ran") == ["applied", "committed"]
