@@ -10,6 +10,7 @@ from celery_safeguards.revocation.revoking import revoke
 from celery_safeguards.scopes import validated
 from celery_safeguards.store.schema import NotMigrated
 from celery_safeguards.sweep.sweeping import sweep
+from celery_safeguards.sweep.turns import Busy
 
 
 def _revoke_and_enqueue(task: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
@@ -40,4 +41,9 @@ def _revoke_and_enqueue(task: Any, args: Any = None, kwargs: Any = None, **optio
 def revoke_scope(self: Any, scope: str, *, created_before: CutoffLike | None) -> int:
     """`revoke`, and then take the revoked messages out of the queues. Returns how many."""
     revoke(scope, created_before=created_before)
-    return sweep(self.app, validated(scope), self.request.hostname)
+    try:
+        return sweep(self.app, validated(scope), self.request.hostname)
+    except Busy:
+        if self.request.retries < self.max_retries:
+            raise  # To be retried.
+        return 0  # The workers' check will do.

@@ -1,7 +1,7 @@
 """Sweeping the queues of a Redis broker. Importing this needs redis-py."""
 
-from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from math import inf
 from time import monotonic
@@ -15,6 +15,7 @@ from redis.exceptions import NoPermissionError
 
 from celery_safeguards import conf, log
 from celery_safeguards.store.revocations import Cutoff
+from celery_safeguards.sweep import turns
 from celery_safeguards.sweep.ending import Ending
 from celery_safeguards.sweep.lease import Lost
 from celery_safeguards.sweep.lists import Abandoned, ListSweep
@@ -36,6 +37,16 @@ class RedisQueues:
         self._client: Any = Redis(connection_pool=channel.pool)
         self._prefix = channel.global_keyprefix
         self._register = f"{self._prefix}_safeguards.sweeps.{conf.namespace(app)}"
+
+    @contextmanager
+    def turn(self, queues: Iterable[str]) -> Iterator[None]:
+        """Raises `Busy` if the queues are long, and another sweep is at them."""
+        with ExitStack() as held:
+            with suppress(ResponseError):  # The sweep itself will say what Redis refuses.
+                if sum(map(self._channel._size, queues)) > turns.SHORT_BACKLOG:
+                    key = f"{self._prefix}_safeguards.sweep-turn.{conf.namespace(self._app)}"
+                    held.enter_context(turns.take_turn(self._client, key))
+            yield
 
     def sweep(self, queues: Iterable[str], judge: Judge) -> None:
         for queue in queues:

@@ -1,5 +1,7 @@
 """One scope's sweep, from its recorded cutoff."""
 
+from contextlib import nullcontext
+
 from celery import Celery
 from django.db import connections as django_connections
 
@@ -13,7 +15,10 @@ from celery_safeguards.sweep.victims import Judge
 
 
 def sweep(app: Celery, scope: str, hostname: str | None = None) -> int:
-    """Take out and end the messages that a worker would skip. Returns how many."""
+    """Take out and end the messages that a worker would skip. Returns how many.
+
+    In a worker it may raise `Busy`, before it has taken any.
+    """
     # Eager tasks have no queue. And a rollback could undo the cutoff, but not the sweep.
     if app.conf.task_always_eager or _is_in_transaction():
         return 0
@@ -24,11 +29,16 @@ def sweep(app: Celery, scope: str, hostname: str | None = None) -> int:
     judge = Judge(app, scope, cutoff)
     with broker.connect(app) as connection:
         ending = Ending(app, main, connection, hostname)
-        # Rows first: one that a relay sends meanwhile is then found in its queue.
-        sweep_rows(main, judge, ending)
         if broker.is_redis(connection):
-            queues, judge.own_tasks = main.run(broker.known_work, app)
-            broker.redis_queues(app, connection, ending).sweep(queues, judge)
+            redis = broker.redis_queues(app, connection, ending)
+            queues, own_tasks = main.run(broker.known_work, app)
+            with redis.turn(queues) if running.in_worker() else nullcontext():
+                # Rows first: one that a relay sends meanwhile is then found in its queue.
+                sweep_rows(main, judge, ending)
+                judge.own_tasks = own_tasks
+                redis.sweep(queues, judge)
+        else:
+            sweep_rows(main, judge, ending)
         # Last, since any of them may be down.
         for database in map(_database, _other_aliases()):
             if database.run(schema.is_ready):
