@@ -2,10 +2,11 @@
 
 import ast
 from graphlib import TopologicalSorter
+from pathlib import Path
 
-from tests.support.environment import ROOT
+import celery_safeguards
 
-PACKAGE = ROOT / "celery_safeguards"
+PACKAGE = Path(celery_safeguards.__file__).parent
 
 #: A part may import those that come after it.
 LAYERS = """

@@ -193,6 +193,7 @@ def test_logs_and_errors_hold_no_arguments(site):
     producer = site.start_producer(settings={"DEBUG": True})
     lost = producer.run(lambda: commit_call(tasks.job, secret, queue="wrong type"))
     site.client.wait_for_state(lost, "FAILURE")
+    worker.wait_for_log("Gave up")
     site.broker.proxy.refuse()
 
     @producer.run
@@ -209,7 +210,6 @@ def test_logs_and_errors_hold_no_arguments(site):
             tasks.job.delay(secret)
         return repr([connection.queries, events, refusal.value])
 
-    wait_until(lambda: "Gave up" in worker.logs())
     assert "Cannot publish" in producer.logs()
     assert secret not in seen + producer.logs() + worker.logs() + str(rows(site, "reason"))
 

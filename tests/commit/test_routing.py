@@ -3,6 +3,7 @@
 import time
 
 import pytest
+from celery import VERSION
 from kombu import Exchange, Queue
 
 from tests.commit import tasks
@@ -57,3 +58,7 @@ def test_rabbitmq_delays_a_message_itself(site):
     site.run(lambda: commit_call(tasks.job, "delayed", countdown=3))
     assert rows(site) == []
     assert site.ledger.wait_for("ran")[0].time >= called_at + 3
+
+
+# Celery has had delayed delivery since 5.5.
+test_rabbitmq_delays_a_message_itself.__test__ = VERSION >= (5, 5)

@@ -7,8 +7,8 @@ from uuid import uuid4
 import pytest
 from celery import Task, shared_task
 
+import celery_safeguards
 from celery_safeguards import safe_task
-from tests.support.environment import ROOT
 
 
 def test_a_bare_task_keeps_its_name_documentation_and_signature():
@@ -118,10 +118,11 @@ bound.si(None, 1)  # wrong
 
 def test_type_checkers_see_the_parameters(tmp_path):
     (tmp_path / "typed.py").write_text(TYPED)
+    (tmp_path / "celery_safeguards").symlink_to(celery_safeguards.__path__[0])
     options = ["--config-file=", "--strict", "--follow-imports=silent", "--no-site-packages"]
     report = subprocess.run(
-        [sys.executable, "-m", "mypy", *options, f"--cache-dir={tmp_path}", tmp_path / "typed.py"],
-        cwd=ROOT,
+        [sys.executable, "-m", "mypy", *options, "typed.py"],
+        cwd=tmp_path,
         capture_output=True,
         text=True,
     ).stdout
