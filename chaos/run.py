@@ -112,7 +112,8 @@ class _Run:
         def seems_at_rest() -> bool:
             if time.monotonic() > deadline:
                 raise Stuck(f"the workers were still busy after {LONGEST_DRAIN} s")
-            if self._options.faults:
+            # Not during a backlog: each retry that waits for it would be multiplied.
+            if self._options.faults and not broker.ready_messages():
                 broker.redeliver_abandoned()
             activity = self._activity()
             if broker.ready_messages() or cluster.kept_rows():
