@@ -52,6 +52,9 @@ class ChaosRedis(Redis):
         return True
 
     def redeliver_abandoned(self) -> None:
+        with self.client() as client:
+            if any(map(client.llen, QUEUES)):
+                return  # Each retry that waits for the backlog would be multiplied.
         options = {"visibility_timeout": VISIBILITY_TIMEOUT, "unacked_mutex_expire": 5}
         with Connection(self.url, transport_options=options) as connection:
             connection.default_channel.qos.restore_visible(num=10_000, interval=1)

@@ -112,8 +112,7 @@ class _Run:
         def seems_at_rest() -> bool:
             if time.monotonic() > deadline:
                 raise Stuck(f"the workers were still busy after {LONGEST_DRAIN} s")
-            # Not during a backlog: each retry that waits for it would be multiplied.
-            if self._options.faults and not broker.ready_messages():
+            if self._options.faults:
                 broker.redeliver_abandoned()
             activity = self._activity()
             if broker.ready_messages() or cluster.kept_rows():
