@@ -36,7 +36,8 @@ def test_it_waits_unchanged_for_the_database(deploy, database, broker, pool, ext
 
     revoked, tail = task_ids
     site.database.proxy.refuse()
-    worker = site.start_worker(pool=pool)
+    # On MySQL, the system checks of Django 6.1 connect, and would stop any worker.
+    worker = site.start_worker(pool=pool, env={"CELERY_SKIP_CHECKS": "1"})
     worker.wait_for_log(f"[{revoked}] received", count=3)
     assert drain(site) == []  # Tasks with no scope go on.
     assert (site.ledger.count("ran"), site.client.state(revoked)) == (0, "PENDING")
