@@ -1,12 +1,17 @@
 """A message that this worker cannot run, and has not yet acked."""
 
 from dataclasses import dataclass, field
+from random import uniform
 from time import monotonic
 from typing import NamedTuple
 
 import kombu
 
 from celery_safeguards.message import Message
+
+# Redis serves the worker that has waited longest, and each asks anew every second. After a rest of
+# fixed length, that would be the same worker every time.
+REST_BETWEEN = (1, 2)
 
 
 class Skip(NamedTuple):
@@ -22,7 +27,8 @@ class Arrival:
     message: Message
     #: `NotRegistered`, or the `TypeError` that its arguments would raise.
     problem: Exception | Skip
-    came_at: float = field(default_factory=monotonic)
+    #: If it cannot be stored, when it goes back on its queue.
+    rests_until: float = field(default_factory=lambda: monotonic() + uniform(*REST_BETWEEN))
     #: Whether the prefetch window was widened to make up for it.
     has_credit: bool = False
     #: Set once a write with it has failed, in case it was the cause.

@@ -161,9 +161,7 @@ class Parker:
             backlog.recall()
         first = backlog.first()
         # A few that are in nobody's way rest here for a while, and do not spin.
-        if not first or (
-            monotonic() - first.came_at < STALLED_AFTER and not self._acks.is_crowded()
-        ):
+        if not first or (monotonic() < first.rests_until and not self._acks.is_crowded()):
             return 0
         log.once(
             logging.WARNING,

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from time import monotonic
 from types import SimpleNamespace
 
 from celery import Celery
@@ -15,6 +16,7 @@ from celery_safeguards.marks import _VALID, Marks
 from celery_safeguards.message import Message
 from celery_safeguards.requeue import patience
 from celery_safeguards.requeue.abilities import Abilities, OwnAbilities, shape_of
+from celery_safeguards.requeue.arrival import Arrival
 from celery_safeguards.store.rows import State
 
 NOW = 2_000_000_000 * SECOND
@@ -98,3 +100,8 @@ def test_a_heartbeat_tells_exactly_which_calls_a_worker_can_run(count, keywords)
 def test_a_cycle_of_renames_is_a_check_error():
     [error] = checks.check_settings()
     assert "a -> b -> a" in error.msg
+
+
+def test_rests_end_at_every_moment_of_the_second_in_which_redis_workers_ask_anew():
+    rests = [Arrival(None, MESSAGE, KeyError()).rests_until - monotonic() for _ in range(1000)]
+    assert {int(rest % 1 * 10) for rest in rests} == set(range(10))
