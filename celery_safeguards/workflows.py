@@ -58,7 +58,8 @@ def with_id(body: Step) -> Step:
 def following(options: Mapping[str, Any]) -> list[Step]:
     """Every task that is to run after one with these options has succeeded."""
     later = ("chain", "link", "chord")
-    return [step for step, _ in _walk([options.get(option) for option in later], *later)]
+    signatures = list(map(options.get, later))
+    return [step for step, _ in _walk(signatures, *later)] if any(signatures) else []
 
 
 def following_call(name: str, args: Any, options: Mapping[str, Any]) -> list[Step]:

@@ -43,6 +43,7 @@ _INSERT_READING_CLOCK = (
 _DELETE = f"DELETE FROM {MESSAGES} WHERE"
 # No need to wait for the disk: if a crash undoes a DELETE, the task is sent twice, not lost.
 _UNHURRIED = "AND set_config('synchronous_commit', 'off', true) = 'off'"
+_DELETE_ONE = f"{_DELETE} id = %s {_UNHURRIED}"
 # A row of a newer format is left for a newer worker.
 _OURS = f"namespace = %s AND format <= {FORMAT}"
 
@@ -224,7 +225,7 @@ def renew(connection: Connection, ids: Sequence[int], owner: int, lease: float) 
 
 def delete(connection: Connection, ids: Sequence[int]) -> None:
     if connection.vendor == "postgresql" and len(ids) == 1:
-        sql.fetch_short(connection, f"{_DELETE} id = %s {_UNHURRIED} RETURNING id", ids)
+        sql.fetch_short(connection, _DELETE_ONE, ids, by_cursor=sql.execute)
     else:
         unhurried = _UNHURRIED if connection.vendor == "postgresql" else ""
         sql.execute(connection, f"{_DELETE} {sql.id_among(connection, ids)} {unhurried}")

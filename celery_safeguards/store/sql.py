@@ -1,7 +1,7 @@
 """Running statements on PostgreSQL, MySQL and SQLite, and reading their clocks."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from importlib import import_module
 from threading import Lock
@@ -16,7 +16,8 @@ from celery_safeguards.instants import SECOND
 Connection: TypeAlias = BaseDatabaseWrapper
 
 # The time of the statement, not of its transaction, whatever the session's time zone.
-POSTGRESQL_NOW = "(date_part('epoch', statement_timestamp()) * float8 '1e6')::bigint"
+# Functions are parsed faster than an operator and a cast.
+POSTGRESQL_NOW = "int8(float8mul(date_part('epoch', statement_timestamp()), '1e6'))"
 _CLOCKS = {
     "postgresql": POSTGRESQL_NOW,
     "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
@@ -99,14 +100,17 @@ def fetch(connection: Connection, statement: str, params: Sequence[Any] = ()) ->
 
 
 def fetch_short(
-    connection: Connection, statement: str, params: Sequence[int | str | bytes | None] = ()
-) -> Sequence[Any]:
+    connection: Connection,
+    statement: str,
+    params: Sequence[int | str | bytes | None] = (),
+    by_cursor: Callable[[Connection, str, Sequence[Any]], Any] = fetch,
+) -> Any:
     """`fetch` for what runs once for each task, and gives only bigints, booleans and text."""
     connection.close_if_health_check_failed()
     if not can_go_below_cursor(connection):
-        return fetch(connection, statement, params)
+        return by_cursor(connection, statement, params)
     with connection.wrap_database_errors:
-        return _libpq().fetch(connection.connection, statement, params)  # type: ignore[no-any-return]
+        return _libpq().fetch(connection.connection, statement, params)
 
 
 def can_go_below_cursor(connection: Connection) -> bool:
