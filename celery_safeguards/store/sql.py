@@ -128,6 +128,9 @@ def execute(connection: Connection, statement: str, params: Sequence[Any] = ()) 
     with connection.wrap_database_errors:
         opened = cursor(connection)
         opened.execute(statement, params)
+        # In the caller's psycopg pipeline it would be left pending, and fail the next `atomic`.
+        if pipeline := getattr(connection.connection, "_pipeline", None):
+            pipeline.sync()
         return int(opened.rowcount)
 
 

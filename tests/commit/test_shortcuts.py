@@ -79,9 +79,10 @@ def test_a_commit_inside_a_psycopg_pipeline_sends_its_task(site):
             commit_tasks(1)
             with transaction.atomic():
                 commit_tasks(2)
+            commit_tasks(1)
         assert not StoredMessage.objects.exists()
 
-    assert site.client.queue_length() == 3
+    assert site.client.queue_length() == 4
 
 
 def test_a_changed_celery_setting_applies_to_the_next_call(site):
