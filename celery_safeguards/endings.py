@@ -40,8 +40,8 @@ def skip(
     _end_the_rest(app, task, request, TaskRevokedError(reason), states.REVOKED)
     facts = {"terminated": False, "signum": None, "expired": cause == "expired"}
     task_revoked.send(sender=task, request=request, **facts)
-    _send_event(app, request, "task-revoked", events, **facts)
     announce_skip(request, cause, reason)
+    _send_event(app, request, "task-revoked", events, **facts)
 
 
 def announce_skip(request: Context, cause: str, reason: str) -> None:
@@ -50,14 +50,8 @@ def announce_skip(request: Context, cause: str, reason: str) -> None:
     )
 
 
-def fail(app: Celery, request: Context, error: Exception, reason: str) -> None:
-    """`mark_failed`, for a task whose row stays for replay."""
-    mark_failed(app, request, error)
-    signals.given_up.emit(request.task, task_id=request.id, queue=_queue(request), reason=reason)
-
-
-def mark_failed(app: Celery, request: Context, error: Exception) -> None:
-    """End a task as FAILURE, and call its errbacks."""
+def fail(app: Celery, request: Context, error: Exception, reason: str | None) -> None:
+    """End a task as FAILURE, and call its errbacks. Give a `reason` if its row stays for replay."""
     task = find_task(app, request.task)
     if stores_errors(task, request):
         with _or_logged(request, "store the result"):
@@ -68,6 +62,9 @@ def mark_failed(app: Celery, request: Context, error: Exception) -> None:
         with _or_logged(request, "call an errback"):
             caller = _alone(request, errbacks=[errback])
             app.backend.mark_as_failure(request.id, error, request=caller, store_result=False)
+    if reason is not None:
+        queue = _queue(request)
+        signals.given_up.emit(request.task, task_id=request.id, queue=queue, reason=reason)
     _send_event(app, request, "task-failed", None, exception=repr(error))
 
 
@@ -158,6 +155,7 @@ def _queue(request: Context) -> str:
 
 
 def _send_event(app: Celery, request: Context, event: str, events: Any, **fields: Any) -> None:
+    """Call it last: with the broker away, it waits."""
     # Whether events are on is known only to the worker's main process, so always send it.
     if not request.is_eager:
         opened = nullcontext(events) if events else app.events.default_dispatcher(request.hostname)

@@ -12,7 +12,7 @@ from kombu.utils.uuid import uuid
 
 from celery_safeguards import locks, workflows
 from celery_safeguards.commit import plans, results, transactions
-from celery_safeguards.commit.transactions import Call
+from celery_safeguards.commit.waiters import Call
 from celery_safeguards.instants import END_OF_TIME
 from celery_safeguards.marks import HEADER, Marks
 from celery_safeguards.store.connections import Database

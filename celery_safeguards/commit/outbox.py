@@ -17,7 +17,7 @@ from celery_safeguards import conf, log
 from celery_safeguards.broker import publisher
 from celery_safeguards.commit import direct, holding, results
 from celery_safeguards.commit.plans import Plan, read_stamp
-from celery_safeguards.commit.transactions import Call
+from celery_safeguards.commit.waiters import Call
 from celery_safeguards.delivery import Courier
 from celery_safeguards.message import Message
 from celery_safeguards.store import connections, messages, schema, sql

@@ -8,7 +8,7 @@ from celery.exceptions import TaskRevokedError
 from celery.result import AsyncResult
 
 from celery_safeguards.commit import transactions
-from celery_safeguards.commit.transactions import Waiter
+from celery_safeguards.commit.waiters import Waiter
 
 
 def rolled_back() -> Exception:

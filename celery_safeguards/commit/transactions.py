@@ -6,56 +6,23 @@ transaction that sends nothing pays nothing.
 
 import atexit
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from time import perf_counter
-from typing import Any, ClassVar
+from typing import Any
 
 from django.core.signals import request_finished
 from django.db import DEFAULT_DB_ALIAS, Error
 
 from celery_safeguards import log
 from celery_safeguards.commit.callers import connections_in_use
-from celery_safeguards.marks import Marks
+from celery_safeguards.commit.waiters import Call, Waiter, by_kind, finish_kinds
 from celery_safeguards.store import sql
 from celery_safeguards.store.connections import Committing, Given, in_transaction
 from celery_safeguards.store.sql import Connection
 from celery_safeguards.text import describe
 
 _ATTRIBUTE = "safeguards_transaction"
-
-
-class Waiter:
-    """Something that happens if every transaction that it waits for commits."""
-
-    #: Finished ahead of other kinds, whatever the order of the calls.
-    goes_first: ClassVar[bool] = False
-    commits_awaited = 0
-    is_dropped = False
-    #: The last of its transactions, from its commit until the waiter is finished.
-    due_after: "Transaction | None" = None
-
-    def drop(self) -> None:
-        """One of its transactions has rolled back."""
-
-    @classmethod
-    def before_commit(cls, connection: Connection, waiters: Sequence[Any]) -> None:
-        """Called inside the last of their transactions. An error rolls it back."""
-
-    @classmethod
-    def after_commit(cls, database: Given, waiters: Sequence[Any]) -> None:
-        """`database` is the one that committed."""
-
-
-class Call(Waiter):
-    """A call of a task."""
-
-    later_scopes: Collection[str] = ()
-
-    def __init__(self, task_id: str, marks: Marks) -> None:
-        self.task_id, self.marks = task_id, marks
-        self.made_at = perf_counter()
 
 
 class _Run:
@@ -126,7 +93,7 @@ class Transaction:
         live = [waiter for waiter in self._waiters if not waiter.is_dropped]
         due = [waiter for waiter in live if waiter.commits_awaited == 1]
         try:
-            for kind, waiters in _by_kind(due):
+            for kind, waiters in by_kind(due):
                 kind.before_commit(self.connection, waiters)
             commit()
         except BaseException:
@@ -183,7 +150,7 @@ class Transaction:
             waiter.due_after = None
         is_manual = self.is_manual and in_transaction(self.connection)
         database = (Committing if is_manual else Given)(self.connection)
-        _finish_kinds(database, *_by_kind(due))
+        finish_kinds(database, *by_kind(due))
 
     def _commit(self) -> None:
         self.connection.validate_no_atomic_block()
@@ -266,22 +233,6 @@ def _shadow(target: object, attributes: dict[str, Any]) -> Callable[[], None]:
         own.update(earlier)
 
     return restore
-
-
-def _by_kind(waiters: Sequence[Waiter]) -> list[tuple[type[Waiter], list[Waiter]]]:
-    kinds = defaultdict(list)
-    for waiter in waiters:
-        kinds[type(waiter)].append(waiter)
-    return list(kinds.items())
-
-
-def _finish_kinds(database: Given, *kinds: tuple[type[Waiter], list[Waiter]]) -> None:
-    (kind, waiters), *later = kinds
-    try:
-        kind.after_commit(database, waiters)
-    finally:  # An error in one kind does not stop the next.
-        if later:
-            _finish_kinds(database, *later)
 
 
 @cache

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from celery_safeguards.marks import Marks
 from celery_safeguards.operations import finding
 from celery_safeguards.operations.places import Places
 from celery_safeguards.store import repairs, reports
 from celery_safeguards.store.messages import batches
 from celery_safeguards.store.reports import Group, Revoked, Selection
 from celery_safeguards.store.revocations import Cutoff
-from celery_safeguards.store.rows import State
+from celery_safeguards.store.rows import State, stored_marks
 
 ROWS_READ_AT_ONCE = 10_000
 
@@ -40,24 +39,30 @@ class Pruning:
     def old_cutoffs(
         self, *, with_failed: bool, advance: Callable[[int], object]
     ) -> tuple[list[Revoked], int]:
-        """Those that can go, and how many stay because they still stop a stored message.
+        """Those that can go, and how many stay because they may still stop a stored message.
 
         `with_failed` says that the old failed messages go too, so need no cutoff.
         """
         found = self.places.main.run(reports.revocations, self.namespace, until=self.until)
         old = {(revoked.namespace, revoked.scope): revoked for revoked in found}
+        # The scopes of a workflow's later steps are in its body, so any cutoff may be one of them.
+        oldest_workflow: dict[str, int] = {}
         for namespace, state, created_at, text in self._stored(advance) if old else ():
             if with_failed and state == State.FAILED and created_at <= self.until:
                 continue
-            marks = Marks.load(text)
-            if marks.stamp is None and marks.kept_at is None:
-                marks.stamp = created_at  # As `RawRow.read` has it.
+            marks = stored_marks(text, created_at)
+            if marks.routes:
+                stamps = [marks.stamp or 0, *(marks.inherited or {}).values()]
+                oldest_workflow[namespace] = min(
+                    *stamps, oldest_workflow.get(namespace, self.until)
+                )
             for scope in marks.scopes or ():
                 if revoked := old.get((namespace, scope)):
                     cutoff = Cutoff(revoked.cutoff, revoked.covers_unstamped)
                     if cutoff.covers(marks.stamp_for(scope)):
                         del old[namespace, scope]
-        return list(old.values()), len(found) - len(old)
+        unused = [r for r in old.values() if r.cutoff <= oldest_workflow.get(r.namespace, r.cutoff)]
+        return unused, len(found) - len(unused)
 
     def delete_cutoffs(self, cutoffs: list[Revoked], advance: Callable[[int], object]) -> int:
         deleted = 0

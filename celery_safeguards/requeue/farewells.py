@@ -25,7 +25,7 @@ def end(consumer: Any, arrival: Arrival, verdict: Row | Skip | Exception) -> Non
         )
         endings.fail(app, request, error, reason)
     else:
-        endings.mark_failed(app, request, error)
+        endings.fail(app, request, error, reason=None)
         log.logger.error(
             "Task %s has failed: this worker cannot run it, and its message cannot be stored (%s).",
             log.label(message.task, message.task_id),

@@ -17,7 +17,8 @@ from celery import current_app
 
 from celery_safeguards import conf, running, signals
 from celery_safeguards.commit import transactions
-from celery_safeguards.commit.transactions import Transaction, Waiter
+from celery_safeguards.commit.transactions import Transaction
+from celery_safeguards.commit.waiters import Waiter
 from celery_safeguards.instants import SECOND, to_datetime
 from celery_safeguards.marks import Marks
 from celery_safeguards.revocation.cutoffs import CutoffLike, instant_of

@@ -29,6 +29,13 @@ def random_id() -> int:
     return int.from_bytes(urandom(8), "big") >> 2
 
 
+def stored_marks(text: str, created_at: int) -> Marks:
+    marks = Marks.load(text)
+    if marks.stamp is None and marks.kept_at is None:
+        marks.stamp = created_at  # The INSERT that wrote the row was also the reading of the clock.
+    return marks
+
+
 @dataclass(slots=True)
 class Row:
     id: int
@@ -59,10 +66,7 @@ class RawRow:
     body: bytes
 
     def read(self) -> Row:
-        marks = Marks.load(self.marks)
-        if marks.stamp is None and marks.kept_at is None:
-            # The INSERT that wrote the row was also the reading of the clock.
-            marks.stamp = self.created_at
+        marks = stored_marks(self.marks, self.created_at)
         message = Message.load(self.envelope, bytes(self.body), marks)
         return Row(self.id, self.state, message, self.envelope, attempts=self.attempts)
 

@@ -3,18 +3,24 @@
 import json
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
+from importlib import import_module
 from unittest import mock
 from uuid import UUID
 
 from celery.utils import nodenames
 from django.db import transaction
+from django.utils.functional import SimpleLazyObject
 
 from celery_safeguards import revoke
-from tests.formats import frozen, tasks
+from tests.formats import frozen
 from tests.support.waiting import wait_until
 
+TASKS = "tests.formats.tasks"
+# Not imported in pytest's own process, where other tests have tasks of the same names.
+tasks = SimpleLazyObject(lambda: import_module(TASKS))
+
 OPTIONS = {
-    "tasks": [tasks],
+    "tasks": [TASKS],
     "celery": {"accept_content": ["json", "msgpack"], "task_routes": {"*": {"queue": "samples"}}},
 }
 QUEUES = ("samples", "started", "parked", "missed", "failed")

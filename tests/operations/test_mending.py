@@ -177,3 +177,12 @@ def test_prune_says_what_it_deletes_and_keeps_what_is_needed():
         assert text in out
     assert cutoffs(*scopes).keys() == {"of-held", "recent"}
     assert listed("--all-namespaces") == everything[1:]
+
+
+def test_prune_keeps_the_cutoffs_that_may_stop_a_later_step_of_a_stored_workflow():
+    revoke("before-it", created_before=to_datetime(now() - 60 * DAY * SECOND))
+    revoke("of-its-tail", created_before=to_datetime(now() - 40 * DAY * SECOND))
+    store("held", age=50 * DAY, marks={"routes": {"tail": {"queue": "celery"}}})
+
+    assert "Kept 1" in safeguards("prune", "--older-than=30d").out
+    assert cutoffs("before-it", "of-its-tail").keys() == {"of-its-tail"}
