@@ -41,7 +41,7 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self._services = Services(consumer.app, consumer.hostname, abilities)
         self._acks = Acks(consumer)
         self.parker = Parker(
-            consumer, self._acks, abilities, self._services.publisher, self._services.wake_relays
+            consumer, self._acks, abilities, self._services.returns, self._services.wake_relays
         )
         self._services.start()
         self.parker.start()

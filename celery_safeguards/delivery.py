@@ -63,9 +63,14 @@ class Courier:
                 if rows and self.is_relay and self.publisher.is_proven_up():
                     return self._retry_later([(row, report.outage) for row in rows])
                 break
-        if rows:
-            self.database.run(messages.give_back, _ids(rows), self.owner)
-        return None
+        return self._give_back(rows)
+
+    def _give_back(self, rows: list[Row]) -> None:
+        # The queue in hand goes to the back: on SQS, it may be the only one that fails.
+        others = [row for row in rows if row.message.queue != rows[0].message.queue]
+        in_hand = [row for row in rows if row.message.queue == rows[0].message.queue]
+        for part in filter(None, (others, in_hand)):
+            self.database.run(messages.give_back, _ids(part), self.owner)
 
     def await_in_background(self, batch: list[Row], unsettled: list[Row], wait: AwaitLate) -> None:
         courier = replace(self, database=self.background or self.database)

@@ -1,5 +1,6 @@
 """The relay: it sends one database's rows as they fall due."""
 
+from collections import defaultdict
 from time import monotonic, time
 
 from celery import Celery
@@ -20,8 +21,11 @@ ORPHANED_AFTER = 300
 
 
 class Relay:
-    def __init__(self, app: Celery, alias: str, publisher: Publisher) -> None:
-        self._app, self._publisher = app, publisher
+    def __init__(
+        self, app: Celery, alias: str, publisher: Publisher, returns: Publisher | None = None
+    ) -> None:
+        """`returns` is for the messages that a worker has parked."""
+        self._app, self._publisher, self._returns = app, publisher, returns or publisher
         self._namespace = conf.namespace(app)
         self._database = connections.pool(alias)
         self._next_orphan_report = 0.0
@@ -34,7 +38,7 @@ class Relay:
             self._database.close()
             return LOOK_FOR_TABLES_EVERY
         self._report_orphans()
-        if self._publisher.outage:
+        if self._publisher.outage or self._returns.outage:
             return POLL_EVERY / 4
         due_in = self._database.run(messages.seconds_until_due, self._namespace)
         if due_in is None:
@@ -47,13 +51,15 @@ class Relay:
     def _send_batch(self) -> None:
         owner, lease_ends = random_id(), monotonic() + LEASE
         claimed = self._database.run(messages.claim_due, self._namespace, owner, LEASE)
-        live: list[Row] = []
+        live: dict[Publisher, list[Row]] = defaultdict(list)
         expired: list[Row] = []
         for raw in claimed:
             if row := self._read(raw, owner):
-                (expired if row.message.has_expired() else live).append(row)
-        courier = Courier(self._app, self._database, self._publisher, owner, is_relay=True)
-        courier.deliver(live, lease_ends)
+                publisher = self._publisher if row.message.marks.kept_at is None else self._returns
+                (expired if row.message.has_expired() else live[publisher]).append(row)
+        for publisher, rows in live.items():
+            courier = Courier(self._app, self._database, publisher, owner, is_relay=True)
+            courier.deliver(rows, lease_ends)
         self._end_expired(expired, owner)
 
     def _read(self, raw: RawRow, owner: int) -> Row | None:

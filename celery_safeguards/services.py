@@ -22,9 +22,14 @@ STOP_WITHIN = 5
 class Services:
     def __init__(self, app: Celery, hostname: str, abilities: Callable[[], Abilities]) -> None:
         self.publisher = publisher.for_background(app)
+        self.returns = publisher.for_returns(app, self.publisher)
         # A thread for each database, so that one that hangs holds up no other.
         self._relays = [
-            Background(app, f"relay of database {alias!r}", Relay(app, alias, self.publisher).turn)
+            Background(
+                app,
+                f"relay of database {alias!r}",
+                Relay(app, alias, self.publisher, self.returns).turn,
+            )
             for alias in connections
             if schema.may_hold_rows(connections[alias])
         ]
@@ -50,3 +55,4 @@ class Services:
         for thread in self._threads:
             thread.join(deadline - monotonic())
         self.publisher.close()
+        self.returns.close()

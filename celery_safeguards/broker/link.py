@@ -56,9 +56,6 @@ class Report:
 
 
 class Link:
-    #: Whether `probe` passing shows that the broker takes messages.
-    probe_is_proof = False
-
     def __init__(self, template: Connection, timeout: float) -> None:
         options = {**template.transport_options, **self.options(template, timeout)}
         self.connection = template.clone(connect_timeout=timeout, transport_options=options)
@@ -98,8 +95,12 @@ class Link:
         with suppress(Exception):
             self.connection.collect(getdefaulttimeout())  # It sets that for the whole process.
 
-    def probe(self, patience: float) -> None:
-        """Raise if the broker takes no message. If it says "later", wait `patience` seconds."""
+    def probe(self, patience: float) -> bool:
+        """Raise if the broker takes no message, and return False if there is no telling.
+
+        If it says "later", wait `patience` seconds.
+        """
+        return False
 
     def send(self, messages: Sequence[Message], report: Report) -> None:
         """Publish in order, noting each outcome. Raises only if the link is of no further use."""

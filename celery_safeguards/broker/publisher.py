@@ -102,7 +102,7 @@ class Publisher:
             report.outage = self.outage
             if report.outage is None and monotonic() <= start_by:
                 try:
-                    self._send(messages, report)
+                    self._send(messages, report, start_by)
                 except SoftTimeLimitExceeded:
                     raise
                 except Exception as error:
@@ -113,7 +113,7 @@ class Publisher:
                         report.await_late = None
         return report
 
-    def _send(self, messages: Sequence[Message], report: Report) -> None:
+    def _send(self, messages: Sequence[Message], report: Report, start_by: float) -> None:
         try:
             reused = self._idle.pop()
         except IndexError:
@@ -130,7 +130,10 @@ class Publisher:
                     raise
                 if report.sent or report.refused:
                     return None
-        return self._send_on(self.link_class(self.template, self.timeout), messages, report)
+        link = self.link_class(self.template, self.timeout)
+        if monotonic() > start_by:  # Connecting was slow, and the rows may be a relay's by now.
+            return self._idle.append(link)
+        return self._send_on(link, messages, report)
 
     def _send_on(self, link: Link, messages: Sequence[Message], report: Report) -> None:
         try:
@@ -149,7 +152,7 @@ class Publisher:
 
     def is_proven_up(self) -> bool:
         """Whether the broker takes messages now, so that a batch failed by a fault of its own."""
-        return self.link_class.probe_is_proof and self.recover()
+        return self.recover(needs_proof=True)
 
     def _note_outage(self, error: Exception) -> None:
         self.outage = error
@@ -176,16 +179,17 @@ class Publisher:
                 if self.outage is None or not self._watching.acquire(blocking=False):
                     return
 
-    def recover(self, patience: float = 0) -> bool:
+    def recover(self, patience: float = 0, *, needs_proof: bool = False) -> bool:
         """End the outage, if the broker is back."""
         self._close_idle()
         try:
             link = self.link_class(self.template, self.timeout)
         except Exception:
             return False
-        try:
-            link.probe(patience)
-        except Exception:
+        is_back = False
+        with suppress(Exception):
+            is_back = link.probe(patience) or not needs_proof
+        if not is_back:
             link.close()
             return False
         self._idle.append(link)
@@ -218,6 +222,13 @@ def for_callers(app: Celery) -> Publisher:
 def for_background(app: Celery) -> Publisher:
     """A new, more patient publisher. Its owner closes it."""
     return Publisher(app.connection_for_write(), BACKGROUND_TIMEOUT)
+
+
+def for_returns(app: Celery, usual: Publisher) -> Publisher:
+    """For putting a message back on its queue, which is on the broker that workers read."""
+    template = app.connection_for_read()
+    is_same = address_of(template) == usual.identity
+    return usual if is_same else Publisher(template, BACKGROUND_TIMEOUT)
 
 
 def _after_fork_in_child() -> None:

@@ -6,7 +6,13 @@ from time import monotonic
 from typing import Any
 
 import amqp
-from amqp.exceptions import AccessRefused, ChannelError, MessageNacked, PreconditionFailed
+from amqp.exceptions import (
+    AccessRefused,
+    AMQPError,
+    ChannelError,
+    MessageNacked,
+    PreconditionFailed,
+)
 from kombu import Connection
 
 from celery_safeguards.broker.link import TIME_PER_BATCH, Link, Report, Unanswered, Unroutable
@@ -18,8 +24,6 @@ LONGEST_KEY = 255
 
 
 class RabbitMQLink(Link):
-    probe_is_proof = True
-
     @staticmethod
     def check(message: Message) -> None:
         amqp.Message(application_headers=message.headers)._serialize_properties()
@@ -48,7 +52,7 @@ class RabbitMQLink(Link):
         self._confirmed.events["basic_nack"].add(self._on_nack)
         self._confirmed.events["basic_return"].add(self._on_return)
 
-    def probe(self, patience: float) -> None:
+    def probe(self, patience: float) -> bool:
         # Under a memory or disk alarm, a connection is blocked only once it has published.
         for _ in range(2):
             self._unconfirmed[self._next_tag()] = None
@@ -61,6 +65,7 @@ class RabbitMQLink(Link):
             except Unanswered:
                 if not self._is_blocked or monotonic() > deadline:
                     raise
+        return True
 
     def declare_entity(self, entity: Any) -> None:
         # It exists in another form, or is not ours to declare. Routing will tell if that matters.
@@ -111,14 +116,25 @@ class RabbitMQLink(Link):
         is_risky = size > self._proven.get(message.exchange, -1) or "user_id" in message.properties
         if is_risky:
             self._await_confirms()
+        self._write(message, prepared)
         self._unconfirmed[self._next_tag()] = (position, message)
-        self._confirmed.basic_publish(
-            prepared, exchange=message.exchange, routing_key=message.routing_key, mandatory=True
-        )
         if is_risky:
             self._await_confirms()
             if self._report.sent[-1:] == [position]:
                 self._proven[message.exchange] = max(size, SURELY_SMALL)
+
+    def _write(self, message: Message, prepared: Any) -> None:
+        # The delayed-message exchange returns each message as unroutable, and delivers it too.
+        is_delayed = message.exchange and "x-delay" in message.headers
+        try:
+            self._confirmed.basic_publish(
+                prepared, message.exchange, message.routing_key, mandatory=not is_delayed
+            )
+        except AMQPError as error:
+            # The broker has stopped reading. It may yet take the whole messages before this one.
+            if isinstance(error.__context__, TimeoutError) and self._unconfirmed:
+                raise Unanswered from None
+            raise
 
     def _next_tag(self) -> int:
         self._last_tag += 1

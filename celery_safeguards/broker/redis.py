@@ -26,13 +26,18 @@ def _as_json(prepared: dict[str, Any]) -> str:
     return f'{{"body": "{body}", {_encode(prepared)[1:]}'
 
 
-class RedisLink(Link):
-    probe_is_proof = True
+def timeout_options(connection: Connection, timeout: float) -> dict[str, Any]:
+    options: dict[str, Any] = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+    # Sentinels get these only if they have no options of their own.
+    if (own := connection.transport_options.get("sentinel_kwargs")) is not None:
+        options["sentinel_kwargs"] = {**own, **options}
+    return options
 
+
+class RedisLink(Link):
     def options(self, template: Connection, timeout: float) -> dict[str, Any]:
-        timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
         # A retry after a time-out would push the batch twice.
-        return {**timeouts, "retry_on_timeout": False}
+        return {**timeout_options(template, timeout), "retry_on_timeout": False}
 
     def open(self) -> None:
         super().open()
@@ -46,10 +51,12 @@ class RedisLink(Link):
             return not isinstance(error, NoPermissionError) and "WRONGTYPE" not in str(error)
         return super().ends_link(error)
 
-    def probe(self, patience: float) -> None:
+    def probe(self, patience: float) -> bool:
         # Writes nothing, yet a full, paused or read-only Redis treats it as a write.
         with suppress(NoPermissionError):
             self.client.lpushx(f"{self.channel.global_keyprefix}_safeguards.probe", "")
+            return True
+        return False
 
     def send(self, messages: Sequence[Message], report: Report) -> None:
         lists: dict[str, dict[int, str]] = {}

@@ -20,6 +20,11 @@ class SQSLink(Link):
         }
         return {"client-config": {**given, **quick}}
 
+    def open(self) -> None:
+        super().open()
+        # Older releases of kombu share these clients, and so their time-outs, between all channels.
+        vars(self.channel)["_predefined_queue_clients"] = {}
+
     def ends_link(self, error: Exception) -> bool:
         if isinstance(error, ClientError):
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
@@ -27,8 +32,9 @@ class SQSLink(Link):
         # kombu counts a bad property as a lost connection, and it would be retried for ever.
         return not isinstance(error, ParamValidationError) and super().ends_link(error)
 
-    def probe(self, patience: float) -> None:
+    def probe(self, patience: float) -> bool:
         # With predefined queues, opening a channel asks SQS nothing.
-        for queue in islice(self.channel.predefined_queues, 1):
+        for name, queue in islice(self.channel.predefined_queues.items(), 1):
             with suppress(ClientError):
-                self.channel._size(queue)
+                self.channel.sqs(queue=name).get_queue_attributes(QueueUrl=queue["url"])
+        return False

@@ -20,7 +20,9 @@ TIMEOUT = 10
 def connect(app: Celery) -> Connection:
     broker = app.connection_for_write()
     if is_redis(broker):
-        timeouts = {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
+        from celery_safeguards.broker.redis import timeout_options  # redis-py is optional.
+
+        timeouts = timeout_options(broker, TIMEOUT)
         broker.transport_options = {**broker.transport_options, **timeouts, "max_retries": 1}
     return broker
 

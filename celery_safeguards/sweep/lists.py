@@ -19,6 +19,8 @@ from celery_safeguards.sweep.steps import FIRST_COUNT, next_count
 ATTEMPTS = 5
 TRIES_TO_SWAP = 200
 ASK_FOR_LOCK_EVERY = 0.05
+#: Bytes, for a Redis that does not let us ask how much memory it has.
+ROOM_IF_UNKNOWN = 2**20
 
 # kombu marks what it puts back, so an entry without this has never left its place.
 _RESTORED = b'"redelivered": true'
@@ -147,7 +149,7 @@ class ListSweep:
             memory = self._client.info("memory")
             if limit := memory["maxmemory"] or memory["total_system_memory"]:
                 return float(max(limit - memory["used_memory"], 0) / 2)
-        return float("inf")
+        return ROOM_IF_UNKNOWN
 
 
 class _Copy:
