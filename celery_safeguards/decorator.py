@@ -1,11 +1,10 @@
 """`@safe_task`."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
 
-from celery import Task, shared_task, states
+from celery import Celery, Task, shared_task
 from celery.local import Proxy
 
 from celery_safeguards import hooks
@@ -111,13 +110,9 @@ def safe_task(
         ours: dict[str, Any] = {
             "safeguards_policy": policy,
             "scope_for": lambda _, /, **fields: scopes.filled_by(fields),
-            # Even with no scope: in a rolling deploy, a newer producer may know of one.
-            "before_start": _gated(policy, options),
+            "on_bound": classmethod(_guarding(policy, options.get("on_bound"))),
         }
-        if policy.once:
-            ours["track_started"] = False
-        defaults = lock_keys.overrides(base, scopes) if policy.scopes else {}
-        return shared_task(bind=bind, **{**defaults, **options, **ours})(function)
+        return shared_task(bind=bind, **{**options, **ours})(function)
 
     return decorate if function is None else decorate(function)
 
@@ -130,23 +125,18 @@ def _refuse_misspellings(options: Mapping[str, Any], base: type) -> None:
             raise TypeError(f"safe_task has no option {name!r}. Did you mean {meant[0]!r}?")
 
 
-def _gated(policy: Policy, options: Mapping[str, Any]) -> Callable[..., None]:
-    def inherited(task: Any, name: str) -> Any:
-        return options.get(name, getattr(type(task).__base__, name))
+def _guarding(policy: Policy, users_hook: Any) -> Callable[[Any, Celery], None]:
+    # Not sooner: the base may be an app's `task_cls`, and `task_annotations` replace methods.
+    def on_bound(task_class: Any, app: Celery) -> None:
+        if not vars(task_class).get("safeguards_installed"):
+            task_class.safeguards_installed = True
+            # Even with no scope: in a rolling deploy, a newer producer may know of one.
+            gate.install(task_class, policy)
+            if policy.scopes:
+                lock_keys.install(task_class, policy.scopes)
+        if users_hook:
+            users_hook.__get__(None, task_class)(app)
+        else:
+            super(task_class, task_class).on_bound(app)
 
-    def before_start(task: Any, task_id: str, args: Any, kwargs: Any) -> None:
-        gate.admit(task, policy, args, kwargs)
-        if policy.once:
-            _track_started(task, inherited(task, "track_started"))
-        inherited(task, "before_start")(task, task_id, args, kwargs)
-
-    return before_start
-
-
-def _track_started(task: Any, wanted: bool | None) -> None:
-    """Celery does this before our check, where a duplicate would overwrite the final state."""
-    request = task.request
-    wanted = task.app.conf.task_track_started if wanted is None else wanted
-    if wanted and not (request.is_eager or request.ignore_result or task.ignore_result):
-        facts = {"pid": os.getpid(), "hostname": request.hostname}
-        task.backend.store_result(request.id, facts, states.STARTED, request=request)
+    return on_bound

@@ -5,6 +5,7 @@ from typing import Any
 
 from celery import Celery
 
+from celery_safeguards import conf
 from celery_safeguards.scopes import Scopes
 
 
@@ -20,6 +21,16 @@ def policy_of(task: Any) -> Policy | None:
     """None for a task that is not a `safe_task`, or that this process does not know."""
     policy: Policy | None = getattr(task, "safeguards_policy", None)
     return policy
+
+
+def waits_for_commit(task: Any) -> bool:
+    policy = policy_of(task)
+    return policy.on_commit if policy else conf.settings().all_tasks is True
+
+
+def scopes_of(task: Any) -> Scopes | None:
+    policy = policy_of(task)
+    return policy.scopes if policy else None
 
 
 def find_task(app: Celery, name: str) -> Any:

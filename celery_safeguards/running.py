@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from celery._state import _task_stack, get_current_worker_task
 
@@ -22,6 +23,10 @@ class Origin:
             for scope in scopes
             if (stamp := self.marks.stamp_for(scope)) is not None
         }
+
+
+# Not on the request, which users log and serialize.
+_origins: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
 
 
 def task() -> Any:
@@ -46,7 +51,6 @@ def is_inline(request: Any) -> bool:
 def origin_of(request: Any) -> Origin:
     if is_inline(request) and (stack := _task_stack.stack):
         request = stack[0].request_stack.stack[0]  # It is a part of the task that applied it.
-    if "safeguards_origin" not in vars(request):
-        request.safeguards_origin = Origin(Marks.load(header_of(request)))
-    origin: Origin = request.safeguards_origin
+    if (origin := _origins.get(request)) is None:
+        origin = _origins[request] = Origin(Marks.load(header_of(request)))
     return origin

@@ -1,17 +1,26 @@
 """Reading the signatures that a message carries: chain tails, callbacks and chord bodies."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 Step: TypeAlias = Mapping[str, Any]
 
 CHORD_UNLOCK = "celery.chord_unlock"
+#: Tasks of Celery's own, which call another task's function for each item.
+MAPS = frozenset({"celery.map", "celery.starmap", "celery.chunks"})
 
+_ON_SUCCESS = ("chain", "link", "chord")
 _PARTS = {"chain": ("tasks",), "group": ("tasks",), "chord": ("header", "body")}
 
 
 def options_of(step: Step) -> Mapping[str, Any]:
     return step.get("options") or {}
+
+
+def name_of_work(step: Step) -> str:
+    """The task whose function a step runs."""
+    mapped = (step.get("kwargs") or {}).get("task") if step["task"] in MAPS else None
+    return str((mapped if isinstance(mapped, Mapping) else step).get("task"))
 
 
 def _walk(signatures: Any, *through: str) -> Iterator[tuple[Step, bool]]:
@@ -55,13 +64,18 @@ def with_id(body: Step) -> Step:
     }
 
 
-def following(options: Mapping[str, Any]) -> list[Step]:
+def following(options: Mapping[str, Any], links: Sequence[str] = _ON_SUCCESS) -> list[Step]:
     """Every task that is to run after one with these options has succeeded."""
-    later = ("chain", "link", "chord")
-    signatures = list(map(options.get, later))
-    return [step for step, _ in _walk(signatures, *later)] if any(signatures) else []
+    signatures = list(map(options.get, links))
+    return [step for step, _ in _walk(signatures, *links)] if any(signatures) else []
 
 
 def following_call(name: str, args: Any, options: Mapping[str, Any]) -> list[Step]:
     """`following`, for the arguments of `send_task`."""
     return following({"chord": args[1]} if name == CHORD_UNLOCK else options)
+
+
+def errbacks(options: Mapping[str, Any], steps: Sequence[Step]) -> list[Step]:
+    """Every task that a failure could set off, of a call or of one of its later steps."""
+    linked = [options.get("link_error"), *(options_of(step).get("link_error") for step in steps)]
+    return following({"link_error": linked}, (*_ON_SUCCESS, "link_error")) if any(linked) else []

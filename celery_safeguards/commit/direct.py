@@ -20,8 +20,7 @@ from celery_safeguards.store.rows import Row, State, random_id
 from celery_safeguards.store.sql import Connection
 from celery_safeguards.text import describe
 
-# A missing table is a RuntimeError. So, or an AssertionError, is a test runner's ban on queries.
-_STORE_ERRORS = (Error, RuntimeError, AssertionError)
+_STORE_ERRORS = (Error, schema.NotMigrated, *connections.BANS_ON_QUERIES)
 
 
 def publish_or_store(app: Celery, rows: Sequence[Row]) -> None:

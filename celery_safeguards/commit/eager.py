@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from celery import states
+from celery import canvas, states
 from celery.exceptions import TaskRevokedError
 from celery.result import EagerResult, denied_join_result
 from kombu.utils.uuid import uuid
@@ -29,25 +29,53 @@ class _AwaitedResult(EagerResult):  # type: ignore[misc]
 
     wait = get
 
-    def become(self, result: Any) -> None:
-        self.__class__, self.__dict__ = type(result), vars(result)
+
+def _awaited(signature: Any, task_id: str | None) -> Any:
+    """Fix the ids of a cloned workflow, and make what stands for its result."""
+    task_id = task_id or signature.id
+    if isinstance(signature, canvas._chain) and signature.tasks:
+        return _awaited(signature.tasks[-1], task_id)
+    if isinstance(signature, canvas._chord) and signature.body:
+        return _awaited(signature.body, task_id)
+    # Not `freeze`, whose results subscribe to a backend that eager mode does without.
+    task_id = signature.options["task_id"] = task_id or uuid()
+    if not isinstance(signature, canvas.group):
+        return _AwaitedResult(task_id, None, states.PENDING)
+    signature.tasks = [canvas.maybe_signature(member, clone=True) for member in signature.tasks]
+    return signature.app.GroupResult(task_id, [_awaited(each, None) for each in signature.tasks])
+
+
+def _become(awaited: Any, result: Any) -> None:
+    for pair in zip(_members(awaited), _members(result), strict=False):
+        _become(*pair)
+    awaited.__class__, awaited.__dict__ = type(result), vars(result)
+
+
+def _end_as_rolled_back(awaited: Any) -> None:
+    for member in _members(awaited):
+        _end_as_rolled_back(member)
+    if isinstance(awaited, _AwaitedResult):
+        _become(awaited, EagerResult(awaited.id, results.rolled_back(), states.REVOKED))
+
+
+def _members(result: Any) -> Sequence[Any]:
+    return getattr(result, "results", ())
 
 
 class _EagerCall(Call):
     def __init__(
-        self, task_id: str, marks: Marks, run: Callable[[], Any], release: Callable[[], None] | None
+        self, result: Any, marks: Marks, run: Callable[[], Any], release: Callable[[], None] | None
     ) -> None:
-        super().__init__(task_id, marks)
-        self._run, self._release = run, release
-        self.result = _AwaitedResult(task_id, None, states.PENDING)
+        super().__init__(result.id, marks)
+        self._result, self._run, self._release = result, run, release
 
     def drop(self) -> None:
-        self.result.become(EagerResult(self.task_id, results.rolled_back(), states.REVOKED))
+        _end_as_rolled_back(self._result)
         if self._release:
             self._release()
 
     def run(self) -> None:
-        self.result.become(self._run())
+        _become(self._result, self._run())
 
     @classmethod
     def after_commit(cls, database: Database, waiters: Sequence["_EagerCall"]) -> None:
@@ -70,15 +98,16 @@ def apply_task(
             plan.marks.stamp = plans.read_stamp()
         if plan.marks.stamp != END_OF_TIME:  # Or there is no database, as in a SimpleTestCase.
             options["headers"] = {**(options.get("headers") or {}), HEADER: plan.marks.dump()}
-        with denied_join_result():
+        # The caller's `immediately()` would not reach the body in a worker.
+        with denied_join_result(), plans.immediacy(False):
             return _revoked_if_skipped(stock(task, args, kwargs, **options))
 
     if not plan.awaited:
         return run()
-    task_id = options["task_id"]
-    call = _EagerCall(task_id, plan.marks, run, locks.releaser(task, task_id, args, kwargs))
-    transactions.wait(call, plan.awaited)
-    return call.result
+    result = _AwaitedResult(options["task_id"], None, states.PENDING)
+    release = locks.releaser(task, result.id, args, kwargs)
+    transactions.wait(_EagerCall(result, plan.marks, run, release), plan.awaited)
+    return result
 
 
 def _revoked_if_skipped(result: Any) -> Any:
@@ -95,9 +124,11 @@ def apply_workflow(stock: Callable[..., Any], workflow: Any, *args: Any, **optio
         not opened
         or transactions.under_test_case(opened)
         or plans.is_immediate.get()
-        or not plans.policy_for_undecorated(workflow.app, list(workflows.steps_in(workflow)))
+        or not plans.any_waits(workflow.app, list(workflows.steps_in(workflow)))
     ):
         return stock(workflow, *args, **options)
-    call = _EagerCall(uuid(), Marks(), partial(stock, workflow.clone(), *args, **options), None)
-    transactions.wait(call, opened)
-    return call.result
+    workflow = workflow.clone()
+    result = _awaited(workflow, options.get("task_id"))
+    run = partial(stock, workflow, *args, **options)
+    transactions.wait(_EagerCall(result, Marks(), run, None), opened)
+    return result

@@ -5,26 +5,29 @@ from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from celery import Celery
 
 from celery_safeguards import declarations, running, workflows
 from celery_safeguards.marks import HEADER, Marks
-from celery_safeguards.policy import find_task, policy_of
+from celery_safeguards.policy import find_task, scopes_of
 from celery_safeguards.running import Origin
-from celery_safeguards.scopes import ANY_SCOPE
+from celery_safeguards.scopes import ANY_SCOPE, Scopes
 from celery_safeguards.workflows import Step
 
 #: The id of the task that is inside `self.replace()`.
 replacing: ContextVar[str | None] = ContextVar("replacing", default=None)
 
+_chord_bodies: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 _ROUTING = ("queue", "exchange", "routing_key")
 
 
 class Kin(Enum):
     CHILD = auto()
-    #: A retry or a replacement. Both raise, which rolls the task's own transaction back.
-    SUCCESSOR = auto()
+    #: These two raise, which rolls the task's own transaction back.
+    RETRY = auto()
+    REPLACEMENT = auto()
     #: The next step of a workflow, sent once the task's body has returned.
     STEP = auto()
 
@@ -34,29 +37,57 @@ def trace(name: str, options: Mapping[str, Any], in_atomic: bool) -> tuple[Origi
     if task is None:
         # The main process retries a task whose pool process died.
         if options.get("retries") and (header := (options.get("headers") or {}).get(HEADER)):
-            return Origin(Marks.load(header)), Kin.SUCCESSOR
+            return Origin(Marks.load(header)), Kin.RETRY
         return None, Kin.CHILD
     request = task.request
     origin = running.origin_of(request)
-    if options.get("task_id") == request.id or replacing.get() == request.id:
-        return origin, Kin.SUCCESSOR
-    if not in_atomic and (task.name == workflows.CHORD_UNLOCK or _is_step(request, name, options)):
-        return origin, Kin.STEP
-    return origin, Kin.CHILD
+    if replacing.get() == request.id:
+        return origin, Kin.REPLACEMENT
+    if options.get("task_id") == request.id:
+        return origin, Kin.RETRY
+    if in_atomic or running.is_inline(request):  # `apply()` has no stamp for its steps to keep.
+        return origin, Kin.CHILD
+    is_step = task.name == workflows.CHORD_UNLOCK or _is_step(request, name, options)
+    return origin, Kin.STEP if is_step else Kin.CHILD
 
 
 def _is_step(request: Any, name: str, options: Mapping[str, Any]) -> bool:
     if options.get("parent_id") == request.id:
         return True
     # A chord's body, or its errback. By name only if need be: the task may call that one too.
-    if "safeguards_steps" not in vars(request):
-        request.safeguards_steps = {
+    if request not in _chord_bodies:
+        _chord_bodies[request] = {
             workflows.options_of(step).get("task_id") or step["task"]
             for step in workflows.steps_in(request.chord)
         }
-    return not request.safeguards_steps.isdisjoint(
+    return not _chord_bodies[request].isdisjoint(
         (name, options.get("task_id"), options.get("parent_id"))
     )
+
+
+def scopes_of_call(
+    rules: Scopes, args: Any, kwargs: Any, origin: Origin | None, kin: Kin
+) -> list[str] | None:
+    try:
+        return rules.of(args, kwargs)
+    except Exception:
+        # Celery would drop the retry without a word, or fail the step before this one.
+        if origin and kin in (Kin.RETRY, Kin.STEP):
+            return origin.marks.scopes if kin is Kin.RETRY else None
+        raise
+
+
+def added_by_replacement(steps: Sequence[Step]) -> list[Step]:
+    """The steps that were not already to follow the running task."""
+
+    def identity(step: Step) -> tuple[str, str | None]:
+        return step["task"], workflows.options_of(step).get("task_id")
+
+    request = running.task().request
+    options = {"chain": request.chain, "link": request.callbacks, "chord": request.chord}
+    tail = workflows.following(options)
+    known = set(map(identity, tail + workflows.errbacks({"link_error": request.errbacks}, tail)))
+    return [step for step in steps if identity(step) not in known]
 
 
 def inherit_stamps(marks: Marks, origin: Origin, kin: Kin, may_gain_scopes: bool) -> None:
@@ -72,18 +103,27 @@ def inherit_stamps(marks: Marks, origin: Origin, kin: Kin, may_gain_scopes: bool
     marks.inherited = stamps or None
 
 
+def scoped(app: Celery, steps: Sequence[Step]) -> list[Step]:
+    return [step for step in steps if scopes_of(find_task(app, workflows.name_of_work(step)))]
+
+
+def may_be_scoped(app: Celery, steps: Sequence[Step]) -> bool:
+    tasks = [find_task(app, name) for name in set(map(workflows.name_of_work, steps))]
+    return any(task is None or scopes_of(task) for task in tasks)
+
+
 def later_scopes(app: Celery, steps: Sequence[Step]) -> set[str]:
     """The scopes of the steps that will inherit a call's stamp."""
-    return {scope for step in steps for scope in _scopes_of(find_task(app, step["task"]), step)}
+    return {scope for step in steps for scope in _scopes_of_step(app, step)}
 
 
-def _scopes_of(task: Any, step: Step) -> Sequence[str]:
-    if task is None:
+def _scopes_of_step(app: Celery, step: Step) -> Sequence[str]:
+    task = find_task(app, workflows.name_of_work(step))
+    if (rules := scopes_of(task)) is None:
+        return [ANY_SCOPE] if task is None else []
+    if step["task"] in workflows.MAPS:
         return [ANY_SCOPE]
-    policy = policy_of(task)
-    if policy is None or policy.scopes is None:
-        return []
-    scopes = policy.scopes.of if step.get("immutable") else policy.scopes.after_result
+    scopes = rules.of if step.get("immutable") else rules.after_result
     try:
         return scopes(step["args"], step["kwargs"])
     except Exception:

@@ -50,6 +50,7 @@ class Outgoing(Call):
     def drop(self) -> None:
         if (result := self._result()) is not None:
             results.mark_rolled_back(result)
+            results.leave_trail(result)
         if self._release:
             self._release()
         # With Celery's own `apply_chord`, a task polls for the header, and would never stop.
@@ -59,9 +60,7 @@ class Outgoing(Call):
     @classmethod
     def before_commit(cls, connection: Connection, waiters: Sequence["Outgoing"]) -> None:
         is_main = connection.alias == conf.settings().database
-        durable = [outgoing for outgoing in waiters if outgoing.is_durable]
-        if connection.vendor == "mysql":
-            durable = [outgoing for outgoing in durable if _fits(connection, outgoing.row)]
+        durable = [each for each in waiters if each.is_durable and _fits(connection, each.row)]
         if durable and not _can_store(connection):
             durable = []
         # Stamped while the caller holds its row locks, so that the last to commit wins.

@@ -1,45 +1,31 @@
 """Deciding, for one call of a task, whether it waits and how it is marked."""
 
 import logging
-import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_safeguards import conf, locks, log, running, workflows
-from celery_safeguards.commit import lineage, transactions
+from celery_safeguards.commit import call_sites, lineage, transactions
 from celery_safeguards.commit.lineage import Kin
 from celery_safeguards.instants import END_OF_TIME
 from celery_safeguards.marks import Marks
-from celery_safeguards.policy import Policy, find_task, policy_of
+from celery_safeguards.policy import Policy, find_task, policy_of, waits_for_commit
 from celery_safeguards.scopes import ANY_SCOPE
 from celery_safeguards.store import connections, sql
 from celery_safeguards.store.rows import random_id
 from celery_safeguards.store.sql import Connection
-from celery_safeguards.text import describe, printable
+from celery_safeguards.text import describe
 from celery_safeguards.workflows import Step
 
 is_immediate: ContextVar[bool] = ContextVar("is_immediate", default=False)
 
 _DEFAULT = Policy()
-_MAPS = frozenset({"celery.map", "celery.starmap", "celery.chunks"})
-_LIBRARIES = frozenset(
-    {
-        "celery",
-        "celery_once",
-        "celery_safeguards",
-        "celery_singleton",
-        "ddtrace",
-        "sentry_sdk",
-        "tenant_schemas_celery",
-    }
-)
-_warned_sites: set[tuple[str, int]] = set()
 
 
 @dataclass(slots=True)
@@ -57,27 +43,41 @@ class Plan:
     later_scopes: Collection[str] = ()
 
 
+@contextmanager
+def immediacy(is_on: bool) -> Iterator[None]:
+    token = is_immediate.set(is_on)
+    try:
+        yield
+    finally:
+        is_immediate.reset(token)
+
+
 def plan(
     app: Celery, task: Any, name: str, args: Any, kwargs: Any, options: dict[str, Any]
 ) -> Plan | None:
     """None if the call is to be left exactly as it is. May add a route to `options`."""
     steps = workflows.following_call(name, args, options)
     own = policy_of(task)
-    mapping = [{"task": name, "kwargs": kwargs}] if name in _MAPS else []
+    mapping = [{"task": name, "kwargs": kwargs}] if name in workflows.MAPS else []
+    # Those that will count as created with this call.
+    heirs = [*steps, *lineage.scoped(app, [*mapping, *workflows.errbacks(options, steps)])]
     has_origin = running.task() or options.get("retries")
-    if not (own or steps or mapping or has_origin or conf.settings().all_tasks):
+    if not (own or heirs or mapping or has_origin or conf.settings().all_tasks):
         return None
     opened = transactions.open_connections()
     if opened and transactions.under_test_case(opened):
         return None
     origin, kin = lineage.trace(name, options, any(c.in_atomic_block for c in opened))
-    policy = own or policy_for_undecorated(app, [*steps, *mapping] if mapping else steps)
+    waits = waits_for_commit(task) or any_waits(app, [*steps, *mapping])
+    policy = own or (_DEFAULT if waits else None)
     may_wait = kin is Kin.CHILD and not is_immediate.get()
-    awaited = opened if may_wait and policy and policy.on_commit else []
+    awaited = opened if may_wait and waits else []
     if policy is None and opened and may_wait and conf.settings().all_tasks == "warn":
-        _warn_about_call_site(name)
+        call_sites.warn(name)
 
-    marks = Marks(scopes=own.scopes.of(args, kwargs) if own and own.scopes else None)
+    marks = Marks()
+    if own and own.scopes:
+        marks.scopes = lineage.scopes_of_call(own.scopes, args, kwargs, origin, kin)
     if marks.scopes:
         marks.era = locks.era.get() or None
     if own and own.once:
@@ -85,44 +85,40 @@ def plan(
     if steps:
         marks.routes = lineage.routes_for(app, steps, origin)
     if origin:
-        lineage.inherit_stamps(marks, origin, kin, may_gain_scopes=bool(steps) or task is None)
+        lineage.inherit_stamps(marks, origin, kin, may_gain_scopes=bool(heirs) or task is None)
         if task is None:
             lineage.follow_route(name, options, origin)
-    if policy is None and not steps and marks == Marks():
+    if policy is None and not heirs and marks == Marks():
         return None
 
     unshared = [scope for scope in marks.scopes or () if scope not in (marks.inherited or ())]
-    if kin is Kin.SUCCESSOR and unshared and marks.stamp is not None:
-        stamp = read_stamp()  # Its origin's stamp is for the rest of the workflow.
-        for scope in unshared:
-            marks.inherit(scope, stamp)
-    needs_stamp = kin is not Kin.STEP and (bool(unshared) or _may_be_scoped(app, steps))
+    if kin in (Kin.RETRY, Kin.REPLACEMENT) and marks.stamp is not None:
+        added = lineage.added_by_replacement(heirs) if kin is Kin.REPLACEMENT else []
+        _stamp_new_work(marks, {*unshared, *lineage.later_scopes(app, added)}, added == heirs)
+    needs_stamp = kin is not Kin.STEP and (bool(unshared) or lineage.may_be_scoped(app, heirs))
     may_be_held = own is not None and (bool(awaited) or not opened)
     planned = Plan(policy, marks, awaited, needs_stamp and marks.stamp is None, may_be_held)
     if awaited and task is None:  # Only the worker will know its scopes.
         planned.later_scopes = (ANY_SCOPE,)
-    elif awaited and steps:
-        planned.later_scopes = lineage.later_scopes(app, steps)
+    elif awaited and heirs:
+        planned.later_scopes = lineage.later_scopes(app, heirs)
     return planned
 
 
-def policy_for_undecorated(app: Celery, steps: Sequence[Step]) -> Policy | None:
-    """A task waits too with ALL_TASKS, or when it would set off a safe task that has to wait."""
-    if conf.settings().all_tasks is True:
-        return _DEFAULT
-    policies = [policy_of(find_task(app, name)) for name in set(map(_name_of_work, steps))]
-    return _DEFAULT if any(policy and policy.on_commit for policy in policies) else None
+def any_waits(app: Celery, steps: Sequence[Step]) -> bool:
+    """A call waits too if it would set off a task that has to."""
+    names = set(map(workflows.name_of_work, steps))
+    return any(waits_for_commit(find_task(app, name)) for name in names)
 
 
-def _name_of_work(step: Step) -> str:
-    """`map`, `starmap` and `chunks` are tasks of Celery's own, which call another's function."""
-    mapped = (step.get("kwargs") or {}).get("task") if step["task"] in _MAPS else None
-    return str((mapped if isinstance(mapped, Mapping) else step).get("task"))
-
-
-def _may_be_scoped(app: Celery, steps: Sequence[Step]) -> bool:
-    tasks = [find_task(app, name) for name in {step["task"] for step in steps}]
-    return any(task is None or (policy_of(task) or _DEFAULT).scopes for task in tasks)
+def _stamp_new_work(marks: Marks, scopes: set[str], is_all_new: bool) -> None:
+    """The stamp that it took from its origin is for the rest of the origin's workflow."""
+    if scopes := scopes.difference(marks.inherited or ()):
+        stamp = read_stamp()
+        for scope in scopes - {ANY_SCOPE}:
+            marks.inherit(scope, stamp)
+        if is_all_new:
+            marks.stamp = stamp
 
 
 def read_stamp() -> int:
@@ -137,18 +133,3 @@ def read_stamp() -> int:
         )
         log.once(logging.WARNING, "clock", template, describe(error))
         return END_OF_TIME
-
-
-def _warn_about_call_site(name: str) -> None:
-    frame: FrameType = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        frame = frame.f_back
-    site = (frame.f_code.co_filename, frame.f_lineno)
-    if site not in _warned_sites:
-        _warned_sites.add(site)
-        log.logger.warning(
-            "%s:%d sends task %s inside a transaction. With ALL_TASKS=True it would wait for the "
-            "commit.",
-            *site,
-            printable(name),
-        )

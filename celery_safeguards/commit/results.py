@@ -7,12 +7,22 @@ from celery import states
 from celery.exceptions import TaskRevokedError
 from celery.result import AsyncResult
 
+from celery_safeguards import running
 from celery_safeguards.commit import transactions
 from celery_safeguards.commit.waiters import Waiter
 
 
 def rolled_back() -> Exception:
     return TaskRevokedError("its transaction rolled back")  # type: ignore[no-any-return]
+
+
+def leave_trail(result: Any) -> None:
+    """Take a result out of the running task's `children`, where `collect()` would wait for it."""
+    children = task.request.children if (task := running.task()) else []
+    for position in reversed(range(len(children))):  # A rollback drops the last call first.
+        if children[position] is result:
+            del children[position]
+            break
 
 
 def mark_rolled_back(result: Any) -> None:
@@ -46,10 +56,11 @@ def refuse_to_wait_for_own_commit(result: Any) -> None:
 class _Workflow(Waiter):
     """Celery makes a workflow's results itself, apart from the calls of its first tasks."""
 
-    def __init__(self, results: list[Any]) -> None:
-        self._results = results
+    def __init__(self, results: list[Any], whole: Any = None) -> None:
+        self._results, self._whole = results, whole
 
     def drop(self) -> None:
+        leave_trail(self._whole)
         for result in self._results:
             mark_rolled_back(result)
 
@@ -61,7 +72,7 @@ def end_with_rollback(result: Any) -> None:
         first = [task for task in tasks if task.parent is None]
         held = [task for task in first if transaction.holds(task.id)]
         if held:  # In a group, undecorated tasks have gone, and may yet set off their own steps.
-            transaction.add(_Workflow(tasks if len(held) == len(first) else held))
+            transaction.add(_Workflow(tasks, result) if held == first else _Workflow(held))
 
 
 def catch_up(result: Any) -> None:

@@ -1,7 +1,7 @@
 """`send_task` with the safeguards. Every way of calling a task comes through it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,26 +9,21 @@ from celery import Celery
 from django.db import DEFAULT_DB_ALIAS
 from kombu import Connection
 
-from celery_safeguards import conf, locks, signals
+from celery_safeguards import locks, signals
 from celery_safeguards.broker import publisher
 from celery_safeguards.broker.publisher import Publisher
 from celery_safeguards.commit import plans, recorder, transactions
 from celery_safeguards.commit.outbox import Outgoing, send_now
 from celery_safeguards.marks import HEADER
-from celery_safeguards.policy import find_task, policy_of
+from celery_safeguards.policy import find_task, waits_for_commit
 
 #: An option of `send_task`: send this through Celery, with the header that it has.
 VERBATIM = "safeguards_verbatim"
 
 
-@contextmanager
-def immediately() -> Iterator[None]:
+def immediately() -> AbstractContextManager[None]:
     """Tasks sent inside this block do not wait for the commit, and a rollback leaves them sent."""
-    token = plans.is_immediate.set(True)
-    try:
-        yield
-    finally:
-        plans.is_immediate.reset(token)
+    return plans.immediacy(True)
 
 
 def send_task(
@@ -77,10 +72,9 @@ def send_task(
 
 def would_wait(task: Any) -> bool:
     """Whether a call of this task, made now, waits for the default database's commit."""
-    policy = policy_of(task)
     opened = transactions.open_connections()
     return (
-        (policy.on_commit if policy else conf.settings().all_tasks is True)
+        waits_for_commit(task)
         and any(c.alias == DEFAULT_DB_ALIAS and c.in_atomic_block for c in opened)
         and not transactions.under_test_case(opened)
         and not plans.is_immediate.get()

@@ -1,19 +1,22 @@
 """The worker's check, just before a task's body."""
 
 import logging
+import os
 from contextlib import suppress
 from dataclasses import replace
 from time import sleep
 from typing import Any
 
+from celery import states
+from celery._state import get_current_task
 from celery.app.task import Context
 from celery.exceptions import Ignore, SoftTimeLimitExceeded, TaskRevokedError
 from django.db import Error
 
-from celery_safeguards import conf, endings, log, running
+from celery_safeguards import conf, endings, log, running, workflows
 from celery_safeguards.instants import END_OF_TIME
 from celery_safeguards.marks import Marks
-from celery_safeguards.policy import Policy
+from celery_safeguards.policy import Policy, scopes_of
 from celery_safeguards.revocation.cutoffs import reason_to_skip
 from celery_safeguards.revocation.sending_back import send_back
 from celery_safeguards.store import connections, revocations, sql, starts
@@ -23,17 +26,57 @@ from celery_safeguards.text import describe
 LONGEST_WAIT = 5
 
 
-def admit(task: Any, policy: Policy, args: Any, kwargs: Any) -> None:
+def install(task_class: Any, policy: Policy) -> None:
+    own = vars(task_class).get("before_start")
+    # Celery stores STARTED before our check, where a duplicate would overwrite the final state.
+    is_tracked_by_us = policy.once and task_class.track_started
+
+    def before_start(task: Any, task_id: str, args: Any, kwargs: Any) -> None:
+        _admit(task, policy, args, kwargs)
+        if is_tracked_by_us:
+            _store_started(task)
+        (own or task_class.__base__.before_start)(task, task_id, args, kwargs)
+
+    task_class.before_start = before_start
+    if policy.once:
+        task_class.track_started = False
+
+
+def _store_started(task: Any) -> None:
+    request = task.request
+    if not (request.is_eager or request.ignore_result or task.ignore_result):
+        facts = {"pid": os.getpid(), "hostname": request.hostname}
+        task.backend.store_result(request.id, facts, states.STARTED, request=request)
+
+
+def skips_item(task: Any, args: Any, kwargs: Any) -> bool:
+    """For a direct call: whether it is a revoked item of `map`, `starmap` or `chunks`."""
+    mapper = get_current_task()
+    if mapper is None or mapper.name not in workflows.MAPS or not scopes_of(task):
+        return False
+    if running.is_inline(request := mapper.request):
+        return False
+    # While it runs, the item's scopes are the message's, for its children and `is_revoked`.
+    marks = running.origin_of(request).marks
+    marks.scopes = _scopes_from_arguments(task, args, kwargs)
+    # Sent back, the message would repeat its earlier items.
+    if verdict := marks.scopes and _await_verdict(mapper, marks, must_stay=True):
+        endings.announce_skip(Context(vars(request), task=task.name), *verdict)
+    return bool(verdict)
+
+
+def _admit(task: Any, policy: Policy, args: Any, kwargs: Any) -> None:
     """Return if the task may run. Otherwise end it, or send it again, and raise `Ignore`."""
     request = task.request
     if running.is_inline(request):
         return
     marks = running.origin_of(request).marks
     if marks.scopes is None:
-        marks.scopes = _scopes_from_arguments(task, policy, args, kwargs)
+        marks.scopes = _scopes_from_arguments(task, args, kwargs)
     if not marks.scopes and marks.once is None:
         return
-    verdict = _await_verdict(task, marks)
+    # Sent back, it would be another copy, and one that this copy's claim shuts out.
+    verdict = _await_verdict(task, marks, must_stay=marks.once is not None and task.acks_late)
     if verdict is None:
         return
     cause, reason = verdict
@@ -64,36 +107,36 @@ def is_revoked() -> bool:
     return reason_to_skip(marks, cutoffs) is not None
 
 
-def _scopes_from_arguments(task: Any, policy: Policy, args: Any, kwargs: Any) -> list[str]:
+def _scopes_from_arguments(task: Any, args: Any, kwargs: Any) -> list[str]:
     try:
-        return policy.scopes.of(args, kwargs) if policy.scopes else []
+        return rules.of(args, kwargs) if (rules := scopes_of(task)) else []
     except Exception as error:
         template = "A %s task runs with no scope, since its arguments make none (%s)."
         log.once(logging.WARNING, (task.name, "scope"), template, task.name, type(error).__name__)
         return []
 
 
-def _await_verdict(task: Any, marks: Marks) -> tuple[str, str] | None:
+def _await_verdict(task: Any, marks: Marks, must_stay: bool) -> tuple[str, str] | None:
     """The cause and the reason, if the task is not to run."""
     database = connections.for_reading()
-    # Sent back, it would be another copy, and one that this copy's claim shuts out.
-    may_hold_claim = marks.once is not None and task.acks_late
     while True:
         try:
             reason = database.run(_why_revoked, conf.namespace(task.app), marks)
             # Even if revoked: a late copy must not overwrite the result of one that ran.
             if marks.once is not None:
-                may_hold_claim = True
+                must_stay = True
                 if not database.run(starts.claim, marks.once, marks.copy or 0):
                     return "duplicate", "another copy of it has started"
             return ("revoked", reason) if reason else None
         except Exception as error:  # The soft time limit too, if the database hangs.
             if task.request.is_eager:
+                if isinstance(error, connections.BANS_ON_QUERIES):
+                    return None
                 raise
             template = "Cannot read cutoffs (%s). Tasks that need the database wait for it."
             log.once(logging.ERROR, "gate", template, describe(error))
             with suppress(SoftTimeLimitExceeded):
-                if not may_hold_claim:
+                if not must_stay:
                     _try_again_later(task)
                 sleep(1)
 

@@ -7,7 +7,6 @@ be dropped as its duplicate, and then neither would run.
 from collections.abc import Callable
 from typing import Any
 
-from celery import Celery
 from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_safeguards import conf, locks
@@ -17,23 +16,17 @@ from celery_safeguards.revocation import revoking
 from celery_safeguards.scopes import Scopes
 
 
-def overrides(base: Any, scopes: Scopes) -> dict[str, Any]:
-    """The options that give a scoped task such keys."""
-
-    # Not sooner: with no `base=`, its base is the `task_cls` of an app that may not yet exist.
-    def on_bound(task_class: Any, app: Celery) -> None:
-        for name, method in _methods(task_class.__base__, scopes).items():
-            if name not in vars(task_class):
-                setattr(task_class, name, method)
-        super(task_class, task_class).on_bound(app)
-
-    return {"on_bound": classmethod(on_bound)}
+def install(task_class: Any, scopes: Scopes) -> None:
+    """Give a scoped task such keys, if it takes a lock."""
+    for name, method in _methods(task_class.__base__, scopes).items():
+        if name not in vars(task_class):
+            setattr(task_class, name, method)
 
 
 def _methods(base: Any, scopes: Scopes) -> dict[str, Callable[..., Any]]:
 
     def apply_async(task: Any, args: Any = None, kwargs: Any = None, *more: Any, **kw: Any) -> Any:
-        with locks.in_era(_era_of_call(task, scopes.of(args, kwargs), kw)):
+        with locks.in_era(_era_of_call(task, scopes, args, kwargs, kw)):
             return base.apply_async(task, args, kwargs, *more, **kw)
 
     def generate_lock(
@@ -50,7 +43,7 @@ def _methods(base: Any, scopes: Scopes) -> dict[str, Callable[..., Any]]:
         if era is None and not task.request.called_directly:
             era = locks.era_of(task.request)
         if era is None:  # Somebody frees a lock by hand.
-            era = _era_of_call(task, scopes.of(args, kwargs), {})
+            era = _era_of_call(task, scopes, args, kwargs, {})
         return f"{key}@{era}" if era else key
 
     if hasattr(base, "singleton_backend"):
@@ -60,14 +53,15 @@ def _methods(base: Any, scopes: Scopes) -> dict[str, Callable[..., Any]]:
     return {}
 
 
-def _era_of_call(task: Any, scopes: list[str], options: dict[str, Any]) -> int:
+def _era_of_call(task: Any, rules: Scopes, args: Any, kwargs: Any, options: dict[str, Any]) -> int:
     """The latest cutoff of its scopes, unless the call is itself revoked already."""
     in_atomic = any(opened.in_atomic_block for opened in transactions.open_connections())
     origin, kin = lineage.trace(task.name, options, in_atomic)
+    if origin and options.get("retries"):
+        return origin.marks.era or 0  # It goes on under the lock of its first try.
+    scopes = lineage.scopes_of_call(rules, args, kwargs, origin, kin) or []
     marks = Marks(scopes)
     if origin:
-        if options.get("retries"):
-            return origin.marks.era or 0  # It goes on under the lock of its first try.
         lineage.inherit_stamps(marks, origin, kin, may_gain_scopes=False)
     try:
         cutoffs = revoking.cutoffs_as_seen_here(conf.namespace(task.app), scopes)

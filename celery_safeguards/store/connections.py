@@ -19,6 +19,8 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 MOST_CONNECTIONS = 4
+#: What Django's test runner and pytest-django raise in a test that may not use the database.
+BANS_ON_QUERIES = (AssertionError, RuntimeError)
 
 # Without these, a database host that vanishes holds our connections for a quarter of an hour.
 _TIMEOUTS: dict[str, dict[str, Any]] = {

@@ -6,6 +6,7 @@ from celery import Celery
 from django.db import connections as django_connections
 
 from celery_safeguards import conf, running
+from celery_safeguards.commit import transactions
 from celery_safeguards.store import connections, revocations, schema
 from celery_safeguards.store.connections import Database, Given
 from celery_safeguards.sweep import broker
@@ -20,7 +21,7 @@ def sweep(app: Celery, scope: str, hostname: str | None = None) -> int:
     In a worker it may raise `Busy`, before it has taken any.
     """
     # Eager tasks have no queue. And a rollback could undo the cutoff, but not the sweep.
-    if app.conf.task_always_eager or _is_in_transaction():
+    if app.conf.task_always_eager or (not running.in_worker() and transactions.open_connections()):
         return 0
     main = _database(conf.settings().database)
     cutoff = main.run(revocations.cutoffs, conf.namespace(app), [scope]).get(scope)
@@ -44,11 +45,6 @@ def sweep(app: Celery, scope: str, hostname: str | None = None) -> int:
             if database.run(schema.is_ready):
                 sweep_rows(database, judge, ending)
     return ending.count
-
-
-def _is_in_transaction() -> bool:
-    opened = django_connections.all(initialized_only=True)
-    return not running.in_worker() and any(map(connections.in_transaction, opened))
 
 
 def _other_aliases() -> list[str]:

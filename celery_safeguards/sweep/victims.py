@@ -12,7 +12,7 @@ from kombu.utils import json as kombu_json
 from celery_safeguards import conf
 from celery_safeguards.marks import HEADER, Marks
 from celery_safeguards.message import Message, accepted_content
-from celery_safeguards.policy import find_task, policy_of
+from celery_safeguards.policy import find_task, scopes_of
 from celery_safeguards.revocation.cutoffs import reason_to_skip
 from celery_safeguards.scopes import Scopes
 from celery_safeguards.store.revocations import Cutoff
@@ -94,5 +94,4 @@ class Judge:
         return None if request.args is None else Victim(place, request, marks, reason)
 
     def _rules(self, task: str) -> Scopes | None:
-        policy = policy_of(find_task(self.app, conf.settings().renamed.get(task, task)))
-        return policy.scopes if policy else None
+        return scopes_of(find_task(self.app, conf.settings().renamed.get(task, task)))

@@ -1,4 +1,6 @@
-from celery import shared_task
+import json
+
+from celery import group, shared_task
 from django.db import transaction
 
 from celery_safeguards import safe_task
@@ -65,3 +67,14 @@ def replacing(self, with_chain):
     with transaction.atomic():
         job.delay("child of the replaced")
         return self.replace(add.s(1, 2) | add.s(4) if with_chain else add.s(10, 20))
+
+
+@safe_task(bind=True)
+def undoing(self):
+    json.dumps(vars(self.request))  # As a logging filter may.
+    with transaction.atomic():
+        job.delay("rolled back")
+        group(job.s("rolled back"), job.s("rolled back")).delay()
+        (job.si("rolled back") | job.si("rolled back")).delay()
+        transaction.set_rollback(True)
+    job.delay("kept")

@@ -196,3 +196,16 @@ def test_an_explicit_connection_to_another_broker_is_obeyed(site):
             commit_call(tasks.job, "nowhere", connection=prefixed)
 
     assert rows(site) == []
+
+
+@pytest.mark.deployment(
+    safeguards={"ALL_TASKS": "warn"}, app_options={"task_cls": "tests.commit.own_classes:Labelling"}
+)
+def test_the_warning_names_the_callers_line_and_not_the_base_classes(site):
+    @site.run
+    def _():
+        with rolled_back():
+            tasks.plain.delay()
+            tasks.plain.delay()
+
+    assert site.producer.logs().count("test_call_shapes.py:") == 2

@@ -1,6 +1,7 @@
 """On RabbitMQ, a row goes only once the broker has routed and confirmed its message."""
 
 import contextlib
+import socket
 from uuid import uuid4
 
 import psutil
@@ -9,6 +10,7 @@ from amqp.exceptions import FrameSyntaxError
 from django.db import transaction
 from kombu import Exchange, Queue
 
+from celery_safeguards.broker.publisher import for_callers
 from tests.commit import tasks
 from tests.commit.helpers import (
     BRIEFLY,
@@ -20,6 +22,7 @@ from tests.commit.helpers import (
     rows,
     seconds_for,
 )
+from tests.project import app
 from tests.project.probes import pause_at
 from tests.support.waiting import assert_stays, wait_until
 
@@ -196,3 +199,33 @@ def test_the_rpc_backend_gets_replies_that_come_before_the_wait(site):
 def test_quorum_queues(site):
     site.run(between_others, "middle")
     assert (queued(site), rows(site)) == ([*range(10), "middle", *range(10, 20)], [])
+
+
+def test_a_message_for_the_delayed_exchange_is_not_asked_to_find_a_queue_at_once(site):
+    # That plugin returns what it delays, as this exchange with no binding would.
+    route = {"exchange": "amq.fanout", "routing_key": "any", "declare": []}
+    site.run(between_others, "later", headers={"x-delay": 9}, **route)
+    assert (queued(site), rows(site)) == (list(range(20)), [])
+
+
+@pytest.mark.deployment(proxied=["broker"])
+def test_a_broker_that_stops_reading_in_a_large_batch_gets_no_duplicate(site):
+    def commit_large(numbers):
+        with transaction.atomic():
+            for number in numbers:
+                tasks.job.apply_async([number], headers={"padding": "x" * 3000})
+
+    @site.run
+    def _():
+        tasks.job.apply_async(queue="earlier")
+        commit_large([1000])
+        [link] = for_callers(app)._idle
+        link.connection.connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
+
+    assert queued(site) == [1000]
+    site.broker.proxy.stall()
+    site.run(commit_large, range(500))
+    site.broker.proxy.restore()
+    wait_until(lambda: not any(rows(site, "owner")))
+    site.start_producer().run(relay_until_idle)
+    assert (sorted(queued(site)), rows(site)) == (list(range(500)), [])

@@ -193,3 +193,22 @@ def test_a_rollback_leaves_no_lock_to_swallow_the_next_call(site):
         assert Item.objects.filter(name="unlocked").count() == 1
 
     assert queued(site) == ["singleton", "queued_once"]
+
+
+def test_a_task_that_does_not_wait_still_waits_for_the_sake_of_its_later_steps(site):
+    @site.run
+    def _():
+        with rolled_back():
+            (tasks.hasty.si("before a task that waits") | tasks.job.si()).delay()
+            (tasks.hasty.si("before one that does not") | tasks.hasty.si(0)).delay()
+
+    assert queued(site) == ["before one that does not"]
+
+
+def test_dropped_calls_are_not_among_their_parents_children(site):
+    site.start_worker()
+
+    @site.run
+    def _():
+        collected = tasks.undoing.delay().collect(timeout=20)
+        assert [value for _, value in collected] == [None, "kept"]

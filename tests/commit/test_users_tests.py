@@ -109,3 +109,46 @@ def test_in_eager_mode_a_tasks_own_apply_does_not_make_it_early(site):
             tasks.job.delay("committed")
 
     assert site.ledger.values("ran") == ["applied", "committed"]
+
+
+@eager
+def test_in_eager_mode_a_waiting_workflows_result_has_its_final_type_and_ids(site):
+    @site.run
+    def _():
+        members = group(tasks.add.s(1, 2), tasks.add.s(3, 4) | tasks.add.s(5))
+        with transaction.atomic():
+            job = members.delay()
+            job.save()
+            chained = (tasks.add.s(1, 2) | tasks.add.s(3)).apply_async(task_id="mine")
+            summed = chord([tasks.add.s(1, 2)] * 2, tasks.total.s()).delay()
+            results = [job, *job.results, chained, summed]
+            ids = [result.id for result in results]
+            assert (len(job), job.completed_count(), chained.id) == (2, 0, "mine")
+        assert [result.get() for result in results] == [[3, 12], 3, 12, 6, 6]
+        assert [result.id for result in results] == ids
+        assert [member.id for member in members.tasks] == [None, None]
+
+
+@eager
+def test_in_eager_mode_immediately_does_not_reach_into_the_task(site):
+    @site.run
+    def _():
+        with immediately():
+            tasks.undoing.delay().get()
+
+    assert site.ledger.values("ran") == ["kept"]
+
+
+@eager
+def test_a_scoped_eager_task_runs_in_a_test_that_may_not_use_the_database(site):
+    @site.run
+    def _():
+        class Existing(test.SimpleTestCase):
+            def test_it(self):
+                tasks.scoped.delay("ran").get()
+
+        outcome = unittest.TestResult()
+        unittest.TestSuite([Existing("test_it")]).run(outcome)
+        assert (outcome.testsRun, outcome.errors, outcome.failures) == (1, [], [])
+
+    assert site.ledger.values("ran") == ["ran"]

@@ -110,3 +110,50 @@ def watch(campaign_id):
 def describe_request(self, campaign_id, secret):
     request = self.request
     record("ran", [campaign_id, request.retries, request.get("tenant"), request.get("argsrepr")])
+
+
+@safe_task(scope=CAMPAIGN)
+def send_through_child(campaign_id, name):
+    pause_at("midway")
+    record("is revoked", is_revoked())
+    send.delay(campaign_id, name)
+
+
+@shared_task
+def broken():
+    raise KeyError
+
+
+@safe_task(scope=CAMPAIGN)
+def alert(campaign_id):
+    record("sent", f"alert {campaign_id}")
+
+
+@safe_task(bind=True)
+def restart_by_replacing(self, campaign_id, is_scope_known):
+    revoke(f"campaign:{campaign_id}", "campaign:tail")
+    last = send.si(campaign_id, "new work") if is_scope_known else send.s("new work")
+    return self.replace(plain.si(campaign_id) | last)
+
+
+_owners = {"order": "tenant:1"}
+
+
+@safe_task(scope=lambda name: _owners[name], bind=True)
+def forget_own_scope(self, name):
+    if self.request.retries:
+        return record("sent", "retry")
+    del _owners[name]
+    raise self.retry(countdown=0)
+
+
+@safe_task(scope="order:{order[id]}")
+def process(order):
+    record("sent", "step with no scope")
+
+
+class Annotation:
+    def annotate(self, task):
+        if task.name.endswith(".send"):
+            return {"before_start": lambda task, _, args, kwargs: record("annotated", args[-1])}
+        return None

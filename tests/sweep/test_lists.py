@@ -257,3 +257,18 @@ def test_a_copy_never_fills_redis(server, redis):
     finally:
         redis.config_set("maxmemory", 0)
     assert queue(redis) == entries
+
+
+def test_a_copy_stays_small_if_redis_will_not_say_how_full_it_is(server, redis):
+    entries = [b"victim", *(b"live %d".ljust(1000) % n for n in range(2000))]
+    redis.execute_command("ACL SETUSER default -info")
+    try:
+        fill(redis, entries[:100])
+        assert sweep(server) == [b"victim"]
+        redis.delete("queue")
+        fill(redis, entries)
+        with pytest.raises(Abandoned, match="too little free memory"):
+            sweep(server)
+    finally:
+        redis.execute_command("ACL SETUSER default +info")
+    assert queue(redis) == entries

@@ -34,3 +34,15 @@ class Redis(Server):
                 return connection.recv(64).startswith(b"+PONG")
         except OSError:
             return False
+
+
+class Sentinel(Redis):
+    MASTER = "main"
+
+    def __init__(self, master: Redis) -> None:
+        super().__init__()
+        monitor = f"sentinel monitor {self.MASTER} {master.host} {master.port} 1\n"
+        (self.directory / "sentinel.conf").write_text(monitor)
+
+    def _arguments(self) -> list[object]:
+        return ["sentinel.conf", "--sentinel", "--bind", self.host, "--port", self.port]
