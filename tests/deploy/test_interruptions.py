@@ -17,6 +17,13 @@ from tests.support.waiting import assert_stays, wait_until
 pytestmark = pytest.mark.deployment(tasks=[tasks, pauses], safeguards=PATIENT)
 
 
+def redeliver_unacked(site):
+    """As kombu does after the visibility timeout, which it checks only every 100 seconds."""
+    options = {"visibility_timeout": 0}
+    with site.client.app.connection_for_write(transport_options=options) as connection:
+        connection.default_channel.qos.restore_visible()
+
+
 @pytest.mark.parametrize(
     ("step", "broker", "stored"),
     [
@@ -28,15 +35,16 @@ pytestmark = pytest.mark.deployment(tasks=[tasks, pauses], safeguards=PATIENT)
     ],
 )
 def test_kill_9_at_each_step_loses_nothing_and_stores_it_once(deploy, step, broker, stored):
-    site = deploy(
-        celery={"broker_transport_options": {"visibility_timeout": 3 if broker == "sqs" else 1}}
-    )
+    options = {"visibility_timeout": 3} if broker == "sqs" else {}
+    site = deploy(celery={"broker_transport_options": options})
     old = site.start_worker(release="old")
     with site.hold(step) as gate:
         send_novelties(site, 1)
         gate.wait_for_arrival()
         old.kill()
     assert rows(site) == stored
+    if broker == "redis":
+        redeliver_unacked(site)
     old.start()
     site.ledger.wait_for("parked", timeout=120)
     assert rows(site) == {"parked": 1}

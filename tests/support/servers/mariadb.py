@@ -2,12 +2,18 @@ import getpass
 from typing import Any
 
 from tests.support.servers.base import Server
+from tests.support.servers.programs import CONDA_PREFIXES
+
+IS_ORACLES = (CONDA_PREFIXES / "mysql-server").exists()
 
 
 class MariaDB(Server):
-    """`durable` keeps InnoDB's default flush at each commit."""
+    """`durable` keeps InnoDB's default flush at each commit.
 
-    program = "mariadbd"
+    If conda-forge's `mysql-server` is among the private servers, that runs in its place.
+    """
+
+    program = "mysqld" if IS_ORACLES else "mariadbd"
     debian_package = "mariadb-server"
     user = "root"
 
@@ -19,7 +25,8 @@ class MariaDB(Server):
             f"--tmpdir={self.directory}",
             f"--user={getpass.getuser()}",
             "--innodb-log-file-size=32M",
-            *([] if durable else ["--innodb-flush-log-at-trx-commit=2", "--debug-no-sync"]),
+            *([] if durable else ["--innodb-flush-log-at-trx-commit=2", "--loose-debug-no-sync"]),
+            *(["--mysqlx=OFF", "--skip-log-bin"] if IS_ORACLES else []),
         ]
 
     def execute(self, sql: str, database: str | None = None) -> list[tuple[Any, ...]]:
@@ -54,8 +61,11 @@ class MariaDB(Server):
         )
 
     def _initialize(self) -> None:
-        options = ["--auth-root-authentication-method=normal", "--skip-test-db"]
-        self._run("mariadb-install-db", *self._options, *options)
+        if IS_ORACLES:
+            self._run("mysqld", *self._options, "--initialize-insecure")
+        else:
+            options = ["--auth-root-authentication-method=normal", "--skip-test-db"]
+            self._run("mariadb-install-db", *self._options, *options)
 
     def _arguments(self) -> list[object]:
         return [
