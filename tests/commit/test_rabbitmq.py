@@ -26,7 +26,7 @@ from tests.project import app
 from tests.project.probes import pause_at
 from tests.support.waiting import assert_stays, wait_until
 
-pytestmark = [pytest.mark.corner, pytest.mark.deployment(tasks=[tasks], broker="rabbitmq")]
+pytestmark = pytest.mark.deployment(tasks=[tasks], broker="rabbitmq")
 
 
 @contextlib.contextmanager
@@ -49,6 +49,7 @@ def between_others(value, **options):
             tasks.job.delay(number)
 
 
+@pytest.mark.corner
 def test_queues_that_are_new_deleted_or_declared_otherwise(site):
     site.run(lambda: commit_call(tasks.job, "to a new queue", queue="new"))
     assert queued(site, "new") == ["to a new queue"]
@@ -94,6 +95,7 @@ def test_a_nacked_message_waits_for_room(site):
     assert (queued(site, "small"), rows(site)) == ([2], [])
 
 
+@pytest.mark.corner
 def test_a_message_that_closes_the_channel_duplicates_no_other(site):
     for count, options in enumerate(
         [
@@ -131,6 +133,7 @@ def test_a_message_that_closes_the_connection_blocks_no_other(site):
     assert (queued(site), len(rows(site))) == (list(range(20)), 1)
 
 
+@pytest.mark.corner
 def test_a_header_that_amqp_cannot_carry_raises_at_the_call(site):
     @site.run
     def _():
@@ -179,6 +182,7 @@ def test_a_memory_alarm_is_an_outage(site):
 
 
 @pytest.mark.deployment(backend="rpc")
+@pytest.mark.corner
 def test_the_rpc_backend_gets_replies_that_come_before_the_wait(site):
     site.start_worker()
 
@@ -196,6 +200,7 @@ def test_the_rpc_backend_gets_replies_that_come_before_the_wait(site):
 
 
 @pytest.mark.deployment(broker="quorum")
+@pytest.mark.corner
 def test_quorum_queues(site):
     site.run(between_others, "middle")
     assert (queued(site), rows(site)) == ([*range(10), "middle", *range(10, 20)], [])
@@ -209,6 +214,7 @@ def test_a_message_for_the_delayed_exchange_is_not_asked_to_find_a_queue_at_once
 
 
 @pytest.mark.deployment(proxied=["broker"])
+@pytest.mark.corner
 def test_a_broker_that_stops_reading_in_a_large_batch_gets_no_duplicate(site):
     def commit_large(numbers):
         with transaction.atomic():

@@ -2,6 +2,7 @@ import base64
 import contextlib
 import http.client
 import json
+import os
 from typing import Any
 
 from tests.support.ports import is_listening
@@ -75,6 +76,8 @@ class RabbitMQ(Server):
 
     def _environment(self) -> dict[str, str]:
         return {
+            # Each build needs its own Erlang, which is beside its port mapper.
+            "PATH": os.pathsep.join([str(self._locate("epmd").parent), *os.get_exec_path()]),
             "ERL_EPMD_ADDRESS": self.host,
             "ERL_EPMD_PORT": str(self._epmd_port),
             # RabbitMQ runs a helper `erl` at start, which must stay on loopback too.
