@@ -11,6 +11,12 @@ app = Celery("project", **config.app_options)
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.autodiscover_tasks()
 
+if config.celery.get("broker_url", "").startswith("sqla+"):
+    from kombu.transport import sqlalchemy
+
+    # At once a second, workers poll in step, and the same one takes nearly every message.
+    sqlalchemy.Transport.polling_interval = 0.05
+
 if config.plugin and config.bootstep:
     from celery_safeguards import SafeguardsStep
 
