@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import groupby
+from os import urandom
 from time import monotonic
 from typing import Any
 
@@ -41,6 +42,7 @@ class RedisLink(Link):
 
     def open(self) -> None:
         super().open()
+        self.channel._next_delivery_tag = lambda: urandom(16).hex()  # Quicker than a UUID.
         # Kept: kombu builds a client for every message, which is most of what a publish costs it.
         with self.channel.conn_or_acquire() as self.client:
             # The one that kombu opened to say PING, and would next use only to consume.

@@ -72,6 +72,25 @@ class Outgoing(Call):
         if any(outgoing.needs_stamp and outgoing.marks.stamp is None for outgoing in waiters):
             _stamp(waiters, sql.clock(connection))
 
+    def commit_alone(self, connection: Connection, commit: Callable[[], None]) -> None:
+        is_main = connection.alias == conf.settings().database
+        if not (
+            self.is_durable
+            and is_main
+            and sql.can_join_commit(connection)
+            and schema.is_ready(connection)
+        ):
+            return super().commit_alone(connection, commit)
+        lease_ends = _lease(connection, [self])
+        try:
+            at = messages.insert_with_commit(connection, conf.namespace(self.app), self.row, commit)
+        except Error:
+            schema.forget()
+            raise
+        if at is not None:
+            self.lease_ends = lease_ends
+        return _stamp([self], at or read_stamp())
+
     @classmethod
     def after_commit(cls, database: Given, waiters: Sequence["Outgoing"]) -> None:
         for app, its_own in _by_app([w for w in waiters if w.lease_ends is not None]):
@@ -122,10 +141,9 @@ def _stamp(outgoings: Sequence[Outgoing], stamp: int) -> None:
             outgoing.marks.stamp = stamp
 
 
-def _write(connection: Connection, app: Celery, outgoings: Sequence[Outgoing]) -> int | None:
-    """Returns the instant of writing, or None if the messages are to go with no row."""
-    namespace, relay_after = conf.namespace(app), conf.settings().relay_after
-    first_id, lease_ends = random_id(), monotonic() + relay_after
+def _lease(connection: Connection, outgoings: Sequence[Outgoing]) -> float:
+    """Make the rows ours, or held. Returns when relays may take ours, on the monotonic clock."""
+    first_id, relay_after = random_id(), conf.settings().relay_after
     for position, outgoing in enumerate(outgoings):
         row = outgoing.row
         row.id = first_id + position  # The relay then keeps the order of the calls.
@@ -133,6 +151,12 @@ def _write(connection: Connection, app: Celery, outgoings: Sequence[Outgoing]) -
             row.state, row.delay = State.HELD, delay
         else:
             row.owner, row.delay = first_id, relay_after
+    return monotonic() + relay_after
+
+
+def _write(connection: Connection, app: Celery, outgoings: Sequence[Outgoing]) -> int | None:
+    """Returns the instant of writing, or None if the messages are to go with no row."""
+    namespace, lease_ends = conf.namespace(app), _lease(connection, outgoings)
     try:
         written_at = messages.insert(connection, namespace, [o.row for o in outgoings])
     except Error as error:

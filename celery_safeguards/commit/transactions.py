@@ -37,8 +37,6 @@ class _Run:
 
 
 class Transaction:
-    WRAPPED = ("commit", "rollback", "close", "savepoint", "savepoint_rollback", "set_autocommit")
-
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         #: With autocommit off, Django runs no `on_commit` callback at the commit.
@@ -53,8 +51,15 @@ class Transaction:
         self._savepoints: dict[str, int] = {}
         self._calls_by_id: dict[str, Call] = {}
         self._calls_by_scope: dict[str, list[Call]] = defaultdict(list)
-        self._stock = {name: getattr(connection, name) for name in self.WRAPPED}
-        wrappers = {name: getattr(self, f"_{name}") for name in self.WRAPPED}
+        wrappers = {
+            "commit": self._commit,
+            "rollback": self._rollback,
+            "close": self._close,
+            "savepoint": self._savepoint,
+            "savepoint_rollback": self._savepoint_rollback,
+            "set_autocommit": self._set_autocommit,
+        }
+        self._stock = {name: getattr(connection, name) for name in wrappers}
         self._unwrap = _shadow(connection, {_ATTRIBUTE: self, **wrappers})
         if self.is_manual:
             _watch_for_ends_of_work()
@@ -93,9 +98,12 @@ class Transaction:
         live = [waiter for waiter in self._waiters if not waiter.is_dropped]
         due = [waiter for waiter in live if waiter.commits_awaited == 1]
         try:
-            for kind, waiters in by_kind(due):
-                kind.before_commit(self.connection, waiters)
-            commit()
+            if len(due) == 1:
+                due[0].commit_alone(self.connection, commit)
+            else:
+                for kind, waiters in by_kind(due):
+                    kind.before_commit(self.connection, waiters)
+                commit()
         except BaseException:
             # Left open, MySQL and SQLite would commit it when autocommit is turned back on.
             with suppress(Error):

@@ -1,7 +1,7 @@
 """What can wait for a commit."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from time import perf_counter
 from typing import Any, ClassVar
 
@@ -26,6 +26,11 @@ class Waiter:
     @classmethod
     def before_commit(cls, connection: Connection, waiters: Sequence[Any]) -> None:
         """Called inside the last of their transactions. An error rolls it back."""
+
+    def commit_alone(self, connection: Connection, commit: Callable[[], None]) -> None:
+        """`before_commit`, and then `commit`, for a transaction's only waiter."""
+        self.before_commit(connection, [self])
+        commit()
 
     @classmethod
     def after_commit(cls, database: Given, waiters: Sequence[Any]) -> None:

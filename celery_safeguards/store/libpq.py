@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from hashlib import blake2b
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
-from psycopg import Connection, errors, generators, pq
+from psycopg import Connection, Pipeline, errors, generators, pq
+from psycopg.abc import PQGen
 
+Params: TypeAlias = Sequence[int | str | bytes | None]
+
+HAS_PIPELINES = Pipeline.is_supported()
 PREPARE_AFTER = 5
 #: Seconds. A plan made while a table was empty reads all of it, however much it has grown.
 PLANS_LAST = 1
@@ -69,9 +73,39 @@ def is_usable(connection: Connection[Any]) -> bool:
     return connection._pipeline is None and (connection.autocommit or status != _IDLE)
 
 
-def fetch(
-    connection: Connection[Any], statement: str, params: Sequence[int | str | bytes | None]
+def fetch(connection: Connection[Any], statement: str, params: Params) -> list[tuple[Any, ...]]:
+    with connection.lock:
+        return _rows(_execute(connection, _numbered(statement), *_encoded(params)))
+
+
+def fetch_and_commit(
+    connection: Connection[Any], statement: str, params: Params
 ) -> list[tuple[Any, ...]]:
+    """In one round trip. If the statement fails, the server skips the COMMIT."""
+    pgconn, (values, types) = connection.pgconn, _encoded(params)
+    with connection.lock:
+        pgconn.enter_pipeline_mode()
+        try:
+            pgconn.send_query_params(_numbered(statement), values, types, [_BINARY] * len(values))
+            pgconn.send_query_params(b"COMMIT", None)
+            pgconn.pipeline_sync()
+            results = connection.wait(_three_results(pgconn))
+            pgconn.exit_pipeline_mode()
+        except BaseException:
+            pgconn.finish()  # With answers outstanding, it is of no further use.
+            raise
+    _checked(results[1])
+    return _rows(_checked(results[0]))
+
+
+def _three_results(pgconn: pq.abc.PGconn) -> PQGen[list[pq.abc.PGresult]]:
+    results: list[pq.abc.PGresult] = yield from generators.execute(pgconn)
+    for _ in range(2):
+        results += yield from generators.fetch_many(pgconn)
+    return results
+
+
+def _encoded(params: Params) -> tuple[list[bytes | None], list[int]]:
     values: list[bytes | None] = []
     types = []
     for param in params:
@@ -84,8 +118,10 @@ def fetch(
         else:
             values.append(None if param is None else param.to_bytes(8, "big", signed=True))
             types.append(_BIGINT)
-    with connection.lock:
-        result = _execute(connection, _numbered(statement), values, types)
+    return values, types
+
+
+def _rows(result: pq.abc.PGresult) -> list[tuple[Any, ...]]:
     if not result.ntuples:
         return []
     loaders = [_LOADERS.get(result.ftype(at), bytes.decode) for at in range(result.nfields)]
@@ -118,7 +154,10 @@ def _execute(
 
 
 def _result(connection: Connection[Any]) -> pq.abc.PGresult:
-    result: pq.abc.PGresult = connection.wait(generators.execute(connection.pgconn))[0]
+    return _checked(connection.wait(generators.execute(connection.pgconn))[0])
+
+
+def _checked(result: pq.abc.PGresult) -> pq.abc.PGresult:
     if result.status == _FATAL_ERROR:
         raise errors.error_from_result(result)
     return result

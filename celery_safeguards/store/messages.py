@@ -104,7 +104,8 @@ def _values(namespace: str, row: Row, now: int) -> list[Any]:
 def insert(connection: Connection, namespace: str, rows: Sequence[Row]) -> int:
     """Write new rows in the open transaction. Returns the instant of writing."""
     if connection.vendor == "postgresql" and len(rows) == 1:
-        return _insert_reading_clock(connection, namespace, rows[0])
+        params = _timed(namespace, rows[0])
+        return int(sql.fetch_short(connection, _INSERT_READING_CLOCK, params)[0][0])
     now = sql.clock(connection)
     if sql.can_go_below_cursor(connection):
         with (
@@ -119,9 +120,17 @@ def insert(connection: Connection, namespace: str, rows: Sequence[Row]) -> int:
     return now
 
 
-def _insert_reading_clock(connection: Connection, namespace: str, row: Row) -> int:
-    params = [*_untimed(namespace, row), span(row.delay or 0)]
-    return int(sql.fetch_short(connection, _INSERT_READING_CLOCK, params)[0][0])
+def insert_with_commit(
+    connection: Connection, namespace: str, row: Row, commit: Callable[[], None]
+) -> int | None:
+    """`insert`, and then `commit`. None if that was not the driver's, and nothing is written."""
+    with sql.fetch_at_commit(connection, _INSERT_READING_CLOCK, _timed(namespace, row)) as found:
+        commit()
+    return int(found[0][0]) if found else None
+
+
+def _timed(namespace: str, row: Row) -> list[Any]:
+    return [*_untimed(namespace, row), span(row.delay or 0)]
 
 
 def keep(connection: Connection, namespace: str, rows: Sequence[Row]) -> None:

@@ -1,7 +1,8 @@
 """Running statements on PostgreSQL, MySQL and SQLite, and reading their clocks."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from threading import Lock
@@ -117,6 +118,36 @@ def can_go_below_cursor(connection: Connection) -> bool:
     """Whether libpq, and with it COPY, can be used now."""
     driver = connection.connection
     return driver is not None and has_psycopg3(connection) and _libpq().is_usable(driver)
+
+
+def can_join_commit(connection: Connection) -> bool:
+    """Whether `fetch_at_commit` can be used. A test helper's `_commit` never reaches the driver."""
+    return (
+        can_go_below_cursor(connection)
+        and _libpq().HAS_PIPELINES
+        and not connection.connection.autocommit
+        and "_commit" not in vars(connection)
+        and "commit" not in vars(connection.connection)
+    )
+
+
+@contextmanager
+def fetch_at_commit(
+    connection: Connection, statement: str, params: Sequence[Any]
+) -> Iterator[list[Any]]:
+    """Around Django's `commit`: send a statement with the COMMIT, which saves a round trip.
+
+    It is the driver's `commit` that is replaced, so that all wrappers of Django's still run.
+    """
+    driver = connection.connection
+    rows: list[Any] = []
+    vars(driver)["commit"] = lambda: rows.extend(
+        _libpq().fetch_and_commit(driver, statement, params)
+    )
+    try:
+        yield rows
+    finally:
+        del vars(driver)["commit"]
 
 
 @cache

@@ -1,7 +1,10 @@
 """What makes a call fast must change nothing else."""
 
+import signal
+
 import pytest
-from django.db import connection, transaction
+from celery.exceptions import SoftTimeLimitExceeded
+from django.db import Error, IntegrityError, close_old_connections, connection, transaction
 from django.test import override_settings
 
 from celery_safeguards.commit import quick_settings
@@ -9,6 +12,8 @@ from celery_safeguards.models import StoredMessage
 from celery_safeguards.store import libpq
 from tests.end_to_end import tasks
 from tests.project.celery import app
+from tests.project.models import Item
+from tests.project.probes import pause_at
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.corner, pytest.mark.deployment(tasks=[tasks])]
@@ -98,3 +103,51 @@ def test_a_changed_celery_setting_applies_to_the_next_call(site):
 
     queues = ("celery", "overridden", "assigned")
     assert [site.client.queue_length(queue) for queue in queues] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("database", ["postgres", "pgbouncer"])
+def test_a_lone_row_and_its_commit_fail_together_and_leave_the_connection_usable(site, database):
+    site.database.execute("CREATE TABLE late (id int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+    site.database.execute(
+        "ALTER TABLE celery_safeguards_message ADD CONSTRAINT picky CHECK (queue <> 'refused')"
+    )
+
+    @site.run
+    def _():
+        for ids, queue, cause in [("(1), (1)", "celery", "late_id"), ("(2)", "refused", "picky")]:
+            with pytest.raises(IntegrityError, match=cause), transaction.atomic():
+                connection.cursor().execute(f"INSERT INTO late VALUES {ids}")
+                tasks.send.apply_async([1, "failed"], queue=queue)
+        with transaction.atomic():
+            connection.cursor().execute("INSERT INTO late VALUES (3)")
+            tasks.send.delay(1, "x" * 5_000_000)
+
+    assert site.database.execute("SELECT id FROM late") == [(3,)]
+    assert (site.client.queue_length(), site.client.queue_length("refused")) == (1, 0)
+
+
+@pytest.mark.deployment(proxied=["database"])
+def test_a_commit_that_is_interrupted_or_cut_off_leaves_django_able_to_reconnect(site):
+    def commit_until(seconds):
+        def interrupt(*_):
+            raise SoftTimeLimitExceeded
+
+        signal.signal(signal.SIGALRM, interrupt)
+        with pytest.raises((Error, SoftTimeLimitExceeded)), transaction.atomic():
+            Item.objects.create()
+            tasks.send.delay(1, "in doubt")
+            pause_at("commit")
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+        close_old_connections()
+
+    site.run(commit_tasks, 1)
+    for fault, seconds in [("cut", 0), ("stall", 2)]:
+        with site.hold("commit") as gate:
+            site.producer.begin(commit_until, seconds)
+            gate.wait_for_arrival()
+            getattr(site.database.proxy, fault)()
+        site.producer.result()
+        site.database.proxy.cut()
+        site.database.proxy.restore()
+        site.run(commit_tasks, 1)
+    assert site.client.queue_length() == 3
