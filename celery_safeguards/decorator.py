@@ -128,15 +128,17 @@ def _refuse_misspellings(options: Mapping[str, Any], base: type) -> None:
 def _guarding(policy: Policy, users_hook: Any) -> Callable[[Any, Celery], None]:
     # Not sooner: the base may be an app's `task_cls`, and `task_annotations` replace methods.
     def on_bound(task_class: Any, app: Celery) -> None:
-        if not vars(task_class).get("safeguards_installed"):
-            task_class.safeguards_installed = True
+        # Another task may have this one's class as its base.
+        owner = next(c for c in task_class.__mro__ if vars(c).get("safeguards_policy") is policy)
+        if not vars(owner).get("safeguards_installed"):
+            owner.safeguards_installed = True
             # Even with no scope: in a rolling deploy, a newer producer may know of one.
-            gate.install(task_class, policy)
+            gate.install(owner, policy)
             if policy.scopes:
-                lock_keys.install(task_class, policy.scopes)
+                lock_keys.install(owner, policy.scopes)
         if users_hook:
             users_hook.__get__(None, task_class)(app)
         else:
-            super(task_class, task_class).on_bound(app)
+            super(owner, task_class).on_bound(app)
 
     return on_bound

@@ -30,7 +30,7 @@ def install() -> None:
     _wrap(_send_task, Celery, "send_task")
     _wrap(_call_task, Task, "apply_async")
     _wrap(_apply_task, Task, "apply")
-    _wrap(_call_directly, Task, "__call__")
+    _wrap(gate.checking_items, Task, "__call__")
     _wrap(_replace, Task, "replace")
     for workflow in (canvas._chain, canvas.group, canvas._chord):
         _wrap(_apply_workflow, workflow, "apply_async")
@@ -83,13 +83,6 @@ def _apply_task(stock: Method) -> Method:
         return eager.apply_task(stock, task, args, kwargs, options)
 
     return apply
-
-
-def _call_directly(stock: Method) -> Method:
-    def call(task: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return None if gate.skips_item(task, args, kwargs) else stock(task, *args, **kwargs)
-
-    return call
 
 
 def _apply_workflow(stock: Method) -> Method:

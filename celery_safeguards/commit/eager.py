@@ -51,11 +51,11 @@ def _become(awaited: Any, result: Any) -> None:
     awaited.__class__, awaited.__dict__ = type(result), vars(result)
 
 
-def _end_as_rolled_back(awaited: Any) -> None:
+def _end(awaited: Any, error: Exception, state: str) -> None:
     for member in _members(awaited):
-        _end_as_rolled_back(member)
+        _end(member, error, state)
     if isinstance(awaited, _AwaitedResult):
-        _become(awaited, EagerResult(awaited.id, results.rolled_back(), states.REVOKED))
+        _become(awaited, EagerResult(awaited.id, error, state))
 
 
 def _members(result: Any) -> Sequence[Any]:
@@ -70,12 +70,16 @@ class _EagerCall(Call):
         self._result, self._run, self._release = result, run, release
 
     def drop(self) -> None:
-        _end_as_rolled_back(self._result)
+        _end(self._result, results.rolled_back(), states.REVOKED)
         if self._release:
             self._release()
 
     def run(self) -> None:
-        _become(self._result, self._run())
+        try:
+            _become(self._result, self._run())
+        except Exception as error:
+            _end(self._result, error, states.FAILURE)
+            raise
 
     @classmethod
     def after_commit(cls, database: Database, waiters: Sequence["_EagerCall"]) -> None:
@@ -98,8 +102,9 @@ def apply_task(
             plan.marks.stamp = plans.read_stamp()
         if plan.marks.stamp != END_OF_TIME:  # Or there is no database, as in a SimpleTestCase.
             options["headers"] = {**(options.get("headers") or {}), HEADER: plan.marks.dump()}
-        # The caller's `immediately()` would not reach the body in a worker.
-        with denied_join_result(), plans.immediacy(False):
+        # `immediately()` is to escape the caller's transaction, and not the body's own.
+        is_immediate = plans.is_immediate.get() and bool(transactions.open_connections())
+        with denied_join_result(), plans.immediacy(is_immediate):
             return _revoked_if_skipped(stock(task, args, kwargs, **options))
 
     if not plan.awaited:

@@ -20,6 +20,7 @@ from celery_safeguards.workflows import Step
 replacing: ContextVar[str | None] = ContextVar("replacing", default=None)
 
 _chord_bodies: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
+_SENDERS_OF_STEPS = (workflows.CHORD_UNLOCK, "celery.chunks")
 _ROUTING = ("queue", "exchange", "routing_key")
 
 
@@ -47,7 +48,7 @@ def trace(name: str, options: Mapping[str, Any], in_atomic: bool) -> tuple[Origi
         return origin, Kin.RETRY
     if in_atomic or running.is_inline(request):  # `apply()` has no stamp for its steps to keep.
         return origin, Kin.CHILD
-    is_step = task.name == workflows.CHORD_UNLOCK or _is_step(request, name, options)
+    is_step = task.name in _SENDERS_OF_STEPS or _is_step(request, name, options)
     return origin, Kin.STEP if is_step else Kin.CHILD
 
 

@@ -94,7 +94,8 @@ def plan(
     unshared = [scope for scope in marks.scopes or () if scope not in (marks.inherited or ())]
     if kin in (Kin.RETRY, Kin.REPLACEMENT) and marks.stamp is not None:
         added = lineage.added_by_replacement(heirs) if kin is Kin.REPLACEMENT else []
-        _stamp_new_work(marks, {*unshared, *lineage.later_scopes(app, added)}, added == heirs)
+        if new := {*unshared, *lineage.later_scopes(app, added)}.difference(marks.inherited or ()):
+            _stamp_new_work(marks, marks.stamp, new, lineage.later_scopes(app, heirs) - new)
     needs_stamp = kin is not Kin.STEP and (bool(unshared) or lineage.may_be_scoped(app, heirs))
     may_be_held = own is not None and (bool(awaited) or not opened)
     planned = Plan(policy, marks, awaited, needs_stamp and marks.stamp is None, may_be_held)
@@ -111,14 +112,13 @@ def any_waits(app: Celery, steps: Sequence[Step]) -> bool:
     return any(waits_for_commit(find_task(app, name)) for name in names)
 
 
-def _stamp_new_work(marks: Marks, scopes: set[str], is_all_new: bool) -> None:
-    """The stamp that it took from its origin is for the rest of the origin's workflow."""
-    if scopes := scopes.difference(marks.inherited or ()):
-        stamp = read_stamp()
-        for scope in scopes - {ANY_SCOPE}:
-            marks.inherit(scope, stamp)
-        if is_all_new:
-            marks.stamp = stamp
+def _stamp_new_work(marks: Marks, old_stamp: int, new: set[str], old: set[str]) -> None:
+    """The `old` scopes are those of the rest of the origin's workflow, which keeps its stamp."""
+    stamp = read_stamp()
+    if ANY_SCOPE in new:
+        marks.stamp = stamp
+    for scope in (new | old).difference([ANY_SCOPE], marks.inherited or ()):
+        marks.inherit(scope, stamp if scope in new else old_stamp)
 
 
 def read_stamp() -> int:

@@ -2,12 +2,13 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from time import sleep
 from typing import Any
 
-from celery import states
+from celery import Task, states
 from celery._state import get_current_task
 from celery.app.task import Context
 from celery.exceptions import Ignore, SoftTimeLimitExceeded, TaskRevokedError
@@ -40,6 +41,8 @@ def install(task_class: Any, policy: Policy) -> None:
     task_class.before_start = before_start
     if policy.once:
         task_class.track_started = False
+    if policy.scopes and task_class.__call__ is not Task.__call__:  # It may never call Celery's.
+        task_class.__call__ = checking_items(task_class.__call__)
 
 
 def _store_started(task: Any) -> None:
@@ -49,8 +52,16 @@ def _store_started(task: Any) -> None:
         task.backend.store_result(request.id, facts, states.STARTED, request=request)
 
 
-def skips_item(task: Any, args: Any, kwargs: Any) -> bool:
-    """For a direct call: whether it is a revoked item of `map`, `starmap` or `chunks`."""
+def checking_items(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A task's `__call__`, which passes over the revoked items of `map`, `starmap` and `chunks`."""
+
+    def call(task: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return None if _skips_item(task, args, kwargs) else stock(task, *args, **kwargs)
+
+    return call
+
+
+def _skips_item(task: Any, args: Any, kwargs: Any) -> bool:
     mapper = get_current_task()
     if mapper is None or mapper.name not in workflows.MAPS or not scopes_of(task):
         return False
@@ -59,10 +70,16 @@ def skips_item(task: Any, args: Any, kwargs: Any) -> bool:
     # While it runs, the item's scopes are the message's, for its children and `is_revoked`.
     marks = running.origin_of(request).marks
     marks.scopes = _scopes_from_arguments(task, args, kwargs)
-    # Sent back, the message would repeat its earlier items.
-    if verdict := marks.scopes and _await_verdict(mapper, marks, must_stay=True):
-        endings.announce_skip(Context(vars(request), task=task.name), *verdict)
-    return bool(verdict)
+    while True:
+        try:
+            reason = connections.for_reading().run(_why_revoked, conf.namespace(task.app), marks)
+        except Error as error:
+            _log_outage(error)
+            sleep(1)  # Sent back, the message would repeat its earlier items.
+        else:
+            if reason:
+                endings.announce_skip(Context(vars(request), task=task.name), "revoked", reason)
+            return bool(reason)
 
 
 def _admit(task: Any, policy: Policy, args: Any, kwargs: Any) -> None:
@@ -75,8 +92,7 @@ def _admit(task: Any, policy: Policy, args: Any, kwargs: Any) -> None:
         marks.scopes = _scopes_from_arguments(task, args, kwargs)
     if not marks.scopes and marks.once is None:
         return
-    # Sent back, it would be another copy, and one that this copy's claim shuts out.
-    verdict = _await_verdict(task, marks, must_stay=marks.once is not None and task.acks_late)
+    verdict = _await_verdict(task, marks)
     if verdict is None:
         return
     cause, reason = verdict
@@ -116,15 +132,17 @@ def _scopes_from_arguments(task: Any, args: Any, kwargs: Any) -> list[str]:
         return []
 
 
-def _await_verdict(task: Any, marks: Marks, must_stay: bool) -> tuple[str, str] | None:
+def _await_verdict(task: Any, marks: Marks) -> tuple[str, str] | None:
     """The cause and the reason, if the task is not to run."""
     database = connections.for_reading()
+    # Sent back, it would be another copy, and one that this copy's claim shuts out.
+    may_hold_claim = marks.once is not None and task.acks_late
     while True:
         try:
             reason = database.run(_why_revoked, conf.namespace(task.app), marks)
             # Even if revoked: a late copy must not overwrite the result of one that ran.
             if marks.once is not None:
-                must_stay = True
+                may_hold_claim = True
                 if not database.run(starts.claim, marks.once, marks.copy or 0):
                     return "duplicate", "another copy of it has started"
             return ("revoked", reason) if reason else None
@@ -133,12 +151,16 @@ def _await_verdict(task: Any, marks: Marks, must_stay: bool) -> tuple[str, str] 
                 if isinstance(error, connections.BANS_ON_QUERIES):
                     return None
                 raise
-            template = "Cannot read cutoffs (%s). Tasks that need the database wait for it."
-            log.once(logging.ERROR, "gate", template, describe(error))
+            _log_outage(error)
             with suppress(SoftTimeLimitExceeded):
-                if not must_stay:
+                if not may_hold_claim:
                     _try_again_later(task)
                 sleep(1)
+
+
+def _log_outage(error: Exception) -> None:
+    template = "Cannot read cutoffs (%s). Tasks that need the database wait for it."
+    log.once(logging.ERROR, "gate", template, describe(error))
 
 
 def _why_revoked(connection: Connection, namespace: str, marks: Marks) -> str | None:

@@ -78,3 +78,8 @@ def undoing(self):
         (job.si("rolled back") | job.si("rolled back")).delay()
         transaction.set_rollback(True)
     job.delay("kept")
+
+
+@safe_task
+def delegate(value):
+    job.delay(value)

@@ -130,13 +130,24 @@ def test_in_eager_mode_a_waiting_workflows_result_has_its_final_type_and_ids(sit
 
 
 @eager
-def test_in_eager_mode_immediately_does_not_reach_into_the_task(site):
+def test_in_eager_mode_immediately_escapes_the_callers_transaction_alone(site):
     @site.run
     def _():
         with immediately():
             tasks.undoing.delay().get()
+        with rolled_back(), immediately():
+            tasks.delegate.delay("child of an immediate task")
 
-    assert site.ledger.values("ran") == ["kept"]
+    assert site.ledger.values("ran") == ["kept", "child of an immediate task"]
+
+
+@eager
+def test_in_eager_mode_a_chain_that_raises_at_the_commit_has_failed(site):
+    @site.run
+    def _():
+        with pytest.raises(TypeError), transaction.atomic():
+            result = (tasks.add.s(1, "text") | tasks.add.s(3)).delay()
+        assert (result.state, type(result.result)) == ("FAILURE", TypeError)
 
 
 @eager

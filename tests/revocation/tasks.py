@@ -1,4 +1,4 @@
-from celery import chain, shared_task
+from celery import Task, chain, shared_task
 from django.db import transaction
 
 from celery_safeguards import is_revoked, revoke, safe_task
@@ -157,3 +157,18 @@ class Annotation:
         if task.name.endswith(".send"):
             return {"before_start": lambda task, _, args, kwargs: record("annotated", args[-1])}
         return None
+
+
+class Calling(Task):
+    def __call__(self, *args, **kwargs):
+        return self.run(*args, **kwargs)
+
+
+@safe_task(scope=CAMPAIGN, base=Calling)
+def send_by_own_call(campaign_id, name):
+    record("sent", name)
+
+
+@safe_task(scope=CAMPAIGN, base=send_by_own_call.__class__)
+def send_as_subclass(campaign_id, name):
+    record("sent", name)

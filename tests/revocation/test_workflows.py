@@ -40,6 +40,28 @@ def test_each_item_of_a_map_is_checked_by_itself(site):
     assert site.ledger.values("is revoked") == [True]
 
 
+def test_items_are_checked_in_later_chunks_and_with_any_base_class(site):
+    @site.run
+    def _():
+        items = [(1, "revoked"), (2, "kept")]
+        plain.apply_async(link=send.chunks(items, 1).set(immutable=True))
+        tasks.send_by_own_call.starmap(items).delay()
+        tasks.send_as_subclass.starmap(items).delay()
+        revoke("campaign:1")
+
+    site.start_worker()
+    assert drain(site, generations=4) == ["kept"] * 3
+
+
+@pytest.mark.deployment(proxied=["database"])
+def test_a_maps_soft_time_limit_holds_while_an_item_waits_for_the_database(site):
+    site.start_worker()
+    site.database.proxy.refuse()
+    task_id = site.run(lambda: alert.map([1]).apply_async(soft_time_limit=1))
+    site.client.wait_for_state(task_id, "FAILURE")
+    assert site.ledger.values("sent") == []
+
+
 def test_an_errback_counts_as_created_with_its_task(site):
     @site.run
     def _():
@@ -61,9 +83,10 @@ def test_a_replacement_is_new_work_in_all_its_steps_and_the_rest_of_the_chain_is
             tasks.restart_by_replacing.delay(1, is_scope_known=True)
             tasks.restart_by_replacing.delay(2, is_scope_known=False)
             (tasks.restart_by_replacing.s(3, True) | send.si("tail", "old work")).delay()
+            (tasks.restart_by_replacing.s(4, False) | send.si("tail", "old work")).delay()
 
     site.start_worker()
-    assert drain(site, generations=5) == ["new work"] * 3
+    assert drain(site, generations=5) == ["new work"] * 4
 
 
 def test_a_scope_that_cannot_be_made_loses_neither_a_retry_nor_a_step(site):
