@@ -23,7 +23,6 @@ pytestmark = pytest.mark.deployment(tasks=[tasks], safeguards=PATIENT)
 FIXED_WINDOW = "quorum" if VERSION >= (5, 5) else "rabbitmq"
 
 
-@pytest.mark.corner
 @pytest.mark.deployment(proxied=["database"])
 @pytest.mark.parametrize(
     ("fault", "broker", "pool"),

@@ -68,7 +68,6 @@ def test_a_busy_capable_worker_is_waited_for_without_a_hot_loop(site):
     assert_each_novelty_runs_once(site, 2)
 
 
-@pytest.mark.corner
 @pytest.mark.parametrize(
     ("database", "broker"), [("postgres", "redis"), ("sqlite", "sqlite"), ("mysql", "sqs")]
 )

@@ -155,7 +155,6 @@ def test_wait_is_not_fooled_by_a_task_that_is_back_on_its_queue(site, broker):
     assert old.running
 
 
-@pytest.mark.corner
 @pytest.mark.parametrize("release", ["new", "older signature"])
 def test_a_busy_queue_holds_up_the_wait_only_while_a_worker_is_outdated(site, release):
     gate = site.hold("step")
