@@ -3,7 +3,8 @@ from importlib import import_module
 from django.apps import AppConfig
 from django.core.checks import register
 
-from celery_safeguards import checks, hooks
+from celery_safeguards import checks
+from celery_safeguards.compat import patches
 
 
 class SafeguardsConfig(AppConfig):
@@ -14,5 +15,5 @@ class SafeguardsConfig(AppConfig):
         register(checks.check_settings)
         register(checks.check_bootstep)
         register(checks.check_tenants)
-        hooks.install()
+        patches.install()
         import_module("celery_safeguards.tasks")

@@ -9,8 +9,8 @@ from django.db import connections
 from kombu.utils.imports import symbol_by_name
 
 from celery_safeguards import conf
-from celery_safeguards.bootstep import SafeguardsStep
-from celery_safeguards.store.sql import VENDORS
+from celery_safeguards.db.sql import VENDORS
+from celery_safeguards.worker.bootstep import SafeguardsStep
 
 
 def check_settings(**_: Any) -> list[checks.CheckMessage]:

@@ -12,7 +12,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 
-from celery_safeguards.text import printable, suggest
+from celery_safeguards.utils.text import printable, suggest
 
 SETTING = "CELERY_SAFEGUARDS"
 LONGEST_TIME = timedelta(days=3650)

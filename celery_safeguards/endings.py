@@ -11,9 +11,11 @@ from celery.backends.base import DisabledBackend
 from celery.exceptions import ChordError, TaskRevokedError
 from celery.signals import task_failure, task_revoked
 
-from celery_safeguards import locks, log, signals, workflows
+from celery_safeguards import canvas, signals
+from celery_safeguards.contrib import locks
 from celery_safeguards.policy import find_task
-from celery_safeguards.text import describe
+from celery_safeguards.utils import log
+from celery_safeguards.utils.text import describe
 
 
 def require_backend(app: Celery, task_name: str) -> None:
@@ -109,7 +111,7 @@ def _end_the_rest(app: Celery, task: Any, request: Context, error: Exception, st
 
 def _end_workflow(app: Celery, request: Context, error: Exception, state: str) -> None:
     tail = [request.chain, request.callbacks]
-    if request.task == workflows.CHORD_UNLOCK and request.args:
+    if request.task == canvas.CHORD_UNLOCK and request.args:
         tail.append(request.args[1])
     ended = {request.id, None}
     members = [*([request] if request.chord else []), *_end_steps(app, tail, error, state, ended)]
@@ -122,7 +124,7 @@ def _end_workflow(app: Celery, request: Context, error: Exception, state: str) -
     # Once its whole header has answered, a chord calls the errbacks of its body.
     for member, *outcome in answers:
         with _or_logged(member, "tell the chord"):
-            member = Context(vars(member), chord=workflows.with_id(member.chord))
+            member = Context(vars(member), chord=canvas.with_id(member.chord))
             (find_task(app, member.task) or app).backend.on_chord_part_return(member, *outcome)
 
 
@@ -131,8 +133,8 @@ def _end_steps(
 ) -> list[Context]:
     """Store the results of steps that will not run. Returns those that owe a chord an answer."""
     members = []
-    for step, is_member in workflows.up_to_outer_chords(signatures):
-        options = workflows.options_of(step)
+    for step, is_member in canvas.up_to_outer_chords(signatures):
+        options = canvas.options_of(step)
         context = Context(
             options, task=step["task"], id=options.get("task_id"), group=options.get("group_id")
         )

@@ -1,8 +1,10 @@
-"""A finished task message: serialized, routed, and ready for the broker or the table."""
+"""Our one message header, and what it says about a task."""
 
-from collections.abc import Collection, Mapping
+import json as plain_json
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field
-from json import loads as plain_loads
+from functools import lru_cache
+from operator import attrgetter
 from time import time
 from typing import Any
 
@@ -10,11 +12,139 @@ import kombu
 from celery import Celery
 from celery.app.task import Context
 from celery.utils.time import maybe_iso8601, maybe_make_aware
-from kombu import compression, serialization
+from kombu import Exchange, Queue, binding, compression, serialization
 from kombu.utils import json
 
-from celery_safeguards import declarations
-from celery_safeguards.marks import HEADER, Marks
+from celery_safeguards.utils.timestamps import END_OF_TIME
+
+HEADER = "safeguards"
+VERSION = 1
+
+_encode = plain_json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_BARE = _encode({"v": VERSION})
+
+
+@dataclass(slots=True)
+class Header:
+    #: The task's scopes; None if its producer did not know them.
+    scopes: list[str] | None = None
+    #: When it was created, on the database's clock.
+    stamp: int | None = None
+    #: The scopes for which it counts as created at another time.
+    inherited: dict[str, int] | None = None
+    #: Where the later steps of its workflow go, by task name.
+    routes: dict[str, dict[str, Any]] | None = None
+    #: For `once=True`: what all copies of the message share, and what tells them apart.
+    once: int | None = None
+    copy: int | None = None
+    #: The cutoff in the key of its celery-singleton or celery-once lock.
+    era: int | None = None
+    #: The row in which it was last parked, and when it first was.
+    row: int | None = None
+    kept_at: int | None = None
+    #: Its patience: when that began, and how much is spent.
+    patient_since: int | None = None
+    requeues: int | None = None
+    #: How often it missed a live worker that could have run it.
+    misses: int | None = None
+    #: The count of its positional arguments and the names of the others, as JSON.
+    shape: str | None = None
+    #: What a later release wrote, to be passed on unchanged.
+    unknown: dict[str, Any] = field(default_factory=dict)
+
+    def stamp_for(self, scope: str) -> int | None:
+        return self.inherited.get(scope, self.stamp) if self.inherited else self.stamp
+
+    def inherit(self, scope: str, stamp: int) -> None:
+        self.inherited = {**(self.inherited or {}), scope: stamp}
+
+    def renew_patience(self) -> None:
+        self.patient_since = self.requeues = None
+
+    def dump(self) -> str:
+        if _all_but_stamp(self) == _UNSET:  # Most tasks. This is quicker than the encoder.
+            return _BARE if self.stamp is None else f'{{"v":{VERSION},"stamp":{self.stamp}}}'
+        fields = {"v": VERSION, **self.unknown}
+        for name in _VALID:
+            if (value := getattr(self, name)) is not None:
+                fields[name] = value
+        return _encode(fields)
+
+    @classmethod
+    def load(cls, text: object) -> "Header":
+        """Read a header that anyone may have written: what makes no sense is left out."""
+        header = cls()
+        if text == _BARE:
+            return header
+        try:
+            fields = plain_json.loads(text) if isinstance(text, str) else None
+        except (ValueError, RecursionError):
+            return header
+        for name, value in fields.items() if isinstance(fields, dict) else ():
+            if name in _VALID:
+                if _VALID[name](value):
+                    setattr(header, name, value)
+            elif (name, value) != ("v", VERSION):
+                header.unknown[name] = value
+        return header
+
+
+def _is_id(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**31 - 1
+
+
+def _is_instant(value: object) -> bool:
+    return type(value) is int and 0 <= value <= END_OF_TIME
+
+
+_VALID: dict[str, Callable[[Any], bool]] = {
+    "scopes": lambda value: type(value) is list and all(type(item) is str for item in value),
+    "stamp": _is_instant,
+    "inherited": lambda value: type(value) is dict and all(map(_is_instant, value.values())),
+    "routes": lambda value: type(value) is dict and all(type(v) is dict for v in value.values()),
+    "once": _is_id,
+    "copy": _is_id,
+    "era": _is_instant,
+    "row": _is_id,
+    "kept_at": _is_instant,
+    "patient_since": _is_instant,
+    "requeues": _is_count,
+    "misses": _is_count,
+    "shape": lambda value: type(value) is str,
+}
+_all_but_stamp = attrgetter("unknown", *(name for name in _VALID if name != "stamp"))
+_UNSET = _all_but_stamp(Header())
+
+
+def _without_none(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_none(item) for key, item in value.items() if item is not None}
+    return [_without_none(item) for item in value] if isinstance(value, list) else value
+
+
+@lru_cache(maxsize=1024)
+def dump_declaration(entity: Queue | Exchange) -> str:
+    kind = "queue" if isinstance(entity, Queue) else "exchange"
+    return str(json.dumps({kind: _without_none(entity.as_dict(recurse=True))}))
+
+
+def _with_exchange(fields: dict[str, Any]) -> dict[str, Any]:
+    exchange = fields.get("exchange")
+    return {**fields, "exchange": exchange and Exchange(**exchange)}
+
+
+def load_declaration(declaration: str) -> Queue | Exchange:
+    entity = json.loads(declaration)
+    if "exchange" in entity:
+        return Exchange(**entity["exchange"])
+    fields = _with_exchange(entity["queue"])
+    fields["bindings"] = [binding(**_with_exchange(bound)) for bound in fields.get("bindings", ())]
+    return Queue(**fields)
+
 
 PICKLE = "application/x-python-serialize"
 
@@ -51,7 +181,7 @@ _ENVELOPE: dict[str, Any] = {
     "expires": float | int | None,
     "companions": list,
 }
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_encode_envelope = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(slots=True)
@@ -73,7 +203,7 @@ class Message:
     expires: float | None = None
     #: The fields of each message that follows it, such as its `task-sent` event.
     companions: list[dict[str, Any]] = field(default_factory=list)
-    marks: Marks = field(default_factory=Marks)
+    header: Header = field(default_factory=Header)
 
     @classmethod
     def received(
@@ -96,29 +226,29 @@ class Message:
             priority=delivery.properties.get("priority"),
             exchange="",
             routing_key=queue,
-            declare=[declarations.dump(declare)] if declare else [],
+            declare=[dump_declaration(declare)] if declare else [],
             eta=epoch_seconds(app, facts, "eta"),
             expires=epoch_seconds(app, facts, "expires"),
-            marks=Marks.load(delivery.headers.get(HEADER)),
+            header=Header.load(delivery.headers.get(HEADER)),
         )
 
     @classmethod
-    def load(cls, envelope: str, body: bytes, marks: Marks) -> "Message":
+    def load(cls, envelope: str, body: bytes, header: Header) -> "Message":
         # kombu's hook for its own types takes longer than the parsing.
-        fields = (json.loads if '"__type__"' in envelope else plain_loads)(envelope)
+        fields = (json.loads if '"__type__"' in envelope else plain_json.loads)(envelope)
         known = {name: fields[name] for name in _ENVELOPE}
         if not all(map(isinstance, known.values(), _ENVELOPE.values())):
             raise TypeError("a field of the envelope has the wrong type")
-        return cls(body=body.decode() if fields["text"] else body, marks=marks, **known)
+        return cls(body=body.decode() if fields["text"] else body, header=header, **known)
 
     def envelope(self) -> str:
         """All but the body and our marks, as ASCII JSON."""
         fields = {name: getattr(self, name) for name in _ENVELOPE}
         fields["text"] = isinstance(self.body, str)
-        return str(_encode(fields))
+        return str(_encode_envelope(fields))
 
     def as_companion(self) -> dict[str, Any]:
-        return _without(asdict(self), {"marks"})
+        return _without(asdict(self), {"header"})
 
     def body_bytes(self) -> bytes:
         return self.body.encode() if isinstance(self.body, str) else self.body
@@ -135,7 +265,7 @@ class Message:
 
     def request(self, accept: Collection[str]) -> Context:
         """What `task.request` would be. If the body cannot be read, it has the headers alone."""
-        fields = {**self.headers, "id": self.task_id, "task": self.task, HEADER: self.marks.dump()}
+        fields = {**self.headers, "id": self.task_id, "task": self.task, HEADER: self.header.dump()}
         try:
             payload = self.payload(accept)
             if isinstance(payload, Mapping):

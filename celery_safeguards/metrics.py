@@ -10,12 +10,13 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 
-from celery_safeguards import log, signals
+from celery_safeguards import signals
+from celery_safeguards.db.connections import Passing
+from celery_safeguards.db.rows import State
 from celery_safeguards.operations.places import Places, Refusal, refusing_without_database
 from celery_safeguards.operations.status import PROBLEM_KINDS, Status, survey
-from celery_safeguards.store.connections import Passing
-from celery_safeguards.store.rows import State
-from celery_safeguards.text import printable
+from celery_safeguards.utils import log
+from celery_safeguards.utils.text import printable
 
 try:
     import prometheus_client

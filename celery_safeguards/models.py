@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from django.db import models
 
-from celery_safeguards.store.rows import State
+from celery_safeguards.db.rows import State
 
 
 class StoredMessage(models.Model):

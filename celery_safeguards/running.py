@@ -6,22 +6,22 @@ from weakref import WeakKeyDictionary
 
 from celery._state import _task_stack, get_current_worker_task
 
-from celery_safeguards.marks import HEADER, Marks
+from celery_safeguards.message import HEADER, Header
 
 
 @dataclass(slots=True)
 class Origin:
-    marks: Marks
+    header: Header
     #: The cutoffs that this task set itself. What it sends afterwards outlives them.
     own_cutoffs: dict[str, int] = field(default_factory=dict)
 
     def stamps(self) -> dict[str, int]:
         """For each scope that it has or carries, when its further work counts as created."""
-        scopes = [*(self.marks.scopes or ()), *(self.marks.inherited or ())]
+        scopes = [*(self.header.scopes or ()), *(self.header.inherited or ())]
         return {
             scope: max(stamp, self.own_cutoffs.get(scope, 0))
             for scope in scopes
-            if (stamp := self.marks.stamp_for(scope)) is not None
+            if (stamp := self.header.stamp_for(scope)) is not None
         }
 
 
@@ -52,5 +52,5 @@ def origin_of(request: Any) -> Origin:
     if is_inline(request) and (stack := _task_stack.stack):
         request = stack[0].request_stack.stack[0]  # It is a part of the task that applied it.
     if (origin := _origins.get(request)) is None:
-        origin = _origins[request] = Origin(Marks.load(header_of(request)))
+        origin = _origins[request] = Origin(Header.load(header_of(request)))
     return origin

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 
 from kombu.utils import json
 
-from celery_safeguards.text import describe, suggest
+from celery_safeguards.utils.text import describe, suggest
 
 ScopeSpec: TypeAlias = str | Callable[..., Any]
 
-LONGEST_SCOPE = 500
+MAX_SCOPE_LENGTH = 500
 #: Stands for a scope that cannot be known yet. No real scope is empty.
 ANY_SCOPE = ""
 
@@ -28,8 +28,8 @@ def validated(scope: object) -> str:
         raise TypeError(f"A scope must be text, like 'campaign:7', not {type(scope).__name__}.")
     if not scope.strip():
         raise ValueError("A scope must not be empty.")
-    if len(scope) > LONGEST_SCOPE:
-        raise ValueError(f"A scope has at most {LONGEST_SCOPE} characters, not {len(scope)}.")
+    if len(scope) > MAX_SCOPE_LENGTH:
+        raise ValueError(f"A scope has at most {MAX_SCOPE_LENGTH} characters, not {len(scope)}.")
     if _UNSTORABLE.search(scope):
         raise ValueError("A scope must not contain a NUL or a lone surrogate.")
     return str.__str__(scope)

@@ -4,13 +4,13 @@ from typing import Any
 
 from celery.exceptions import SoftTimeLimitExceeded
 
-from celery_safeguards.decorator import safe_task
+from celery_safeguards.db.schema import NotMigrated
 from celery_safeguards.revocation.cutoffs import CutoffLike
 from celery_safeguards.revocation.revoking import revoke
+from celery_safeguards.revocation.sweep.sweeping import sweep
+from celery_safeguards.revocation.sweep.turns import Busy
 from celery_safeguards.scopes import validated
-from celery_safeguards.store.schema import NotMigrated
-from celery_safeguards.sweep.sweeping import sweep
-from celery_safeguards.sweep.turns import Busy
+from celery_safeguards.task import safe_task
 
 
 def _revoke_and_enqueue(task: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:

@@ -10,10 +10,10 @@ from django.core.exceptions import ValidationError
 
 from celery_safeguards.operations import finding
 from celery_safeguards.operations.places import Places
+from celery_safeguards.operations.reports import Group, Key, Selection
 from celery_safeguards.operations.status import MEANINGS
 from celery_safeguards.operations.wording import parse_duration
-from celery_safeguards.scopes import LONGEST_SCOPE
-from celery_safeguards.store.reports import Group, Key, Selection
+from celery_safeguards.scopes import MAX_SCOPE_LENGTH
 
 MOST_CHOICES = 200
 
@@ -47,7 +47,7 @@ class KeyField(forms.Field):
 
 def _name(widget: Any = forms.Select) -> forms.CharField:
     # Not a ChoiceField: a name whose last row has gone should find nothing, and not be an error.
-    return forms.CharField(required=False, strip=False, max_length=LONGEST_SCOPE, widget=widget)
+    return forms.CharField(required=False, strip=False, max_length=MAX_SCOPE_LENGTH, widget=widget)
 
 
 def _search(hint: str) -> forms.CharField:
@@ -143,7 +143,7 @@ class RevocationFilter(Filter):
 
 
 class RevokeForm(forms.Form):
-    scope = forms.CharField(max_length=LONGEST_SCOPE, help_text="Exact text, like campaign:7.")
+    scope = forms.CharField(max_length=MAX_SCOPE_LENGTH, help_text="Exact text, like campaign:7.")
     before = forms.CharField(
         label="Created before",
         required=False,

@@ -12,11 +12,11 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from celery_safeguards.admin.forms import MessageFilter
 from celery_safeguards.admin.overview import MESSAGES, group_rows
 from celery_safeguards.admin.pages import PAGE_SIZE, Pages, View, may, require, with_query
+from celery_safeguards.db.rows import RawRow
 from celery_safeguards.operations import actions, explaining, finding
 from celery_safeguards.operations.places import Places
+from celery_safeguards.operations.reports import Group, Selection
 from celery_safeguards.operations.wording import counted, duration, iso
-from celery_safeguards.store.reports import Group, Selection
-from celery_safeguards.store.rows import RawRow
 
 # One request must end before a web server gives up on it.
 MOST_AT_ONCE = 10_000

@@ -8,9 +8,9 @@ from django.http import HttpRequest, HttpResponse
 from celery_safeguards.admin.pages import PAGE_SIZE, Pages, View, may
 from celery_safeguards.admin.revocations import revocation_rows
 from celery_safeguards.operations.places import Places
+from celery_safeguards.operations.reports import Group
 from celery_safeguards.operations.status import MEANINGS, survey
 from celery_safeguards.operations.wording import duration, iso
-from celery_safeguards.store.reports import Group
 
 MESSAGES = "storedmessage_changelist"
 
@@ -62,7 +62,7 @@ class OverviewAdmin(Pages):
             relays=[
                 {
                     "hostname": relay.hostname,
-                    "queues": ", ".join(relay.abilities.queues),
+                    "queues": ", ".join(relay.capabilities.queues),
                     "age": duration(status.now - relay.seen_at),
                 }
                 for relay in status.relays

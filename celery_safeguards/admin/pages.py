@@ -16,7 +16,7 @@ from django.urls import URLPattern, path, reverse
 from django.utils.translation import gettext
 
 from celery_safeguards.operations.places import Places, Refusal, refusing_without_database
-from celery_safeguards.text import printable
+from celery_safeguards.utils.text import printable
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]

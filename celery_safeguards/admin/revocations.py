@@ -9,13 +9,13 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
 from celery_safeguards.admin.forms import RevocationFilter, RevokeForm
 from celery_safeguards.admin.pages import PAGE_SIZE, Pages, View, may, require, with_query
-from celery_safeguards.instants import from_datetime
-from celery_safeguards.operations import finding, revoking
+from celery_safeguards.db import revocations
+from celery_safeguards.operations import finding, reports, revoking
 from celery_safeguards.operations.places import Places, Refusal
+from celery_safeguards.operations.reports import Revoked, Selection
 from celery_safeguards.operations.wording import counted, moment
-from celery_safeguards.store import reports, revocations
-from celery_safeguards.store.reports import Revoked, Selection
-from celery_safeguards.text import printable
+from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.timestamps import from_datetime
 
 
 def revocation_rows(found: Sequence[Revoked], now: int) -> list[dict[str, Any]]:

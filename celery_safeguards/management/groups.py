@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.operations.places import Places
+from celery_safeguards.operations.reports import Group
 from celery_safeguards.operations.status import urgency
 from celery_safeguards.operations.wording import duration
-from celery_safeguards.store.reports import Group
 
 
 def open_places(terminal: Terminal) -> Places:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from django.core.management.base import CommandError
 
-from celery_safeguards.instants import from_datetime
+from celery_safeguards.db.rows import RawRow
 from celery_safeguards.management import options
 from celery_safeguards.management.groups import open_places, print_groups
 from celery_safeguards.management.stopping import stop_requests
@@ -14,9 +14,9 @@ from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.operations import actions, explaining, finding, revoking
 from celery_safeguards.operations.actions import Listener, Outcome
 from celery_safeguards.operations.places import Places
+from celery_safeguards.operations.reports import Group, Selection
 from celery_safeguards.operations.wording import counted
-from celery_safeguards.store.reports import Group, Selection
-from celery_safeguards.store.rows import RawRow
+from celery_safeguards.utils.timestamps import from_datetime
 
 
 def add_replay(parser: ArgumentParser) -> None:

@@ -3,12 +3,12 @@
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 
+from celery_safeguards.db.rows import State
 from celery_safeguards.operations.finding import task_id_in
 from celery_safeguards.operations.places import Places
+from celery_safeguards.operations.reports import Selection
 from celery_safeguards.operations.wording import parse_duration
-from celery_safeguards.store.reports import Selection
-from celery_safeguards.store.rows import State
-from celery_safeguards.text import suggest
+from celery_safeguards.utils.text import suggest
 
 
 def age(text: str) -> int:

@@ -10,13 +10,13 @@ from celery import current_app
 from django.core.management.base import CommandError
 
 from celery_safeguards import conf
+from celery_safeguards.db.connections import close_pools
 from celery_safeguards.management import options
 from celery_safeguards.management.stopping import stop_requests
 from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.operations.places import load_tasks
-from celery_safeguards.requeue.abilities import Abilities
-from celery_safeguards.services import Services
-from celery_safeguards.store.connections import close_pools
+from celery_safeguards.worker.capabilities import Capabilities
+from celery_safeguards.worker.service import Services
 
 
 def add_relay(parser: ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def relay(terminal: Terminal, given: Namespace) -> None:
         load_tasks(app)  # To end an expired task as its options say.
         if given.metrics_port is not None:
             _serve_metrics(given.metrics_port, given.metrics_address)
-        nothing = Abilities()
+        nothing = Capabilities()
         services = Services(app, hostname, lambda: nothing)
         services.start()
         try:

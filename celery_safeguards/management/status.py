@@ -6,17 +6,17 @@ from time import monotonic, sleep
 from django.core.management.base import CommandError
 from django.db import Error, close_old_connections
 
-from celery_safeguards.instants import SECOND
 from celery_safeguards.management import options
 from celery_safeguards.management.groups import print_groups
 from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.operations import finding
 from celery_safeguards.operations.places import Places
+from celery_safeguards.operations.reports import Selection
 from celery_safeguards.operations.settling import Settling
 from celery_safeguards.operations.status import MEANINGS, Status, survey
 from celery_safeguards.operations.wording import counted, duration
-from celery_safeguards.store.reports import Selection
-from celery_safeguards.text import describe
+from celery_safeguards.utils.text import describe
+from celery_safeguards.utils.timestamps import SECOND
 
 POLL_EVERY = 0.25
 
@@ -92,7 +92,11 @@ def _print(terminal: Terminal, places: Places, found: Status) -> None:
         terminal.table(
             ["LIVE RELAY", "SEEN", "QUEUES"],
             (
-                [each.hostname, duration(found.now - each.seen_at), ",".join(each.abilities.queues)]
+                [
+                    each.hostname,
+                    duration(found.now - each.seen_at),
+                    ",".join(each.capabilities.queues),
+                ]
                 for each in found.relays
             ),
         )

@@ -12,7 +12,7 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError
 
-from celery_safeguards.text import printable
+from celery_safeguards.utils.text import printable
 
 LONGEST_LINE = 4000
 #: Column widths come from this many rows, so that a long table can stream.

@@ -8,19 +8,17 @@ from typing import Any, TypeAlias
 from celery import Celery
 from celery.app.task import Context
 
-from celery_safeguards import endings
-from celery_safeguards.delivery import LEASE
-from celery_safeguards.marks import Marks
-from celery_safeguards.message import accepted_content
-from celery_safeguards.operations import finding, fleet
+from celery_safeguards import endings, lifecycle
+from celery_safeguards.db.connections import Database
+from celery_safeguards.db.rows import FORMAT, RawRow, State, random_id
+from celery_safeguards.message import Header, accepted_content
+from celery_safeguards.operations import finding, fleet, reports
 from celery_safeguards.operations.places import Places, Refusal, broker_connection, load_tasks
+from celery_safeguards.operations.reports import Entry, Group, Selection
 from celery_safeguards.operations.status import urgency
 from celery_safeguards.operations.wording import counted
-from celery_safeguards.store import messages, repairs, reports
-from celery_safeguards.store.connections import Database
-from celery_safeguards.store.reports import Entry, Group, Selection
-from celery_safeguards.store.rows import FORMAT, RawRow, State, random_id
-from celery_safeguards.text import describe
+from celery_safeguards.relay.outbox import LEASE
+from celery_safeguards.utils.text import describe
 
 #: Hears of the rows that are done, and returns whether to go on.
 Listener: TypeAlias = Callable[[Sequence[RawRow]], bool]
@@ -87,10 +85,10 @@ def replay(places: Places, selection: Selection, listener: Listener) -> Outcome:
     """Make messages due now, with fresh patience. A relay then sends them."""
     outcome, selection = Outcome(), _replayable(selection)
     for database, found in _stretches(places, selection, outcome):
-        for ids in messages.batches((entry.id, entry.size) for entry in found):
+        for ids in lifecycle.batches((entry.id, entry.size) for entry in found):
             if rows := _claim(database, ids, selection, outcome):
-                marks = {raw.id: _with_fresh_patience(raw.marks) for raw in rows}
-                outcome.done += database.run(repairs.restart, marks, outcome.owner)
+                header = {raw.id: _with_fresh_patience(raw.header) for raw in rows}
+                outcome.done += database.run(lifecycle.restart, header, outcome.owner)
                 if not listener(rows):
                     return replace(outcome, is_cut_short=True)
     return outcome
@@ -106,10 +104,10 @@ def replay_warnings(places: Places, found: Sequence[Group]) -> list[str]:
 
 def _with_fresh_patience(text: str) -> str:
     # Not through `RawRow.read`: the row may be unreadable, and its stamp must stay as it is.
-    marks = Marks.load(text)
-    marks.renew_patience()
-    marks.misses = None
-    return marks.dump()
+    header = Header.load(text)
+    header.renew_patience()
+    header.misses = None
+    return header.dump()
 
 
 def discard(places: Places, selection: Selection, listener: Listener) -> Outcome:
@@ -173,7 +171,7 @@ def _end(app: Celery, database: Database, raw: RawRow, outcome: Outcome, events:
     elif request.args is None:
         outcome.blind += 1
     endings.skip(app, request, "discarded", "it was discarded", events=events)
-    database.run(messages.delete, [raw.id])
+    database.run(lifecycle.delete, [raw.id])
     outcome.done += 1
     outcome.was_parked |= raw.state == State.PARKED
 
@@ -200,11 +198,11 @@ def _stretches(
 def _claim(
     database: Database, ids: Sequence[int], selection: Selection, outcome: Outcome
 ) -> list[RawRow]:
-    claimed = database.run(messages.claim, ids, outcome.owner, LEASE)
+    claimed = database.run(lifecycle.claim, ids, outcome.owner, LEASE)
     if lost := set(ids) - {raw.id for raw in claimed}:
         outcome.busy += len(database.run(reports.entries, list(lost)))
     # Someone may have replayed a failed row since it was selected.
     changed = {raw.id for raw in claimed if selection.states and raw.state not in selection.states}
     if changed:
-        database.run(messages.give_back, list(changed), outcome.owner)
+        database.run(lifecycle.give_back, list(changed), outcome.owner)
     return [raw for raw in claimed if raw.id not in changed]

@@ -10,18 +10,17 @@ from celery.backends.base import DisabledBackend
 from celery.backends.rpc import RPCBackend
 
 from celery_safeguards import conf
-from celery_safeguards.instants import span
-from celery_safeguards.marks import Marks
-from celery_safeguards.message import Message, accepted_content
-from celery_safeguards.operations import finding, fleet
+from celery_safeguards.db import revocations
+from celery_safeguards.db.rows import FORMAT, RawRow, State
+from celery_safeguards.message import Header, Message, accepted_content
+from celery_safeguards.operations import finding, fleet, reports
 from celery_safeguards.operations.places import Places
+from celery_safeguards.operations.reports import Entry, Selection
 from celery_safeguards.operations.status import OVERDUE_AFTER
 from celery_safeguards.operations.wording import counted, duration, iso, moment
 from celery_safeguards.revocation.cutoffs import reason_to_skip
-from celery_safeguards.store import reports, revocations
-from celery_safeguards.store.reports import Entry, Selection
-from celery_safeguards.store.rows import FORMAT, RawRow, State
-from celery_safeguards.text import printable
+from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.timestamps import span
 
 LONGEST_ARGUMENTS = 1000
 LARGEST_BODY_READ = 2**20
@@ -77,7 +76,7 @@ def as_json(entry: Entry) -> dict[str, Any]:
         "state": entry.state,
         "task": entry.task,
         "queue": entry.queue,
-        "scopes": Marks.load(entry.marks).scopes,
+        "scopes": Header.load(entry.header).scopes,
         "reason": entry.reason,
         "stored_at": iso(entry.created_at),
         "due_at": None if entry.due_at is None else iso(entry.due_at),
@@ -96,17 +95,17 @@ def next_in_brief(entry: Entry, now: int) -> str:
 
 def _explain(places: Places, entry: Entry) -> Explanation:
     now, message = places.now(), _message(places, entry)
-    marks = message.marks if message else Marks.load(entry.marks)
+    header = message.header if message else Header.load(entry.header)
     facts = {
         "Task": entry.task,
         "Id": entry.task_id,
         "State": entry.state,
         "Queue": entry.queue,
-        "Scopes": ", ".join(marks.scopes or ()),
+        "Scopes": ", ".join(header.scopes or ()),
         "Stored": moment(entry.created_at, now),
         "ETA": _epoch(message.eta if message else None, now),
         "Expires": _epoch(message.expires if message else None, now),
-        "Requeues": str(marks.requeues or ""),
+        "Requeues": str(header.requeues or ""),
         "Failed sends": str(entry.attempts or ""),
         "Size": counted(entry.size, "byte"),
         "Database": entry.database,
@@ -134,7 +133,7 @@ def _message(places: Places, entry: Entry) -> Message | None:
         with suppress(Exception):
             names = (entry.id, entry.state, entry.task, entry.task_id, entry.queue)
             return (
-                RawRow(*names, entry.attempts, entry.created_at, entry.marks, *content)
+                RawRow(*names, entry.attempts, entry.created_at, entry.header, *content)
                 .read()
                 .message
             )
@@ -167,21 +166,23 @@ def _next_step(places: Places, entry: Entry, message: Message | None, now: int) 
     sentences = [_schedule(entry, now, has_relay=bool(live))]
     if message is None:
         return [*sentences, "Its row cannot be read, so sending it will fail. Discard it."]
-    cutoffs = places.main.run(revocations.cutoffs, entry.namespace, message.marks.scopes or ())
-    if reason := reason_to_skip(message.marks, cutoffs):
+    cutoffs = places.main.run(revocations.cutoffs, entry.namespace, message.header.scopes or ())
+    if reason := reason_to_skip(message.header, cutoffs):
         return [*sentences, f"It will be skipped, not run: {reason}."]
     if _epoch(message.expires, now) and message.has_expired():
         return [*sentences, "It has expired, so it will end as REVOKED and not run."]
-    able = [m.hostname for m in live if m.abilities.can_run(entry.task, entry.queue, entry.shape)]
+    able = [
+        m.hostname for m in live if m.capabilities.can_run(entry.task, entry.queue, entry.shape)
+    ]
     if able:
         return [*sentences, f"{counted(len(able), 'live worker')} can run it, such as {able[0]}."]
-    if not any(entry.queue in member.abilities.queues for member in live):
+    if not any(entry.queue in member.capabilities.queues for member in live):
         return [*sentences, f"No live worker is known to consume queue {entry.queue}."]
     sentences.append(f"No live worker on queue {entry.queue} can run it.")
     if entry.state == State.PARKED:
         sentences.append(
             "It is sent as soon as one starts. If none does, it fails after MAX_REQUEUES "
-            f"({conf.settings().max_requeues}); this is requeue {message.marks.requeues or 0}."
+            f"({conf.settings().max_requeues}); this is requeue {message.header.requeues or 0}."
         )
     return sentences
 

@@ -3,12 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from celery_safeguards.operations import fleet
+from celery_safeguards.lifecycle import batches
+from celery_safeguards.operations import fleet, reports
 from celery_safeguards.operations.places import Places, Refusal, load_tasks
-from celery_safeguards.store import reports
-from celery_safeguards.store.messages import batches
-from celery_safeguards.store.reports import Entry, Group, Key, Selection
-from celery_safeguards.text import printable, suggest
+from celery_safeguards.operations.reports import Entry, Group, Key, Selection
+from celery_safeguards.utils.text import printable, suggest
 
 MOST_NAMES_COMPARED = 5000
 
@@ -91,8 +90,8 @@ def require_known_names(places: Places, selection: Selection, found: Sequence[Gr
     queues = {*places.app.amqp.queues, *(group.queue for group in stored)}
     namespaces = {places.namespace, *(group.namespace for group in stored)}
     for member in live:
-        tasks.update(member.abilities.tasks)
-        queues.update(member.abilities.queues)
+        tasks.update(member.capabilities.tasks)
+        queues.update(member.capabilities.queues)
         namespaces.add(member.namespace)
     for noun, typed, known in (
         ("namespace", [selection.namespace] if selection.namespace else [], namespaces),

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from celery_safeguards.instants import span
+from celery_safeguards.db import heartbeats
+from celery_safeguards.operations import reports
 from celery_safeguards.operations.places import Places
-from celery_safeguards.requeue.abilities import Abilities
-from celery_safeguards.store import heartbeats, reports
+from celery_safeguards.utils.timestamps import span
+from celery_safeguards.worker.capabilities import Capabilities
 
 
 @dataclass(frozen=True)
@@ -15,13 +16,13 @@ class Member:
     namespace: str
     hostname: str
     seen_at: int
-    abilities: Abilities
+    capabilities: Capabilities
 
 
 def alive(places: Places, namespace: str | None) -> list[Member]:
     beats = places.main.run(reports.beats, places.now() - span(heartbeats.ALIVE_FOR))
     return [
-        Member(beat.namespace, beat.hostname, beat.seen_at, Abilities.load(beat.abilities))
+        Member(beat.namespace, beat.hostname, beat.seen_at, Capabilities.load(beat.capabilities))
         for beat in beats
         if namespace in (None, beat.namespace)
     ]

@@ -10,9 +10,9 @@ from django.db import Error, connections
 from django.urls import get_script_prefix, set_script_prefix
 
 from celery_safeguards import conf
-from celery_safeguards.store import schema, sql
-from celery_safeguards.store.connections import Committing, Database, Given
-from celery_safeguards.text import describe
+from celery_safeguards.db import schema, sql
+from celery_safeguards.db.connections import Committing, Database, Given
+from celery_safeguards.utils.text import describe
 
 BROKER_TIMEOUT = 2
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from celery_safeguards.operations import finding
+from celery_safeguards import lifecycle
+from celery_safeguards.db.revocations import Cutoff
+from celery_safeguards.db.rows import State, stored_header
+from celery_safeguards.lifecycle import batches
+from celery_safeguards.operations import finding, reports
 from celery_safeguards.operations.places import Places
-from celery_safeguards.store import repairs, reports
-from celery_safeguards.store.messages import batches
-from celery_safeguards.store.reports import Group, Revoked, Selection
-from celery_safeguards.store.revocations import Cutoff
-from celery_safeguards.store.rows import State, stored_marks
+from celery_safeguards.operations.reports import Group, Revoked, Selection
 
 ROWS_READ_AT_ONCE = 10_000
 
@@ -32,7 +32,7 @@ class Pruning:
         keys = finding.all_keys(self.places, self._failed)
         for alias, ids in finding.ids_by_database(keys).items():
             for batch in batches((row_id, 0) for row_id in ids):
-                deleted += self.places.databases[alias].run(repairs.delete_failed, batch)
+                deleted += self.places.databases[alias].run(lifecycle.delete_failed, batch)
                 advance(len(batch))
         return deleted
 
@@ -50,16 +50,16 @@ class Pruning:
         for namespace, state, created_at, text in self._stored(advance) if old else ():
             if with_failed and state == State.FAILED and created_at <= self.until:
                 continue
-            marks = stored_marks(text, created_at)
-            if marks.routes:
-                stamps = [marks.stamp or 0, *(marks.inherited or {}).values()]
+            header = stored_header(text, created_at)
+            if header.routes:
+                stamps = [header.stamp or 0, *(header.inherited or {}).values()]
                 oldest_workflow[namespace] = min(
                     *stamps, oldest_workflow.get(namespace, self.until)
                 )
-            for scope in marks.scopes or ():
+            for scope in header.scopes or ():
                 if revoked := old.get((namespace, scope)):
                     cutoff = Cutoff(revoked.cutoff, revoked.covers_unstamped)
-                    if cutoff.covers(marks.stamp_for(scope)):
+                    if cutoff.covers(header.stamp_for(scope)):
                         del old[namespace, scope]
         unused = [r for r in old.values() if r.cutoff <= oldest_workflow.get(r.namespace, r.cutoff)]
         return unused, len(found) - len(unused)
@@ -68,7 +68,7 @@ class Pruning:
         deleted = 0
         # In the order of the keys, as `revoke` locks them.
         for keys in batches((key, 0) for key in sorted(revoked.id for revoked in cutoffs)):
-            deleted += self.places.main.run(repairs.delete_cutoffs, keys, self.until)
+            deleted += self.places.main.run(lifecycle.delete_cutoffs, keys, self.until)
             advance(len(keys))
         return deleted
 

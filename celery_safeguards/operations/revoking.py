@@ -2,13 +2,13 @@
 
 from datetime import datetime
 
-from celery_safeguards.instants import from_datetime, to_datetime
+from celery_safeguards.db import revocations
 from celery_safeguards.operations.places import Places, Refusal
 from celery_safeguards.operations.wording import iso, parse_duration
 from celery_safeguards.revocation import revoking
 from celery_safeguards.revocation.cutoffs import instant_of
 from celery_safeguards.scopes import validated
-from celery_safeguards.store import revocations
+from celery_safeguards.utils.timestamps import from_datetime, to_datetime
 
 
 def checked_cutoff(places: Places, scopes: list[str], before: str, everything: bool) -> datetime:

@@ -12,14 +12,14 @@ from typing import Any
 from celery import Celery
 from kombu.exceptions import ChannelError
 
+from celery_safeguards import lifecycle
+from celery_safeguards.db.rows import State
 from celery_safeguards.operations import finding, fleet
 from celery_safeguards.operations.places import Places, broker_connection, load_tasks
+from celery_safeguards.operations.reports import Selection
 from celery_safeguards.operations.wording import counted
-from celery_safeguards.requeue.abilities import Abilities, parameters_of
-from celery_safeguards.store import messages
-from celery_safeguards.store.reports import Selection
-from celery_safeguards.store.rows import State
-from celery_safeguards.text import describe
+from celery_safeguards.utils.text import describe
+from celery_safeguards.worker.capabilities import Capabilities, parameters_of
 
 #: Seconds for which all must stay clear: a task that a worker has just taken is in neither place.
 QUIET_FOR = 3
@@ -38,7 +38,7 @@ class Settling:
         """What there is still to wait for. Call it again and again."""
         clear_since, self._clear_since = self._clear_since, None
         if parked := self._count(State.PARKED):
-            self._seen.update(self._places.main.run(messages.parked_kinds, self._places.namespace))
+            self._seen.update(self._places.main.run(lifecycle.parked_kinds, self._places.namespace))
             return f"{counted(parked, 'message')} parked"
         if self._namespace in (None, self._places.namespace) and (doubt := self._doubt()):
             return doubt
@@ -58,7 +58,7 @@ class Settling:
         return finding.total(finding.groups(self._places, Selection(self._namespace, [state])))
 
     def _doubt(self) -> str | None:
-        live = [member.abilities for member in fleet.alive(self._places, self._places.namespace)]
+        live = [member.capabilities for member in fleet.alive(self._places, self._places.namespace)]
         doubted = {}
         for task, (queue, parameters) in self._released.items():
             if any(queue in each.queues and _differs(each, task, parameters) for each in live):
@@ -80,7 +80,7 @@ class Settling:
         return None
 
 
-def _differs(worker: Abilities, task: str, parameters: Any) -> bool:
+def _differs(worker: Capabilities, task: str, parameters: Any) -> bool:
     """Whether a worker lacks one of this release's tasks, or has it with another signature."""
     if task not in worker.tasks:
         return True

@@ -4,13 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from celery_safeguards.instants import SECOND, span
-from celery_safeguards.operations import fleet
+from celery_safeguards.db.rows import State
+from celery_safeguards.operations import fleet, reports
 from celery_safeguards.operations.places import Places
+from celery_safeguards.operations.reports import Group, Overdue, Revoked, Selection
 from celery_safeguards.operations.wording import counted, duration, iso
-from celery_safeguards.store import reports
-from celery_safeguards.store.reports import Group, Overdue, Revoked, Selection
-from celery_safeguards.store.rows import State
+from celery_safeguards.utils.timestamps import SECOND, span
 
 #: Seconds past its due time after which a message should long have been sent.
 OVERDUE_AFTER = 60
@@ -75,7 +74,7 @@ class Status:
                 {
                     "hostname": relay.hostname,
                     "namespace": relay.namespace,
-                    "queues": relay.abilities.queues,
+                    "queues": relay.capabilities.queues,
                     "seen_at": iso(relay.seen_at),
                 }
                 for relay in self.relays

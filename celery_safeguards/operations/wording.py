@@ -3,7 +3,7 @@
 import re
 from datetime import timedelta
 
-from celery_safeguards.instants import END_OF_TIME, SECOND, span, to_datetime
+from celery_safeguards.utils.timestamps import END_OF_TIME, SECOND, span, to_datetime
 
 _UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _UNIT = "weeks?|days?|h(?:ou)?rs?|min(?:ute)?s?|sec(?:ond)?s?|[wdhms]"

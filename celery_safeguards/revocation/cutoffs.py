@@ -8,9 +8,9 @@ from typing import TypeAlias
 
 from django.utils.dateparse import parse_datetime
 
-from celery_safeguards.instants import SECOND, from_datetime, to_datetime
-from celery_safeguards.marks import Marks
-from celery_safeguards.store.revocations import Cutoff
+from celery_safeguards.db.revocations import Cutoff
+from celery_safeguards.message import Header
+from celery_safeguards.utils.timestamps import SECOND, from_datetime, to_datetime
 
 CutoffLike: TypeAlias = datetime | str | float | Decimal
 
@@ -57,10 +57,10 @@ def _parse(cutoff: object) -> int:
     return _parse(moment)
 
 
-def reason_to_skip(marks: Marks, cutoffs: Mapping[str, Cutoff]) -> str | None:
+def reason_to_skip(header: Header, cutoffs: Mapping[str, Cutoff]) -> str | None:
     """A sentence with scope, stamp and cutoff, if one of the task's scopes has been revoked."""
-    for scope in marks.scopes or ():
-        stamp = marks.stamp_for(scope)
+    for scope in header.scopes or ():
+        stamp = header.stamp_for(scope)
         if (cutoff := cutoffs.get(scope)) and cutoff.covers(stamp):
             created = "it has no stamp" if stamp is None else f"it was created at {_text(stamp)}"
             return f"{created}, and scope {scope!r} was revoked with cutoff {_text(cutoff.instant)}"

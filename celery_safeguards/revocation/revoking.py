@@ -16,18 +16,17 @@ from weakref import WeakKeyDictionary
 from celery import current_app
 
 from celery_safeguards import conf, running, signals
-from celery_safeguards.commit import transactions
-from celery_safeguards.commit.transactions import Transaction
-from celery_safeguards.commit.waiters import Waiter
-from celery_safeguards.instants import SECOND, to_datetime
-from celery_safeguards.marks import Marks
+from celery_safeguards.db import connections, revocations, schema, sql, transactions
+from celery_safeguards.db.connections import Database
+from celery_safeguards.db.hooks import Waiter
+from celery_safeguards.db.revocations import Cutoff
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.db.transactions import Transaction
+from celery_safeguards.message import Header
 from celery_safeguards.revocation.cutoffs import CutoffLike, instant_of
 from celery_safeguards.running import Origin
 from celery_safeguards.scopes import ANY_SCOPE, validated
-from celery_safeguards.store import connections, revocations, schema, sql
-from celery_safeguards.store.connections import Database
-from celery_safeguards.store.revocations import Cutoff
-from celery_safeguards.store.sql import Connection
+from celery_safeguards.utils.timestamps import SECOND, to_datetime
 
 _MADE_AT = attrgetter("made_at")
 
@@ -118,14 +117,14 @@ class _Revocation(Waiter):
             for calls in (transaction.calls_in(scope), transaction.calls_in(ANY_SCOPE)):
                 first = bisect_left(calls, earlier.until, key=_MADE_AT)
                 for call in calls[first : bisect_left(calls, cut_at, key=_MADE_AT)]:
-                    self._backdate(call.marks, scope)
+                    self._backdate(call.header, scope)
             reach = _Reach(self, self.cutoff.merged(earlier.cutoff), max(cut_at, earlier.until))
             _uncommitted.setdefault(transaction, defaultdict(list))[scope].append(reach)
 
-    def _backdate(self, marks: Marks, scope: str) -> None:
-        if (stamp := marks.stamp_for(scope)) is None or not self.cutoff.covers(stamp):
+    def _backdate(self, header: Header, scope: str) -> None:
+        if (stamp := header.stamp_for(scope)) is None or not self.cutoff.covers(stamp):
             # In place: a copy for each scope would be kept until the transaction ends.
-            stamps = marks.inherited = marks.inherited or {}
+            stamps = header.inherited = header.inherited or {}
             self.undo.append(partial(_put_back, stamps, scope, stamps.get(scope)))
             stamps[scope] = self.cutoff.instant - 1
 

@@ -6,10 +6,10 @@ from typing import Any
 from celery import Task
 
 from celery_safeguards import running
-from celery_safeguards.broker import publisher
-from celery_safeguards.commit import recorder
-from celery_safeguards.commit.sending import VERBATIM
-from celery_safeguards.marks import Marks
+from celery_safeguards.message import Header
+from celery_safeguards.producer import recorder
+from celery_safeguards.producer.capture import VERBATIM
+from celery_safeguards.relay import publisher
 
 
 def send_back(task: Any, countdown: float) -> None:
@@ -24,7 +24,7 @@ def send_back(task: Any, countdown: float) -> None:
     message, _ = recorder.record(send, task.app, broker.template, options)
     if message is None:
         return  # The app's own `amqp_cls` has published it.
-    message.marks = Marks.load(running.header_of(task.request))
+    message.header = Header.load(running.header_of(task.request))
     report = broker.publish([message])
     if not report.sent:
         raise ConnectionError(report.outage or report.refused[0][1])

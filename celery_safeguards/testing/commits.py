@@ -12,8 +12,7 @@ from unittest.mock import patch
 from django.db import connections
 from django.db.transaction import TransactionManagementError
 
-from celery_safeguards.commit import transactions
-from celery_safeguards.store import sql
+from celery_safeguards.db import sql, transactions
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from kombu import Message, serialization
 
 from celery_safeguards.message import accepted_content
 from celery_safeguards.policy import find_task
-from celery_safeguards.text import suggest
+from celery_safeguards.utils.text import suggest
 
 _short = Repr()
 _short.maxstring = _short.maxother = 80

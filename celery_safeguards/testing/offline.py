@@ -18,8 +18,8 @@ from kombu.transport import memory, virtual
 from kombu.utils import json
 from kombu.utils.functional import LRUCache
 
-from celery_safeguards.broker import publisher
-from celery_safeguards.store import connections
+from celery_safeguards.db import connections
+from celery_safeguards.relay import publisher
 
 #: Takes the app, the queue's name, and the message as a worker would get it.
 Receiver = Callable[[Celery, str, virtual.Message], None]

@@ -7,8 +7,8 @@ from django.db import transaction
 from kombu import Queue
 from kombu.exceptions import ChannelError
 
-from celery_safeguards.broker.publisher import for_callers
-from celery_safeguards.relay import Relay
+from celery_safeguards.relay.loop import Relay
+from celery_safeguards.relay.publisher import for_callers
 from tests.project import app
 from tests.support.waiting import wait_until
 

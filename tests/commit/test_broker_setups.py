@@ -8,10 +8,9 @@ from botocore.exceptions import ClientError
 from django.db import transaction
 from kombu.transport import SQS
 
-from celery_safeguards import delivery
-from celery_safeguards.broker import publisher
-from celery_safeguards.broker.publisher import for_callers
-from celery_safeguards.relay import Relay
+from celery_safeguards.relay import outbox, publisher
+from celery_safeguards.relay.loop import Relay
+from celery_safeguards.relay.publisher import for_callers
 from tests.commit import tasks
 from tests.commit.helpers import (
     commit_call,
@@ -55,7 +54,7 @@ def test_a_connection_that_outlasts_the_lease_causes_no_duplicate(site):
 
         def open_slowly(link):
             pause_at("connecting")
-            publisher.monotonic = delivery.monotonic = lambda: time.monotonic() + 60
+            publisher.monotonic = outbox.monotonic = lambda: time.monotonic() + 60
             open_link(link)
 
         link_class.open = open_slowly

@@ -3,8 +3,8 @@
 import pytest
 from django.db import connection, transaction
 
-from celery_safeguards.broker.publisher import Publisher
-from celery_safeguards.store import messages
+from celery_safeguards import lifecycle
+from celery_safeguards.relay.publisher import Publisher
 from tests.commit import tasks
 from tests.commit.helpers import (
     all_that_ran,
@@ -25,11 +25,11 @@ NEVER, ONCE, TWICE = [], ["a", "b"], ["a", "a", "b", "b"]
 def die_at(step):
     when, _, what = step.partition(" ")
     owner, name = {
-        "write": (messages, "insert"),
+        "write": (lifecycle, "insert"),
         "commit": (connection, "_commit"),
-        "claim": (messages, "claim_due"),
+        "claim": (lifecycle, "claim_due"),
         "publish": (Publisher, "publish"),
-        "delete": (messages, "delete"),
+        "delete": (lifecycle, "delete"),
     }[what]
     stock = getattr(owner, name)
     setattr(owner, name, die if when == "before" else lambda *args: die(stock(*args)))

@@ -10,7 +10,7 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.db import connection, transaction
 from django.test import Client
 
-from celery_safeguards.broker.publisher import for_callers
+from celery_safeguards.relay.publisher import for_callers
 from tests.commit import tasks
 from tests.commit.helpers import (
     all_that_ran,

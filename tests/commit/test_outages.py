@@ -9,7 +9,7 @@ from django.db import OperationalError, connection, transaction
 from kombu.exceptions import OperationalError as BrokerError
 
 from celery_safeguards import immediately, signals
-from celery_safeguards.broker.publisher import for_callers
+from celery_safeguards.relay.publisher import for_callers
 from tests.commit import tasks
 from tests.commit.helpers import (
     BRIEFLY,

@@ -10,7 +10,7 @@ from amqp.exceptions import FrameSyntaxError
 from django.db import transaction
 from kombu import Exchange, Queue
 
-from celery_safeguards.broker.publisher import for_callers
+from celery_safeguards.relay.publisher import for_callers
 from tests.commit import tasks
 from tests.commit.helpers import (
     BRIEFLY,

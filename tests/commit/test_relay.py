@@ -7,9 +7,8 @@ import time
 import pytest
 from django.db import transaction
 
-from celery_safeguards import signals
-from celery_safeguards.broker import publisher
-from celery_safeguards.store import messages
+from celery_safeguards import lifecycle, signals
+from celery_safeguards.relay import publisher
 from tests.commit import tasks
 from tests.commit.helpers import (
     TABLE,
@@ -49,7 +48,7 @@ def test_producers_and_relays_that_race_send_each_task_once(site, database):
     assert queued(site) == ["overtaken"]
 
     def in_slow_batches():
-        messages.BATCH_ROWS = 10
+        lifecycle.BATCH_ROWS = 10
         stock = publisher.Publisher.publish
         publisher.Publisher.publish = lambda *args: pause_at("publish") or stock(*args)
         with transaction.atomic():
@@ -64,8 +63,8 @@ def test_producers_and_relays_that_race_send_each_task_once(site, database):
     assert queued(site) == [*range(10, 30), *range(10)]
 
     def having_seen_the_same_rows():
-        stock = messages._claim
-        messages._claim = lambda *args: pause_at("claim") or stock(*args)
+        stock = lifecycle._claim
+        lifecycle._claim = lambda *args: pause_at("claim") or stock(*args)
         relay_until_idle()
 
     site.run(leave_behind, range(200))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kombu import Exchange, Queue, binding
 from kombu.exceptions import EncodeError
 
-from celery_safeguards.marks import HEADER
+from celery_safeguards.message import HEADER
 from tests.commit import tasks
 from tests.commit.helpers import (
     commit_call,

@@ -7,9 +7,9 @@ from celery.exceptions import SoftTimeLimitExceeded
 from django.db import Error, IntegrityError, close_old_connections, connection, transaction
 from django.test import override_settings
 
-from celery_safeguards.commit import quick_settings
+from celery_safeguards.db import libpq
 from celery_safeguards.models import StoredMessage
-from celery_safeguards.store import libpq
+from celery_safeguards.producer import quick_settings
 from tests.end_to_end import tasks
 from tests.project.celery import app
 from tests.project.models import Item

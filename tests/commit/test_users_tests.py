@@ -11,7 +11,7 @@ from django.db import transaction
 from kombu.exceptions import EncodeError
 
 from celery_safeguards import immediately
-from celery_safeguards.marks import HEADER
+from celery_safeguards.message import HEADER
 from tests.commit import tasks
 from tests.commit.helpers import rolled_back, rows, take_all
 from tests.project.models import Item

@@ -4,9 +4,9 @@ from threading import current_thread
 
 from celery.signals import worker_shutdown
 
-from celery_safeguards.requeue.acks import Acks
-from celery_safeguards.requeue.parker import Parker
-from celery_safeguards.store import sql
+from celery_safeguards.db import sql
+from celery_safeguards.worker.acks import Acks
+from celery_safeguards.worker.parking import Parker
 from tests.project.probes import pause_at, record
 
 _execute, _settle, _stop = sql.execute, Acks.settle, Parker.stop

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from celery_safeguards.instants import END_OF_TIME
-from celery_safeguards.marks import HEADER
+from celery_safeguards.message import HEADER
+from celery_safeguards.utils.timestamps import END_OF_TIME
 from tests.deploy import tasks
 from tests.deploy.helpers import HASTY, rows, run_known_task, wait_for_rows
 

@@ -11,13 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from celery_safeguards import checks
-from celery_safeguards.instants import SECOND
-from celery_safeguards.marks import _VALID, Marks
-from celery_safeguards.message import Message
-from celery_safeguards.requeue import patience
-from celery_safeguards.requeue.abilities import Abilities, OwnAbilities, shape_of
-from celery_safeguards.requeue.arrival import Arrival
-from celery_safeguards.store.rows import State
+from celery_safeguards.db.rows import State
+from celery_safeguards.message import _VALID, Header, Message
+from celery_safeguards.utils.timestamps import SECOND
+from celery_safeguards.worker import patience
+from celery_safeguards.worker.arrival import Arrival
+from celery_safeguards.worker.capabilities import Capabilities, OwnCapabilities, shape_of
 
 NOW = 2_000_000_000 * SECOND
 MESSAGE = Message("a", "id", "q", "[]", "application/json", "utf-8", {}, {}, None, "", "q", [])
@@ -32,18 +31,18 @@ headers = st.dictionaries(st.sampled_from([*_VALID, "v", "later"]), values).map(
 
 @given(headers | st.text())
 def test_marks_survive_being_written_and_read(header):
-    marks = Marks.load(header)
-    assert Marks.load(marks.dump()) == marks
+    marks = Header.load(header)
+    assert Header.load(marks.dump()) == marks
 
 
 @given(headers)
 def test_whatever_its_marks_say_a_message_fails_within_its_patience(header):
-    message, now = replace(MESSAGE, marks=Marks.load(header)), NOW
+    message, now = replace(MESSAGE, header=Header.load(header)), NOW
     for _ in range(11):
         row = patience.next_row(message, "", now, is_runnable_elsewhere=False)
         if row.state == State.FAILED:
             return
-        message = replace(message, marks=Marks.load(row.message.marks.dump()))
+        message = replace(message, header=Header.load(row.message.header.dump()))
         now += row.delay * SECOND
     raise AssertionError("still parked")
 
@@ -86,7 +85,7 @@ def test_a_heartbeat_tells_exactly_which_calls_a_worker_can_run(count, keywords)
         strategies=[function.__name__ for function in FUNCTIONS],
         task_consumer=SimpleNamespace(queues=[SimpleNamespace(name="q")]),
     )
-    abilities = Abilities.load(OwnAbilities(consumer).current().dump())
+    abilities = Capabilities.load(OwnCapabilities(consumer).current().dump())
     args, kwargs = [0] * count, dict.fromkeys(keywords)
     for function in FUNCTIONS:
         try:

@@ -11,8 +11,8 @@ import os
 
 import pytest
 
-from celery_safeguards.marks import Marks
-from celery_safeguards.store.rows import State
+from celery_safeguards.db.rows import State
+from celery_safeguards.message import Header
 from tests.formats import frozen, writing
 
 
@@ -58,5 +58,5 @@ def test_every_state_and_every_key_of_the_header_has_a_sample():
     headers += [entry["headers"]["safeguards"] for entry in samples["queued"]]
 
     assert {row["state"] for row in samples["message"]} == set(State.ALL)
-    keys = {field.name for field in dataclasses.fields(Marks)} - {"unknown"} | {"v"}
+    keys = {field.name for field in dataclasses.fields(Header)} - {"unknown"} | {"v"}
     assert {key for header in headers for key in json.loads(header)} == keys

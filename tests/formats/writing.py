@@ -56,7 +56,7 @@ def send_each_kind():
 
 def hold_one():
     day_before = (ETA - timedelta(days=1)).timestamp()
-    with mock.patch("celery_safeguards.commit.holding.time", lambda: day_before):
+    with mock.patch("celery_safeguards.producer.holding.time", lambda: day_before):
         return rows_at_commit(lambda: tasks.echo.apply_async(["held"], task_id="held", eta=ETA))
 
 

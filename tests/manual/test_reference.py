@@ -7,7 +7,7 @@ import sys
 
 import celery_safeguards
 from celery_safeguards.conf import Settings
-from celery_safeguards.marks import Marks
+from celery_safeguards.message import Header
 from tests.manual.pages import ROOT
 from tests.support.environment import child_environment
 
@@ -42,5 +42,5 @@ def test_every_setting_is_listed():
 
 
 def test_every_key_of_the_header_is_listed():
-    keys = {field.name for field in dataclasses.fields(Marks)} - {"unknown"}
+    keys = {field.name for field in dataclasses.fields(Header)} - {"unknown"}
     assert keys <= names_in_first_columns("architecture.md")

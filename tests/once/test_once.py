@@ -6,9 +6,9 @@ import signal
 import pytest
 from django.db import transaction
 
-from celery_safeguards import revoke
-from celery_safeguards.instants import span
-from celery_safeguards.store import messages, starts
+from celery_safeguards import lifecycle, revoke
+from celery_safeguards.db import starts
+from celery_safeguards.utils.timestamps import span
 from tests.once import tasks
 from tests.project.probes import die
 from tests.revocation.running import drain
@@ -30,7 +30,7 @@ def publish_and_crash(site, enqueue):
 
         @site.run
         def _():
-            messages.delete = die
+            lifecycle.delete = die
             transaction.atomic(enqueue)()
 
     assert count(site, "message") > 0

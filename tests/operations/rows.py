@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from django.core.management import CommandError, call_command
 from django.db import connections
 
-from celery_safeguards.instants import span
-from celery_safeguards.marks import Marks
-from celery_safeguards.message import Message
-from celery_safeguards.requeue.abilities import Abilities
-from celery_safeguards.store import heartbeats, messages, sql
-from celery_safeguards.store.rows import Row, random_id
-from celery_safeguards.store.schema import MESSAGES
+from celery_safeguards import lifecycle
+from celery_safeguards.db import heartbeats, sql
+from celery_safeguards.db.rows import Row, random_id
+from celery_safeguards.db.schema import MESSAGES
+from celery_safeguards.message import Header, Message
+from celery_safeguards.utils.timestamps import span
+from celery_safeguards.worker.capabilities import Capabilities
 
 DAY = 86_400
 HOSTILE = "<script>alert(1)</script>\x1b[2J\x07"
@@ -54,7 +54,7 @@ def store(
         "declare": [],
         **(message or {}),
     }
-    built = Message(task, task_id, queue, marks=Marks(**(marks or {})), **fields)
+    built = Message(task, task_id, queue, header=Header(**(marks or {})), **fields)
     row = Row(
         random_id(),
         state,
@@ -64,7 +64,7 @@ def store(
         reason=reason if state in ("failed", "parked") else "",
         created_at=now() - span(age),
     )
-    messages.keep(connections[alias], namespace, [row])
+    lifecycle.keep(connections[alias], namespace, [row])
     for column, value in columns.items():
         statement = f"UPDATE {MESSAGES} SET {column} = %s WHERE id = %s"
         sql.execute(connections[alias], statement, [value, row.id])
@@ -77,7 +77,7 @@ def column(name, alias="default"):
 
 
 def beat(hostname="worker@host", tasks=(), queues=("celery",), namespace="project"):
-    abilities = Abilities(list(queues), dict.fromkeys(tasks)).dump()
+    abilities = Capabilities(list(queues), dict.fromkeys(tasks)).dump()
     heartbeats.beat(connections["default"], random_id(), namespace, hostname, abilities)
 
 

@@ -10,8 +10,8 @@ from django.urls import resolve
 
 from celery_safeguards import revoke
 from celery_safeguards.admin import messages as message_pages
-from celery_safeguards.instants import SECOND, from_datetime
-from celery_safeguards.store import revocations
+from celery_safeguards.db import revocations
+from celery_safeguards.utils.timestamps import SECOND, from_datetime
 from tests.operations.rows import DAY, HOSTILE, column, listed, now, store
 from tests.project.celery import app
 

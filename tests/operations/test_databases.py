@@ -6,10 +6,9 @@ import pytest
 from django.db import connections
 
 from celery_safeguards import revoke
-from celery_safeguards.operations import finding
+from celery_safeguards.operations import finding, reports
 from celery_safeguards.operations.places import Places
-from celery_safeguards.store import reports
-from celery_safeguards.store.reports import Selection
+from celery_safeguards.operations.reports import Selection
 from tests.operations.rows import column, listed, safeguards, store
 from tests.support.ports import HOST, Port
 

@@ -9,12 +9,12 @@ from itertools import count
 import pytest
 from django.db import connections
 
-from celery_safeguards import revoke, signals
-from celery_safeguards.instants import SECOND, to_datetime
+from celery_safeguards import lifecycle, revoke, signals
+from celery_safeguards.db import revocations
 from celery_safeguards.operations import actions
 from celery_safeguards.operations.places import Places
-from celery_safeguards.store import messages, revocations
-from celery_safeguards.store.reports import Selection
+from celery_safeguards.operations.reports import Selection
+from celery_safeguards.utils.timestamps import SECOND, to_datetime
 from tests.operations.rows import DAY, column, listed, now, safeguards, store
 from tests.project.celery import app
 
@@ -41,10 +41,10 @@ def test_replay_makes_rows_due_with_fresh_patience_and_the_same_stamp():
 
     assert listed("--state", "failed") == [other_task]
     assert json.loads(column("marks")[unstamped]) == {"v": 1, "kept_at": 5, "later": 1}
-    due = {raw.task_id: raw for raw in messages.claim_due(connections["default"], "project", 1, 9)}
+    due = {raw.task_id: raw for raw in lifecycle.claim_due(connections["default"], "project", 1, 9)}
     assert due.keys() == {unstamped, stamped_by_row, broken}
-    assert (due[unstamped].attempts, due[unstamped].read().message.marks.stamp) == (0, None)
-    assert due[stamped_by_row].read().message.marks.stamp == created[stamped_by_row]
+    assert (due[unstamped].attempts, due[unstamped].read().message.header.stamp) == (0, None)
+    assert due[stamped_by_row].read().message.header.stamp == created[stamped_by_row]
     assert column("due_at", "other")[parked] <= now()
     assert "Held messages are replayed only" in safeguards("replay", "--scope", "later").out
     safeguards("replay", held)

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celery_safeguards.instants import SECOND
 from celery_safeguards.operations.wording import duration, parse_duration
+from celery_safeguards.utils.timestamps import SECOND
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from celery_safeguards import now, revoke
 from celery_safeguards.models import Revocation
-from celery_safeguards.scopes import LONGEST_SCOPE
+from celery_safeguards.scopes import MAX_SCOPE_LENGTH
 
 pytestmark = pytest.mark.django_db
 
@@ -80,7 +80,7 @@ def test_a_cutoff_slightly_ahead_counts_as_now():
         ([], TypeError, "at least one scope"),
         (["good", ""], ValueError, "empty"),
         ([" "], ValueError, "empty"),
-        (["x" * (LONGEST_SCOPE + 1)], ValueError, "at most 500 characters"),
+        (["x" * (MAX_SCOPE_LENGTH + 1)], ValueError, "at most 500 characters"),
         (["a\0"], ValueError, "NUL"),
         (["\ud800"], ValueError, "surrogate"),
         ([7], TypeError, "not int"),

@@ -8,7 +8,7 @@ from celery import chain
 from django.db import transaction
 
 from celery_safeguards import now, revoke, safe_task
-from celery_safeguards.marks import Marks
+from celery_safeguards.message import Header
 from celery_safeguards.testing import capture_tasks
 
 pytestmark = pytest.mark.django_db
@@ -31,7 +31,7 @@ def labels_run(captured):
 def test_a_scope_revoked_before_each_call_costs_the_same_each_time():
     rounds = 300
     with capture_tasks() as captured:
-        counting = patch.object(Marks, "stamp_for", autospec=True, side_effect=Marks.stamp_for)
+        counting = patch.object(Header, "stamp_for", autospec=True, side_effect=Header.stamp_for)
         with counting as stamp_for, transaction.atomic():
             for number in range(rounds):
                 revoke("shop:1")

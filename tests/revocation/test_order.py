@@ -9,8 +9,8 @@ from celery import chain, chord
 from django.db import connection, transaction
 
 from celery_safeguards import now, revoke
+from celery_safeguards.db import sql
 from celery_safeguards.revocation import revoking
-from celery_safeguards.store import sql
 from celery_safeguards.tasks import revoke_scope
 from tests.project.models import Item
 from tests.project.probes import pause_at

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from celery_safeguards.sweep import lists, steps
-from celery_safeguards.sweep.lists import Abandoned, ListSweep
-from celery_safeguards.sweep.piles import Pile
+from celery_safeguards.revocation.sweep import lists, steps
+from celery_safeguards.revocation.sweep.lists import Abandoned, ListSweep
+from celery_safeguards.revocation.sweep.piles import Pile
 from tests.support.servers import Redis
 
 pytestmark = pytest.mark.redis

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from django.db import transaction
 
-from celery_safeguards.sweep import lease
+from celery_safeguards.revocation.sweep import lease
 from tests.support.waiting import wait_until
 from tests.sweep import tasks
 from tests.sweep.helpers import SIDE_QUEUE, cancel, entries, leftovers, pause, queued_ids

@@ -4,7 +4,7 @@ import pytest
 from django.db import transaction
 
 from celery_safeguards import now
-from celery_safeguards.sweep import rows
+from celery_safeguards.revocation.sweep import rows
 from celery_safeguards.tasks import revoke_scope
 from tests.project.probes import die
 from tests.support.producer import ProducerDied

@@ -6,9 +6,9 @@ from django.db import connection, models, transaction
 from benchmarks.project.celery import app
 from benchmarks.project.tasks import no_op, plain
 from celery_safeguards import revoke, safe_task
-from celery_safeguards.broker import publisher
 from celery_safeguards.models import Revocation, StoredMessage
-from celery_safeguards.relay import Relay
+from celery_safeguards.relay import publisher
+from celery_safeguards.relay.loop import Relay
 
 unscoped = safe_task(name="unscoped")(no_op)
 scoped = safe_task(name="scoped", scope="campaign:{serial}")(no_op)

@@ -9,7 +9,7 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from celery_safeguards.management import looking, mending, prune, relay, status
 from celery_safeguards.management.terminal import LONGEST_LINE, Terminal
 from celery_safeguards.operations.places import Refusal, refusing_without_database
-from celery_safeguards.text import printable
+from celery_safeguards.utils.text import printable
 
 SUBCOMMANDS = {
     "status": (status.add_status, status.status),

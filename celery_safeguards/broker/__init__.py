@@ -1,1 +1,0 @@
-"""Publishing on connections of our own, which time out and say exactly what the broker has."""

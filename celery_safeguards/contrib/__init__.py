@@ -1,0 +1,1 @@
+"""Working beside other packages: celery-singleton and celery-once."""

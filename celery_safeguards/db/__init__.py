@@ -1,0 +1,1 @@
+"""Connections, dialects and transactions. No router can redirect these queries."""

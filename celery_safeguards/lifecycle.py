@@ -1,0 +1,332 @@
+"""Each change of state of a stored message.
+
+A publisher owns a row by lease: `owner` is its token, and `due_at` is when the lease ends. That
+needs no lock or open transaction, so it is the same on every database and behind PgBouncer.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from celery_safeguards.db import sql, starts
+from celery_safeguards.db.rows import FORMAT, RawRow, Row, State
+from celery_safeguards.db.schema import MESSAGES, REVOCATIONS
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.timestamps import SECOND, span
+
+T = TypeVar("T")
+
+BATCH_ROWS = 1000
+BATCH_BYTES = 4 * 2**20
+
+_TYPES = {
+    "id": "int8",
+    "format": "int2",
+    **dict.fromkeys(["namespace", "state", "task", "task_id", "queue", "shape", "reason"], "text"),
+    "attempts": "int4",
+    "owner": "int8",
+    "size": "int8",
+    "marks": "text",
+    "envelope": "text",
+    "body": "bytea",
+    "created_at": "int8",
+    "due_at": "int8",
+}
+_COLUMNS = ", ".join(_TYPES)
+_COPY = f"COPY {MESSAGES} ({_COLUMNS}) FROM STDIN (FORMAT BINARY)"
+_INSERT = f"INSERT INTO {MESSAGES} ({_COLUMNS})"
+_VALUES = f"({sql.placeholders(len(_TYPES))})"
+_INSERT_READING_CLOCK = (
+    f"{_INSERT} VALUES ({sql.placeholders(len(_TYPES) - 2)}, {sql.POSTGRESQL_NOW}, "
+    f"{sql.POSTGRESQL_NOW} + %s) RETURNING created_at"
+)
+_DELETE = f"DELETE FROM {MESSAGES} WHERE"
+# No need to wait for the disk: if a crash undoes a DELETE, the task is sent twice, not lost.
+_UNHURRIED = "AND set_config('synchronous_commit', 'off', true) = 'off'"
+_DELETE_ONE = f"{_DELETE} id = %s {_UNHURRIED}"
+# A row of a newer format is left for a newer worker.
+_OURS = f"namespace = %s AND format <= {FORMAT}"
+
+
+def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
+    """Split items, each given with its size in bytes, into batches of bounded count and size."""
+    batch: list[T] = []
+    total = 0
+    for item, size in sized:
+        if batch and (len(batch) == BATCH_ROWS or total + size > BATCH_BYTES):
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch
+
+
+def size_of(row: Row) -> int:
+    return len(row.message.body) + len(row.envelope)
+
+
+def fits(connection: Connection, row: Row) -> bool:
+    """MySQL drops the connection, and with it the transaction, over a statement that is too big."""
+    if connection.vendor != "mysql" or (size := size_of(row)) < BATCH_BYTES // 4:
+        return True
+    # Escaping can double the size.
+    return bool(2 * size + 2**16 < sql.fetch(connection, "SELECT @@max_allowed_packet")[0][0])
+
+
+def _untimed(namespace: str, row: Row) -> list[Any]:
+    message = row.message
+    shape = message.header.shape or ""
+    return [
+        row.id,
+        FORMAT,
+        namespace,
+        row.state,
+        printable(message.task),
+        printable(str(message.task_id)),
+        printable(message.queue),
+        shape if printable(shape) == shape else "",
+        row.reason,
+        row.attempts,
+        row.owner,
+        size_of(row),
+        message.header.dump(),
+        row.envelope,
+        message.body_bytes(),
+    ]
+
+
+def _values(namespace: str, row: Row, now: int) -> list[Any]:
+    due_at = None if row.delay is None else now + span(row.delay)
+    return [*_untimed(namespace, row), row.created_at or now, due_at]
+
+
+def insert(connection: Connection, namespace: str, rows: Sequence[Row]) -> int:
+    """Write new rows in the open transaction. Returns the instant of writing."""
+    if connection.vendor == "postgresql" and len(rows) == 1:
+        params = _timed(namespace, rows[0])
+        return int(sql.fetch_short(connection, _INSERT_READING_CLOCK, params)[0][0])
+    now = sql.clock(connection)
+    if sql.can_go_below_cursor(connection):
+        with (
+            connection.wrap_database_errors,
+            sql.cursor(connection).copy(_COPY) as copy,
+        ):
+            copy.set_types(list(_TYPES.values()))
+            for row in rows:
+                copy.write_row(_values(namespace, row, now))
+    else:
+        _insert_batches(connection, namespace, rows, now, "")
+    return now
+
+
+def insert_with_commit(
+    connection: Connection, namespace: str, row: Row, commit: Callable[[], None]
+) -> int | None:
+    """`insert`, and then `commit`. None if that was not the driver's, and nothing is written."""
+    with sql.fetch_at_commit(connection, _INSERT_READING_CLOCK, _timed(namespace, row)) as found:
+        commit()
+    return int(found[0][0]) if found else None
+
+
+def _timed(namespace: str, row: Row) -> list[Any]:
+    return [*_untimed(namespace, row), span(row.delay or 0)]
+
+
+def keep(connection: Connection, namespace: str, rows: Sequence[Row]) -> None:
+    """Write rows outside a transaction. Writing one again, after a reconnect, changes nothing."""
+    now = sql.clock(connection)
+    _insert_batches(connection, namespace, rows, now, sql.unless_present(connection))
+
+
+def clock_once_unlocked(connection: Connection) -> int:
+    """Read the clock. If the table is locked, as by a migration, wait here and not in a write."""
+    statement = f"SELECT {sql.now(connection)}, COUNT(*) FROM {MESSAGES} WHERE id = 0"
+    return int(sql.fetch(connection, statement)[0][0])
+
+
+def park(
+    connection: Connection,
+    namespace: str,
+    rows: Sequence[Row],
+    before_commit: Callable[[], None] = lambda: None,
+) -> None:
+    """`keep`, on a connection of our own that is closed if this fails."""
+    # In a transaction: a blocked INSERT would otherwise go through after its worker has left.
+    sql.execute(connection, "BEGIN")
+    keep(connection, namespace, rows)
+    for header in (row.message.header for row in rows):
+        if header.once is not None and header.copy is not None:
+            starts.hand_over(connection, header.once, header.copy)
+    before_commit()
+    sql.execute(connection, "COMMIT")
+
+
+def _insert_batches(
+    connection: Connection, namespace: str, rows: Sequence[Row], now: int, ending: str
+) -> None:
+    for batch in batches((row, size_of(row)) for row in rows):
+        statement = f"{_INSERT} VALUES {', '.join([_VALUES] * len(batch))} {ending}"
+        params = [value for row in batch for value in _values(namespace, row, now)]
+        sql.execute(connection, statement, params)
+
+
+def seconds_until_due(connection: Connection, namespace: str) -> float | None:
+    first = sql.fetch(
+        connection,
+        f"SELECT due_at - {sql.now(connection)} FROM {MESSAGES} "
+        f"WHERE {_OURS} AND due_at IS NOT NULL ORDER BY due_at LIMIT 1",
+        [namespace],
+    )
+    return first[0][0] / SECOND if first else None
+
+
+def claim_due(connection: Connection, namespace: str, owner: int, lease: float) -> list[RawRow]:
+    """Take one batch of the rows that are due, oldest first."""
+    is_due = f"due_at <= {sql.now(connection)}"
+    due = sql.fetch(
+        connection,
+        f"SELECT id, size FROM {MESSAGES} WHERE {_OURS} AND {is_due} "
+        f"ORDER BY due_at, id LIMIT {BATCH_ROWS}",
+        [namespace],
+    )
+    return _claim(connection, next(batches(due), []), is_due, owner, lease)
+
+
+def claim(connection: Connection, ids: Sequence[int], owner: int, lease: float) -> list[RawRow]:
+    """Take these rows, due or not, except those that someone is sending."""
+    is_free = f"format <= {FORMAT} AND (owner IS NULL OR due_at <= {sql.now(connection)})"
+    return _claim(connection, ids, is_free, owner, lease)
+
+
+def _claim(
+    connection: Connection, ids: Sequence[int], condition: str, owner: int, lease: float
+) -> list[RawRow]:
+    if not ids:
+        return []
+    among = sql.id_among(connection, ids)
+    # The condition is tested again under the row's lock, so only one claimant wins.
+    # Its own rows count too, for a second try after a lost answer.
+    take = (
+        f"UPDATE {MESSAGES} SET owner = {owner:d}, due_at = {sql.now(connection)} + {span(lease)} "
+        f"WHERE {among} AND ({condition} OR owner = {owner:d})"
+    )
+    columns = "id, state, task, task_id, queue, attempts, created_at, marks, envelope, body"
+    if connection.vendor == "postgresql":
+        won = sql.fetch(connection, f"{take} RETURNING {columns}")
+    else:
+        sql.execute(connection, take)
+        won = sql.fetch(
+            connection, f"SELECT {columns} FROM {MESSAGES} WHERE {among} AND owner = {owner:d}"
+        )
+    by_id = {values[0]: RawRow(*values) for values in won}
+    return [by_id[row_id] for row_id in ids if row_id in by_id]
+
+
+def renew(connection: Connection, ids: Sequence[int], owner: int, lease: float) -> set[int]:
+    """Extend a lease. Returns the rows that nobody else has taken meanwhile."""
+    owned = f"id IN ({sql.integers(ids)}) AND owner = {owner:d}"
+    statement = f"UPDATE {MESSAGES} SET due_at = {sql.now(connection)} + %s WHERE {owned}"
+    if sql.execute(connection, statement, [span(lease)]) == len(ids):
+        return set(ids)
+    return {row[0] for row in sql.fetch(connection, f"SELECT id FROM {MESSAGES} WHERE {owned}")}
+
+
+def delete(connection: Connection, ids: Sequence[int]) -> None:
+    if connection.vendor == "postgresql" and len(ids) == 1:
+        sql.fetch_short(connection, _DELETE_ONE, ids, by_cursor=sql.execute)
+    else:
+        unhurried = _UNHURRIED if connection.vendor == "postgresql" else ""
+        sql.execute(connection, f"{_DELETE} {sql.id_among(connection, ids)} {unhurried}")
+
+
+def give_back(connection: Connection, ids: Sequence[int], owner: int) -> None:
+    """End a lease. Failed rows rest again, and the others are due at once."""
+    sql.execute(
+        connection,
+        f"UPDATE {MESSAGES} SET owner = NULL, "
+        f"due_at = CASE WHEN state = '{State.FAILED}' THEN NULL ELSE {sql.now(connection)} END "
+        f"WHERE id IN ({sql.integers(ids)}) AND owner = %s",
+        [owner],
+    )
+
+
+def postpone(
+    connection: Connection, ids: Sequence[int], owner: int, reason: str, delay: float | None
+) -> None:
+    """Count a failed attempt to send. With no `delay`, it was the last."""
+    if delay is None:
+        outcome = f"state = '{State.FAILED}', due_at = NULL"
+    else:
+        outcome = f"due_at = {sql.now(connection)} + {span(delay)}"
+    sql.execute(
+        connection,
+        f"UPDATE {MESSAGES} SET owner = NULL, attempts = attempts + 1, reason = %s, {outcome} "
+        f"WHERE id IN ({sql.integers(ids)}) AND owner = %s",
+        [reason, owner],
+    )
+
+
+def parked_kinds(connection: Connection, namespace: str) -> Sequence[tuple[str, str, str]]:
+    """Each (task, queue, shape) that is parked."""
+    return sql.fetch(
+        connection,
+        f"SELECT DISTINCT task, queue, shape FROM {MESSAGES} "
+        f"WHERE {_OURS} AND state = '{State.PARKED}'",
+        [namespace],
+    )
+
+
+def release_parked(connection: Connection, namespace: str, kind: tuple[str, str, str]) -> int:
+    """Make one kind of parked row due now."""
+    now = sql.now(connection)
+    return sql.execute(
+        connection,
+        f"UPDATE {MESSAGES} SET due_at = {now} WHERE {_OURS} AND state = '{State.PARKED}' "
+        f"AND task = %s AND queue = %s AND shape = %s AND owner IS NULL AND due_at > {now}",
+        [namespace, *kind],
+    )
+
+
+def overdue_elsewhere(
+    connection: Connection, namespace: str, seconds: float
+) -> Sequence[tuple[str, int]]:
+    """Other namespaces, each with its count of rows that have been due for this long."""
+    return sql.fetch(
+        connection,
+        f"SELECT namespace, COUNT(*) FROM {MESSAGES} WHERE (namespace < %s OR namespace > %s) "
+        f"AND due_at < {sql.now(connection)} - %s GROUP BY namespace",
+        [namespace, namespace, span(seconds)],
+    )
+
+
+def restart(connection: Connection, header: Mapping[int, str], owner: int) -> int:
+    """End a lease: each row is due now, with these marks and no failed attempt."""
+    cases = " ".join([f"WHEN {row_id:d} THEN %s" for row_id in header])
+    stays_parked = f"WHEN state = '{State.PARKED}' THEN"
+    return sql.execute(
+        connection,
+        f"UPDATE {MESSAGES} SET owner = NULL, attempts = 0, due_at = {sql.now(connection)}, "
+        f"marks = CASE id {cases} END, reason = CASE {stays_parked} reason ELSE '' END, "
+        f"state = CASE {stays_parked} state ELSE '{State.WAITING}' END "
+        f"WHERE id IN ({sql.integers(header)}) AND owner = %s",
+        [*header.values(), owner],
+    )
+
+
+def delete_failed(connection: Connection, ids: Sequence[int]) -> int:
+    """Leaves a row that someone has replayed meanwhile, or is replaying."""
+    return sql.execute(
+        connection,
+        f"DELETE FROM {MESSAGES} WHERE id IN ({sql.integers(ids)}) "
+        f"AND state = '{State.FAILED}' AND owner IS NULL",
+    )
+
+
+def delete_cutoffs(connection: Connection, keys: Sequence[str], until: int) -> int:
+    """Leaves a scope that has been revoked again meanwhile."""
+    return sql.execute(
+        connection,
+        f"DELETE FROM {REVOCATIONS} WHERE id IN ({sql.placeholders(len(keys))}) AND cutoff <= %s",
+        [*keys, until],
+    )

@@ -1,0 +1,1 @@
+"""In the process that calls a task: send it if, and only if, the transaction commits."""

@@ -1,0 +1,94 @@
+"""`send_task` with the safeguards. Every way of calling a task comes through it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from celery import Celery
+from django.db import DEFAULT_DB_ALIAS
+from kombu import Connection
+
+from celery_safeguards import signals
+from celery_safeguards.contrib import locks
+from celery_safeguards.db import transactions
+from celery_safeguards.message import HEADER
+from celery_safeguards.policy import find_task, waits_for_commit
+from celery_safeguards.producer import plans, recorder
+from celery_safeguards.producer.outbox import Outgoing, send_now
+from celery_safeguards.relay import publisher
+from celery_safeguards.relay.publisher import Publisher
+
+#: An option of `send_task`: send this through Celery, with the header that it has.
+VERBATIM = "safeguards_verbatim"
+
+
+def immediately() -> AbstractContextManager[None]:
+    """Tasks sent inside this block do not wait for the commit, and a rollback leaves them sent."""
+    return plans.immediacy(True)
+
+
+def send_task(
+    stock: Callable[..., Any],
+    app: Celery,
+    name: str,
+    args: Any,
+    kwargs: Any,
+    options: dict[str, Any],
+) -> Any:
+    send = partial(stock, app, name, args, kwargs)
+    if options.pop(VERBATIM, False):
+        return send(**options)
+    task = options.get("task_type") or find_task(app, name)
+    plan = plans.plan(app, task, name, args, kwargs, options)
+    if plan is None:
+        if HEADER in (options.get("headers") or ()):  # A retry's, or passed on by its parent.
+            options["headers"] = {k: v for k, v in options["headers"].items() if k != HEADER}
+        return send(**options)
+
+    if plan.needs_stamp and not plan.awaited:
+        plan.header.stamp = plans.read_stamp()
+    broker = publisher.for_callers(app)
+    elsewhere = _other_broker(broker, options)
+    if plan.policy is None or (elsewhere and not plan.awaited):
+        options["headers"] = {**(options.get("headers") or {}), HEADER: plan.header.dump()}
+        return send(**options)
+
+    message, result = recorder.record(send, app, broker.template, options)
+    if message is None:
+        return result
+    message.header = plan.header
+    if options.get("headers") and not elsewhere:
+        broker.link_class.check(message)
+    outgoing = Outgoing(app, message, plan, elsewhere)
+    if plan.awaited:
+        # Only `apply_async` takes a lock, and it alone names the task's type.
+        release = locks.releaser(options.get("task_type"), message.task_id, args, kwargs)
+        outgoing.on_drop(result, release, is_in_chord=bool(options.get("chord")))
+        transactions.wait(outgoing, plan.awaited)
+        signals.deferred.emit(name, task_id=message.task_id, queue=message.queue)
+    else:
+        send_now([outgoing])
+    return result
+
+
+def would_wait(task: Any) -> bool:
+    """Whether a call of this task, made now, waits for the default database's commit."""
+    opened = transactions.open_connections()
+    return (
+        waits_for_commit(task)
+        and any(c.alias == DEFAULT_DB_ALIAS and c.in_atomic_block for c in opened)
+        and not transactions.under_test_case(opened)
+        and not plans.is_immediate.get()
+    )
+
+
+def _other_broker(ours: Publisher, options: dict[str, Any]) -> Connection | None:
+    """The connection that the caller chose, if it leads to another broker than the app's."""
+    producer = options.get("producer") or options.get("publisher")
+    connection = options.get("connection") or (producer and producer.connection)
+    if connection is None:
+        return None
+    if "safeguards_address" not in vars(connection):  # Groups ask once for each member.
+        connection.safeguards_address = publisher.address_of(connection)
+    return None if connection.safeguards_address == ours.identity else connection

@@ -1,0 +1,148 @@
+"""With `task_always_eager` there is no message to defer, so the call itself waits."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from celery import canvas as celery_canvas
+from celery import states
+from celery.exceptions import TaskRevokedError
+from celery.result import EagerResult, denied_join_result
+from kombu.utils.uuid import uuid
+
+from celery_safeguards import canvas
+from celery_safeguards.contrib import locks
+from celery_safeguards.db import transactions
+from celery_safeguards.db.connections import Database
+from celery_safeguards.db.hooks import Call
+from celery_safeguards.message import HEADER, Header
+from celery_safeguards.producer import plans, results
+from celery_safeguards.utils.timestamps import END_OF_TIME
+
+
+class _AwaitedResult(EagerResult):  # type: ignore[misc]
+    """Turns into the real result once the task has run."""
+
+    def ready(self) -> bool:
+        return False
+
+    def get(self, *args: Any, **kwargs: Any) -> Any:
+        raise results.deadlock(self.id)
+
+    wait = get
+
+
+def _awaited(signature: Any, task_id: str | None) -> Any:
+    """Fix the ids of a cloned workflow, and make what stands for its result."""
+    task_id = task_id or signature.id
+    if isinstance(signature, celery_canvas._chain) and signature.tasks:
+        return _awaited(signature.tasks[-1], task_id)
+    if isinstance(signature, celery_canvas._chord) and signature.body:
+        return _awaited(signature.body, task_id)
+    # Not `freeze`, whose results subscribe to a backend that eager mode does without.
+    task_id = signature.options["task_id"] = task_id or uuid()
+    if not isinstance(signature, celery_canvas.group):
+        return _AwaitedResult(task_id, None, states.PENDING)
+    signature.tasks = [
+        celery_canvas.maybe_signature(member, clone=True) for member in signature.tasks
+    ]
+    return signature.app.GroupResult(task_id, [_awaited(each, None) for each in signature.tasks])
+
+
+def _become(awaited: Any, result: Any) -> None:
+    for pair in zip(_members(awaited), _members(result), strict=False):
+        _become(*pair)
+    awaited.__class__, awaited.__dict__ = type(result), vars(result)
+
+
+def _end(awaited: Any, error: Exception, state: str) -> None:
+    for member in _members(awaited):
+        _end(member, error, state)
+    if isinstance(awaited, _AwaitedResult):
+        _become(awaited, EagerResult(awaited.id, error, state))
+
+
+def _members(result: Any) -> Sequence[Any]:
+    return getattr(result, "results", ())
+
+
+class _EagerCall(Call):
+    def __init__(
+        self,
+        result: Any,
+        header: Header,
+        run: Callable[[], Any],
+        release: Callable[[], None] | None,
+    ) -> None:
+        super().__init__(result.id, header)
+        self._result, self._run, self._release = result, run, release
+
+    def drop(self) -> None:
+        _end(self._result, results.rolled_back(), states.REVOKED)
+        if self._release:
+            self._release()
+
+    def run(self) -> None:
+        try:
+            _become(self._result, self._run())
+        except Exception as error:
+            _end(self._result, error, states.FAILURE)
+            raise
+
+    @classmethod
+    def after_commit(cls, database: Database, waiters: Sequence["_EagerCall"]) -> None:
+        with ExitStack() as calls:  # One that raises does not stop the next.
+            for call in reversed(waiters):
+                calls.callback(call.run)
+
+
+def apply_task(
+    stock: Callable[..., Any], task: Any, args: Any, kwargs: Any, options: dict[str, Any]
+) -> Any:
+    """`stock` is `Task.apply`. Celery has checked the arguments, and made a copy of them."""
+    plan = plans.plan(task.app, task, task.name, args, kwargs, options)
+    if plan is None or plan.policy is None:
+        return stock(task, args, kwargs, **options)
+    plan.header.once = None
+
+    def run() -> Any:
+        if plan.needs_stamp:
+            plan.header.stamp = plans.read_stamp()
+        if plan.header.stamp != END_OF_TIME:  # Or there is no database, as in a SimpleTestCase.
+            options["headers"] = {**(options.get("headers") or {}), HEADER: plan.header.dump()}
+        # `immediately()` is to escape the caller's transaction, and not the body's own.
+        is_immediate = plans.is_immediate.get() and bool(transactions.open_connections())
+        with denied_join_result(), plans.immediacy(is_immediate):
+            return _revoked_if_skipped(stock(task, args, kwargs, **options))
+
+    if not plan.awaited:
+        return run()
+    result = _AwaitedResult(options["task_id"], None, states.PENDING)
+    release = locks.releaser(task, result.id, args, kwargs)
+    transactions.wait(_EagerCall(result, plan.header, run, release), plan.awaited)
+    return result
+
+
+def _revoked_if_skipped(result: Any) -> Any:
+    """The cutoff check raises `Ignore`, with the cause inside."""
+    for cause in getattr(result.result, "args", ()) if result.state == states.IGNORED else ():
+        if isinstance(cause, TaskRevokedError):
+            return EagerResult(result.id, cause, states.REVOKED)
+    return result
+
+
+def apply_workflow(stock: Callable[..., Any], workflow: Any, *args: Any, **options: Any) -> Any:
+    opened = transactions.open_connections()
+    if (
+        not opened
+        or transactions.under_test_case(opened)
+        or plans.is_immediate.get()
+        or not plans.any_waits(workflow.app, list(canvas.steps_in(workflow)))
+    ):
+        return stock(workflow, *args, **options)
+    workflow = workflow.clone()
+    result = _awaited(workflow, options.get("task_id"))
+    run = partial(stock, workflow, *args, **options)
+    transactions.wait(_EagerCall(result, Header(), run, None), opened)
+    return result

@@ -1,0 +1,190 @@
+"""The worker's check, just before a task's body."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from time import sleep
+from typing import Any
+
+from celery import Task, states
+from celery._state import get_current_task
+from celery.app.task import Context
+from celery.exceptions import Ignore, SoftTimeLimitExceeded, TaskRevokedError
+from django.db import Error
+
+from celery_safeguards import canvas, conf, endings, running
+from celery_safeguards.db import connections, revocations, sql, starts
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.message import Header
+from celery_safeguards.policy import Policy, scopes_of
+from celery_safeguards.revocation.cutoffs import reason_to_skip
+from celery_safeguards.revocation.sending_back import send_back
+from celery_safeguards.utils import log
+from celery_safeguards.utils.text import describe
+from celery_safeguards.utils.timestamps import END_OF_TIME
+
+LONGEST_WAIT = 5
+
+
+def install(task_class: Any, policy: Policy) -> None:
+    own = vars(task_class).get("before_start")
+    # Celery stores STARTED before our check, where a duplicate would overwrite the final state.
+    is_tracked_by_us = policy.once and task_class.track_started
+
+    def before_start(task: Any, task_id: str, args: Any, kwargs: Any) -> None:
+        _admit(task, policy, args, kwargs)
+        if is_tracked_by_us:
+            _store_started(task)
+        (own or task_class.__base__.before_start)(task, task_id, args, kwargs)
+
+    task_class.before_start = before_start
+    if policy.once:
+        task_class.track_started = False
+    if policy.scopes and task_class.__call__ is not Task.__call__:  # It may never call Celery's.
+        task_class.__call__ = checking_items(task_class.__call__)
+
+
+def _store_started(task: Any) -> None:
+    request = task.request
+    if not (request.is_eager or request.ignore_result or task.ignore_result):
+        facts = {"pid": os.getpid(), "hostname": request.hostname}
+        task.backend.store_result(request.id, facts, states.STARTED, request=request)
+
+
+def checking_items(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """A task's `__call__`, which passes over the revoked items of `map`, `starmap` and `chunks`."""
+
+    def call(task: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return None if _skips_item(task, args, kwargs) else stock(task, *args, **kwargs)
+
+    return call
+
+
+def _skips_item(task: Any, args: Any, kwargs: Any) -> bool:
+    mapper = get_current_task()
+    if mapper is None or mapper.name not in canvas.MAPS or not scopes_of(task):
+        return False
+    if running.is_inline(request := mapper.request):
+        return False
+    # While it runs, the item's scopes are the message's, for its children and `is_revoked`.
+    header = running.origin_of(request).header
+    header.scopes = _scopes_from_arguments(task, args, kwargs)
+    while True:
+        try:
+            reason = connections.for_reading().run(_why_revoked, conf.namespace(task.app), header)
+        except Error as error:
+            _log_outage(error)
+            sleep(1)  # Sent back, the message would repeat its earlier items.
+        else:
+            if reason:
+                endings.announce_skip(Context(vars(request), task=task.name), "revoked", reason)
+            return bool(reason)
+
+
+def _admit(task: Any, policy: Policy, args: Any, kwargs: Any) -> None:
+    """Return if the task may run. Otherwise end it, or send it again, and raise `Ignore`."""
+    request = task.request
+    if running.is_inline(request):
+        return
+    header = running.origin_of(request).header
+    if header.scopes is None:
+        header.scopes = _scopes_from_arguments(task, args, kwargs)
+    if not header.scopes and header.once is None:
+        return
+    verdict = _await_verdict(task, header)
+    if verdict is None:
+        return
+    cause, reason = verdict
+    ended = Context(vars(request), task=task.name)
+    if cause == "duplicate":
+        endings.announce_skip(ended, cause, reason)  # The result is the other copy's.
+    else:
+        endings.skip(task.app, ended, cause, reason)
+    raise Ignore(TaskRevokedError(reason))  # An eager call makes its result from this.
+
+
+def is_revoked() -> bool:
+    """Inside a running task: has one of its scopes been revoked since it was created?"""
+    task = running.task()
+    if task is None:
+        return False
+    origin = running.origin_of(task.request)
+    if not origin.header.scopes:
+        return False
+    header = replace(origin.header, inherited=origin.stamps())
+    namespace = conf.namespace(task.app)
+    try:
+        cutoffs = connections.for_reading().run(
+            revocations.cutoffs, namespace, origin.header.scopes
+        )
+    except Error as error:
+        template = "Cannot read cutoffs (%s). Until the database is back, is_revoked() says no."
+        log.once(logging.WARNING, "is_revoked", template, describe(error))
+        return False
+    return reason_to_skip(header, cutoffs) is not None
+
+
+def _scopes_from_arguments(task: Any, args: Any, kwargs: Any) -> list[str]:
+    try:
+        return rules.of(args, kwargs) if (rules := scopes_of(task)) else []
+    except Exception as error:
+        template = "A %s task runs with no scope, since its arguments make none (%s)."
+        log.once(logging.WARNING, (task.name, "scope"), template, task.name, type(error).__name__)
+        return []
+
+
+def _await_verdict(task: Any, header: Header) -> tuple[str, str] | None:
+    """The cause and the reason, if the task is not to run."""
+    database = connections.for_reading()
+    # Sent back, it would be another copy, and one that this copy's claim shuts out.
+    may_hold_claim = header.once is not None and task.acks_late
+    while True:
+        try:
+            reason = database.run(_why_revoked, conf.namespace(task.app), header)
+            # Even if revoked: a late copy must not overwrite the result of one that ran.
+            if header.once is not None:
+                may_hold_claim = True
+                if not database.run(starts.claim, header.once, header.copy or 0):
+                    return "duplicate", "another copy of it has started"
+            return ("revoked", reason) if reason else None
+        except Exception as error:  # The soft time limit too, if the database hangs.
+            if task.request.is_eager:
+                if isinstance(error, connections.BANS_ON_QUERIES):
+                    return None
+                raise
+            _log_outage(error)
+            with suppress(SoftTimeLimitExceeded):
+                if not may_hold_claim:
+                    _try_again_later(task)
+                sleep(1)
+
+
+def _log_outage(error: Exception) -> None:
+    template = "Cannot read cutoffs (%s). Tasks that need the database wait for it."
+    log.once(logging.ERROR, "gate", template, describe(error))
+
+
+def _why_revoked(connection: Connection, namespace: str, header: Header) -> str | None:
+    scopes = header.scopes or []
+    undated = [scope for scope in scopes if header.stamp_for(scope) in (None, END_OF_TIME)]
+    # With no scope too: an outage should fail a read, and not leave a claim in doubt.
+    started_at = sql.clock(connection) if undated or not scopes else 0
+    if reason := reason_to_skip(header, revocations.cutoffs(connection, namespace, scopes)):
+        return reason
+    # It existed by now, so a later cutoff stops it and what it sends.
+    for scope in undated:
+        header.inherit(scope, started_at)
+    return None
+
+
+def _try_again_later(task: Any) -> None:
+    """Send the task back with a countdown, and raise `Ignore`. Returns if the broker is away."""
+    try:
+        send_back(task, countdown=min(max(conf.settings().requeue_delay, 1), LONGEST_WAIT))
+    except Exception as refusal:
+        template = "Cannot send tasks back to the broker (%s). They wait in this worker."
+        log.once(logging.ERROR, "gate's broker", template, describe(refusal))
+    else:
+        raise Ignore

@@ -1,0 +1,80 @@
+"""The `celery_safeguards` logger, and the signal receivers that write to it."""
+
+import logging
+from datetime import datetime
+from shlex import quote
+from time import monotonic
+from typing import Any
+
+from django.dispatch import receiver
+
+from celery_safeguards import signals
+from celery_safeguards.utils.text import printable
+
+logger = logging.getLogger("celery_safeguards")
+
+REPEAT_AFTER = 600
+MOST_TOPICS = 10_000
+MOST_CONDITIONS_SHOWN = 20
+_said: dict[object, tuple[float, str]] = {}
+
+
+def once(level: int, topic: object, template: str, *args: object) -> None:
+    """Log a lasting condition when it is first seen, and then every ten minutes."""
+    if (said := _said.get(topic)) and monotonic() - said[0] < REPEAT_AFTER:
+        return
+    if len(_said) >= MOST_TOPICS:
+        _said.clear()
+    _said[topic] = monotonic(), template % args if args else template
+    logger.log(level, template, *args)
+
+
+def resolved(topic: object) -> bool:
+    """Note that a condition has passed. True if it had been logged."""
+    return _said.pop(topic, None) is not None
+
+
+def conditions() -> list[str]:
+    """What `once` has logged in the last ten minutes and is not resolved, the latest first."""
+    recent = [said for said in _said.copy().values() if monotonic() - said[0] < REPEAT_AFTER]
+    return [text for _, text in sorted(recent, reverse=True)[:MOST_CONDITIONS_SHOWN]]
+
+
+def label(task: str, task_id: str) -> str:
+    return f"{printable(task)}[{printable(str(task_id))}]"
+
+
+def will_retry(task: str, reason: str) -> None:
+    template = "A %s task %s. It will be tried again."
+    once(logging.WARNING, (task, reason), template, printable(task), reason)
+
+
+@receiver(signals.parked)
+def _parked(sender: str, queue: str, reason: str, **_: Any) -> None:
+    once(
+        logging.WARNING,
+        (sender, queue, reason),
+        "Keeping %s tasks from queue %s until a worker can run them: %s.",
+        *map(printable, (sender, queue, reason)),
+    )
+
+
+@receiver(signals.given_up)
+def _given_up(sender: str, task_id: str, reason: str, **_: Any) -> None:
+    logger.error(
+        "Gave up on task %s: %s. Its row stays: once that is mended, "
+        "run `manage.py safeguards replay %s`.",
+        label(sender, task_id),
+        printable(reason, 1000),
+        quote(printable(str(task_id))),
+    )
+
+
+@receiver(signals.skipped)
+def _skipped(sender: str, task_id: str, reason: str, **_: Any) -> None:
+    logger.warning("Skipped task %s: %s.", label(sender, task_id), printable(reason, 2000))
+
+
+@receiver(signals.revoked)
+def _revoked(scope: str, cutoff: datetime, **_: Any) -> None:
+    logger.info("Revoked the tasks of scope %r created before %s.", scope, cutoff.isoformat())

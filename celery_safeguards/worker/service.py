@@ -1,0 +1,60 @@
+"""The threads that a worker, or a dedicated relay, keeps running."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from celery import Celery
+from django.db import connections
+
+from celery_safeguards import conf
+from celery_safeguards.db import schema
+from celery_safeguards.relay import publisher
+from celery_safeguards.relay.loop import Relay
+from celery_safeguards.revocation.sweep.recovery import Recovery
+from celery_safeguards.utils.threads import Background
+from celery_safeguards.worker.capabilities import Capabilities
+from celery_safeguards.worker.heartbeat import Heartbeat
+
+#: Seconds that a shutdown waits for work in hand, if the database or the broker hangs.
+STOP_WITHIN = 5
+
+
+class Services:
+    def __init__(
+        self, app: Celery, hostname: str, capabilities: Callable[[], Capabilities]
+    ) -> None:
+        self.publisher = publisher.for_background(app)
+        self.returns = publisher.for_returns(app, self.publisher)
+        # A thread for each database, so that one that hangs holds up no other.
+        self._relays = [
+            Background(
+                app,
+                f"relay of database {alias!r}",
+                Relay(app, alias, self.publisher, self.returns).turn,
+            )
+            for alias in connections
+            if schema.may_hold_rows(connections[alias])
+        ]
+        presence = Heartbeat(conf.namespace(app), hostname, capabilities, self.wake_relays)
+        self._threads = [
+            *self._relays,
+            Background(app, "heartbeat", presence.turn, presence.leave),
+            Background(app, "recovery of sweeps", Recovery(app).turn),
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def wake_relays(self) -> None:
+        for relay in self._relays:
+            relay.wake()
+
+    def stop(self) -> None:
+        deadline = monotonic() + STOP_WITHIN
+        for thread in self._threads:
+            thread.stop()
+        for thread in self._threads:
+            thread.join(deadline - monotonic())
+        self.publisher.close()
+        self.returns.close()
