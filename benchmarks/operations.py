@@ -17,7 +17,7 @@ from django.contrib.auth import get_user_model
 from django.db import connection
 from django.test import Client
 
-from tests.operations.rows import beat, safeguards, store
+from tests.integration.operations.rows import beat, safeguards, store
 from tests.support.deployment import Deployment
 from tests.support.environment import isolate_this_process
 from tests.support.options import Options

@@ -1,0 +1,153 @@
+"""What makes a call fast must change nothing else."""
+
+import signal
+
+import pytest
+from celery.exceptions import SoftTimeLimitExceeded
+from django.db import Error, IntegrityError, close_old_connections, connection, transaction
+from django.test import override_settings
+
+from celery_safeguards.db import libpq
+from celery_safeguards.models import StoredMessage
+from celery_safeguards.producer import quick_settings
+from tests.integration.end_to_end import tasks
+from tests.project.celery import app
+from tests.project.models import Item
+from tests.project.probes import pause_at
+from tests.support.waiting import wait_until
+
+pytestmark = [pytest.mark.corner, pytest.mark.deployment(tasks=[tasks])]
+
+ENOUGH = 2 * libpq.PREPARE_AFTER
+
+
+def commit_tasks(count):
+    for number in range(count):
+        with transaction.atomic():
+            tasks.send.delay(1, number)
+
+
+def query(statement):
+    with connection.cursor() as cursor:
+        cursor.execute(statement)
+        return cursor.fetchall() if cursor.description else None
+
+
+@pytest.mark.parametrize(("database", "prepared"), [("postgres", 1), ("pgbouncer", 0)])
+def test_prepared_statements_are_never_relied_on(site, database, prepared):
+    @site.run
+    def _():
+        libpq.PLANS_LAST = 3600
+        commit_tasks(ENOUGH)
+        assert query("SELECT COUNT(*) FROM pg_prepared_statements") == [(prepared,)]
+        query("DISCARD ALL")
+        commit_tasks(ENOUGH)
+        assert not StoredMessage.objects.exists()
+
+    assert site.client.queue_length() == 2 * ENOUGH
+
+
+def test_a_plan_made_for_an_empty_table_does_not_last(site):
+    @site.run
+    def _():
+        def is_prepared_after(count):
+            commit_tasks(count)
+            return query("SELECT COUNT(*) FROM pg_prepared_statements") == [(1,)]
+
+        wait_until(lambda: is_prepared_after(ENOUGH))
+        libpq.PREPARE_AFTER = float("inf")
+        wait_until(lambda: not is_prepared_after(1))
+
+
+def test_a_row_that_is_its_transactions_first_statement_rolls_back_with_it(site):
+    @site.run
+    def _():
+        commit_tasks(ENOUGH)
+
+        def fail():
+            raise ZeroDivisionError
+
+        connection._commit = fail
+        with pytest.raises(ZeroDivisionError):
+            commit_tasks(1)
+        del connection._commit
+        assert not StoredMessage.objects.exists()
+
+    assert site.client.queue_length() == ENOUGH
+
+
+def test_a_commit_inside_a_psycopg_pipeline_sends_its_task(site):
+    @site.run
+    def _():
+        connection.ensure_connection()
+        with connection.connection.pipeline():
+            commit_tasks(1)
+            with transaction.atomic():
+                commit_tasks(2)
+            commit_tasks(1)
+        assert not StoredMessage.objects.exists()
+
+    assert site.client.queue_length() == 4
+
+
+def test_a_changed_celery_setting_applies_to_the_next_call(site):
+    @site.run
+    def _():
+        quick_settings.TRUSTED_FOR = 3600
+        commit_tasks(1)
+        with override_settings(CELERY_TASK_DEFAULT_QUEUE="overridden"):
+            commit_tasks(2)
+        app.conf.CELERY_TASK_DEFAULT_QUEUE = "assigned"
+        commit_tasks(3)
+        assert not vars(app.conf).keys() & quick_settings.NAMES
+
+    queues = ("celery", "overridden", "assigned")
+    assert [site.client.queue_length(queue) for queue in queues] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("database", ["postgres", "pgbouncer"])
+def test_a_lone_row_and_its_commit_fail_together_and_leave_the_connection_usable(site, database):
+    site.database.execute("CREATE TABLE late (id int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+    site.database.execute(
+        "ALTER TABLE celery_safeguards_message ADD CONSTRAINT picky CHECK (queue <> 'refused')"
+    )
+
+    @site.run
+    def _():
+        for ids, queue, cause in [("(1), (1)", "celery", "late_id"), ("(2)", "refused", "picky")]:
+            with pytest.raises(IntegrityError, match=cause), transaction.atomic():
+                connection.cursor().execute(f"INSERT INTO late VALUES {ids}")
+                tasks.send.apply_async([1, "failed"], queue=queue)
+        with transaction.atomic():
+            connection.cursor().execute("INSERT INTO late VALUES (3)")
+            tasks.send.delay(1, "x" * 5_000_000)
+
+    assert site.database.execute("SELECT id FROM late") == [(3,)]
+    assert (site.client.queue_length(), site.client.queue_length("refused")) == (1, 0)
+
+
+@pytest.mark.deployment(proxied=["database"])
+def test_a_commit_that_is_interrupted_or_cut_off_leaves_django_able_to_reconnect(site):
+    def commit_until(seconds):
+        def interrupt(*_):
+            raise SoftTimeLimitExceeded
+
+        signal.signal(signal.SIGALRM, interrupt)
+        with pytest.raises((Error, SoftTimeLimitExceeded)), transaction.atomic():
+            Item.objects.create()
+            tasks.send.delay(1, "in doubt")
+            pause_at("commit")
+            signal.setitimer(signal.ITIMER_REAL, seconds)
+        close_old_connections()
+
+    site.run(commit_tasks, 1)
+    for fault, seconds in [("cut", 0), ("stall", 2)]:
+        with site.hold("commit") as gate:
+            site.producer.begin(commit_until, seconds)
+            gate.wait_for_arrival()
+            getattr(site.database.proxy, fault)()
+        site.producer.result()
+        site.database.proxy.cut()
+        site.database.proxy.restore()
+        site.run(commit_tasks, 1)
+    assert site.client.queue_length() == 3

@@ -1,0 +1,42 @@
+"""A project with metrics and a broken receiver: task module, URLconf and WSGI application."""
+
+import os
+
+from celery.signals import worker_init
+from django.db import transaction
+from django.http import HttpResponse
+from django.urls import path
+
+from celery_safeguards import metrics, signals
+from tests.integration.operations import tasks
+from tests.project.probes import record
+
+EVENTS = ["deferred", "sent", "relayed", "parked", "requeued", "given_up", "revoked", "skipped"]
+
+
+def hear_and_fail(name):
+    def receiver(signal, sender, **details):
+        record("signal", name, fields=sorted(details))
+        raise RuntimeError("a broken receiver")
+
+    return receiver
+
+
+for name in EVENTS:
+    getattr(signals, name).connect(hear_and_fail(name), weak=False)
+
+metrics.install()
+
+
+@worker_init.connect
+def serve_metrics(**_):
+    metrics.serve(int(os.environ["METRICS_PORT"]))
+
+
+def send(request):
+    with transaction.atomic():
+        tasks.send.delay(1, "from the web")
+    return HttpResponse(str(os.getpid()))
+
+
+urlpatterns = [path("metrics", metrics.view), path("send", send)]

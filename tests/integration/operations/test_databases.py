@@ -1,0 +1,105 @@
+"""The queries on each kind of database, and with one that is missing."""
+
+import random
+
+import pytest
+from django.db import connections
+
+from celery_safeguards import revoke
+from celery_safeguards.operations import finding, reports
+from celery_safeguards.operations.places import Places
+from celery_safeguards.operations.reports import Selection
+from tests.integration.operations.rows import column, listed, safeguards, store
+from tests.support.ports import HOST, Port
+
+SCOPES = [
+    "a:1",
+    "a:10",
+    "A:1",
+    'a:1","b',
+    "b",
+    "%",
+    "_",
+    "\\",
+    '"',
+    "é🙂",
+    "[.*]($^",
+    "x y\n",
+    "é" * 500,
+]
+
+
+@pytest.mark.deployment(aliases=["other"])
+@pytest.mark.parametrize("database", ["postgres", "psycopg2", "mysql", "sqlite"])
+def test_filters_pages_and_changes_agree_with_a_plain_model(site, database):
+    @site.run
+    def _():
+        chance = random.Random(1)
+        rows = {}
+        for _ in range(80):
+            row = {
+                "state": chance.choice(["failed", "parked", "waiting"]),
+                "task": chance.choice(["bill", "Bill", "bíll"]),
+                "alias": chance.choice(["default", "other"]),
+                "created_at": chance.randint(1, 9),  # Ties, as in one transaction.
+                "marks": {"scopes": chance.sample(SCOPES, 2), "inherited": {"b": 1}},
+            }
+            rows[store(**row)] = row
+        for scope in SCOPES:
+            expected = {name for name, row in rows.items() if scope in row["marks"]["scopes"]}
+            assert set(listed("--scope", scope)) == expected, scope
+        assert set(listed("--task", "Bill")) == {n for n, r in rows.items() if r["task"] == "Bill"}
+
+        places, paged = Places(), []
+        found = finding.groups(places, Selection())
+        while page := finding.first_keys(
+            places, Selection(), found, 7, paged[-1] if paged else None
+        ):
+            paged += page
+        assert paged == finding.all_keys(places, Selection())
+        assert len(paged) == 80
+
+        assert "Nothing" not in safeguards("status", "--check", fails=True).out
+        assert "args=" in safeguards("show", next(iter(rows)), "--arguments").out
+        safeguards("replay", "--task", "bill")
+        safeguards("discard", "--task", "Bill", "--no-input")
+        revoke("Unused:1", created_before=0)
+        search = {"containing": "unUSED", "covers_unstamped": False, "limit": 5}
+        assert len(reports.revocations(connections["default"], "project", **search)) == 1
+        assert "Deleted 1 cutoff" in safeguards("prune", "--older-than", "1d").out
+        assert column("state") | column("state", "other") == {
+            name: row["state"].replace("failed", "waiting")
+            for name, row in rows.items()
+            if row["task"] == "bill" or (row["task"] == "bíll" and row["state"] != "failed")
+        }
+
+
+def test_a_database_that_is_down_is_reported_and_a_second_alias_is_counted_once(site):
+    site.run(lambda: store())
+    main, closed = site.database.settings()["default"], Port()
+    down = {**main, "HOST": HOST, "PORT": closed.number}
+    producer = site.start_producer(
+        settings={"DATABASES": {"default": main, "twin": main, "down": down}}
+    )
+
+    @producer.run
+    def _():
+        ran = safeguards("status", "--json", "--check", fails=True)
+        assert ran.json["failed"] == 1
+        assert "Database 'down' cannot be read" in ran.error
+        assert "Database 'down' cannot be read" in safeguards("list").err
+        assert "Nothing was deleted" in safeguards("prune", "--older-than=0", fails=True).error
+
+    done = site.manage(
+        "safeguards", "status", check=False, settings={"DATABASES": {"default": down}}
+    )
+    closed.release()
+    assert done.returncode == 1
+    assert done.stderr.startswith("CommandError: The database did not answer")
+
+
+@pytest.mark.deployment(database="sqlite", migrated=False)
+def test_before_migrate_it_says_what_to_run(site):
+    done = site.manage("safeguards", "list", check=False)
+    assert done.returncode == 1
+    assert "Run `manage.py migrate celery_safeguards" in done.stderr

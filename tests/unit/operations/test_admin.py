@@ -1,0 +1,219 @@
+import html
+import re
+
+import pytest
+from django.contrib.admin.models import LogEntry
+from django.contrib.auth.models import Permission
+from django.db import connections
+from django.test import Client
+from django.urls import resolve
+
+from celery_safeguards import revoke
+from celery_safeguards.admin import messages as message_pages
+from celery_safeguards.db import revocations
+from celery_safeguards.utils.timestamps import SECOND, from_datetime
+from tests.integration.operations.rows import DAY, HOSTILE, column, listed, now, store
+from tests.project.celery import app
+
+pytestmark = [pytest.mark.django_db(databases="__all__"), pytest.mark.usefixtures("tables")]
+
+OVERVIEW = "/admin/celery_safeguards/overview/"
+MESSAGES = "/admin/celery_safeguards/storedmessage/"
+REVOCATIONS = "/admin/celery_safeguards/revocation/"
+TASK, ACT, REVOKE = f"{MESSAGES}task/", f"{MESSAGES}act/", f"{REVOCATIONS}revoke/"
+PERMISSIONS = {
+    *("view_storedmessage", "view_arguments", "replay_message", "discard_message"),
+    *("view_revocation", "revoke_scope"),
+}
+
+
+@pytest.fixture
+def staff(django_user_model, client):
+    def log_in_with(*codenames):
+        user, _ = django_user_model.objects.get_or_create(username="staff", is_staff=True)
+        user.user_permissions.set(Permission.objects.filter(codename__in=codenames))
+        client.force_login(user)
+        return client
+
+    return log_in_with
+
+
+def ids_on(response):
+    return [row["entry"].task_id for row in response.context["rows"]]
+
+
+def confirm(client, address, asked):
+    """Submit the confirmation page, as a browser would."""
+    form = {}
+    for name, text in re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', asked.text):
+        form.setdefault(name, []).append(html.unescape(text))
+    return client.post(address, {**form, "confirmed": "yes"}, follow=True)
+
+
+@pytest.mark.parametrize("lacking", sorted(PERMISSIONS))
+def test_each_permission_guards_its_own_part(staff, lacking):
+    client, task_id = staff(*PERMISSIONS - {lacking}), store("held", args=["top secret"])
+    revoke("hidden-scope")
+
+    def is_allowed(response):
+        assert response.status_code in (200, 302, 403)
+        return response.status_code != 403
+
+    def act(verb):
+        return client.post(ACT, {"action": f"{verb} selected", "id": task_id, "confirmed": "yes"})
+
+    pages = [client.get(OVERVIEW), client.get(MESSAGES), client.get(TASK, {"id": task_id})]
+    allowed = {
+        "view_storedmessage": any(map(is_allowed, pages)),
+        "view_arguments": any("top secret" in page.text for page in pages),
+        "view_revocation": "hidden-scope" in pages[0].text + client.get(REVOCATIONS).text,
+        "replay_message": is_allowed(act("replay")) or column("due_at")[task_id] <= now(),
+        "discard_message": is_allowed(act("discard")) or not listed(),
+        "revoke_scope": is_allowed(client.post(REVOKE, {"scope": "x", "confirmed": "yes"})),
+    }
+    with_it = {
+        "view_storedmessage": {"view_arguments", "replay_message", "discard_message"},
+        "view_revocation": {"revoke_scope"},
+    }
+    assert {name for name, ok in allowed.items() if not ok} == {lacking, *with_it.get(lacking, ())}
+
+
+def test_nothing_can_be_edited_or_changed_without_a_login_and_a_token(admin_client, admin_user):
+    task_id = store()
+    [row_id] = column("id").values()
+    for page in ("add/", f"{row_id}/change/", f"{row_id}/delete/"):
+        assert admin_client.get(MESSAGES + page).status_code == 404
+    form, strict = {"action": "discard all", "confirmed": "yes"}, Client(enforce_csrf_checks=True)
+    strict.force_login(admin_user)
+    assert "/login/" in Client().post(ACT, form).url
+    assert strict.post(ACT, form).status_code == 403
+    assert admin_client.get(ACT, form).status_code == 302
+    assert admin_client.post(f"{ACT}?older_than=30", form).status_code == 400
+    assert admin_client.post(ACT, {**form, "asked_at": "x"}).status_code == 400
+    nothing_ticked = admin_client.post(ACT, {**form, "action": "discard selected"}, follow=True)
+    assert "Select the messages" in nothing_ticked.text
+    assert listed() == [task_id]
+    assert resolve(ACT).func._non_atomic_requests == {"default", "other"}
+
+
+def test_search_filters_and_pages_span_the_databases(admin_client):
+    old = store("failed", "shop.Bill", age=DAY, marks={"scopes": ["x:1"]}, alias="other")
+    many = [
+        store("parked", "mail.send", queue="mail", alias=alias)
+        for alias in ["default", "other"] * 60
+    ]
+    foreign = store(namespace="billing")
+    for query, expected in [
+        ({"q": "bill"}, [old]),
+        ({"q": f" mail.send[{many[5]}] "}, [many[5]]),
+        ({"q": "no such thing"}, []),
+        ({"q": "bill", "task": "mail.send"}, []),
+        ({"state": "failed"}, [old]),
+        ({"queue": "celery"}, [old]),
+        ({"task": "gone"}, []),
+        ({"scope": "x:1"}, [old]),
+        ({"older_than": "1h"}, [old]),
+        ({"newer_than": "1h", "state": "failed"}, []),
+        ({"namespace": "billing"}, [foreign]),
+    ]:
+        assert ids_on(admin_client.get(MESSAGES, query)) == expected, query
+    first = admin_client.get(MESSAGES)
+    second = admin_client.get(MESSAGES + first.context["next_page"])
+    assert ids_on(first) + ids_on(second) == [old, *many]
+    assert "121 messages" in second.text
+    assert not second.context["next_page"]
+    for query in ({"older_than": "soon"}, {"after": "x"}, {"q": "\0"}):
+        assert 'class="problems"' in admin_client.get(MESSAGES, query).text
+
+
+def test_odd_rows_show_as_text_on_every_page(admin_client, pickled):
+    revoke(HOSTILE)
+    odd = [
+        store(task=HOSTILE, task_id="../?&<script>", queue=HOSTILE, reason=HOSTILE, args=[HOSTILE]),
+        store(envelope="{"),
+        store("future", format=99),
+        pickled,
+    ]
+    pages = [admin_client.get(page) for page in (OVERVIEW, MESSAGES, REVOCATIONS)]
+    pages += [admin_client.get(TASK, {"id": task_id}) for task_id in odd]
+    pages.append(admin_client.post(ACT, {"action": "discard all"}))
+    pages.append(admin_client.post(REVOKE, {"scope": HOSTILE}))
+    assert {page.status_code for page in pages} == {200}
+    assert not any("<script>" in page.text for page in pages)
+    assert "args=[&#x27;&lt;script&gt;" in pages[3].text
+    gone = admin_client.get(TASK, {"id": "\0gone"})
+    assert (gone.status_code, "No stored message" in gone.text) == (404, True)
+
+
+@pytest.mark.parametrize(("verb", "left"), [("replay", "waiting"), ("discard", None)])
+def test_an_action_is_confirmed_bounded_by_its_filter_and_logged(admin_client, verb, left):
+    chosen, spared = store(alias="other"), store(task="shop.ship")
+    address = f"{ACT}?task=shop.bill"
+    asked = admin_client.post(address, {"action": f"{verb} all"})
+    assert f"{verb.capitalize()} 1 message?" in asked.text
+    assert column("state", "other") == {chosen: "failed"}
+    later = store()
+
+    assert "ed 1 message." in confirm(admin_client, address, asked).text
+    assert column("state", "other").get(chosen) == left
+    assert listed("--state", "failed") == [spared, later]
+    assert app.AsyncResult(chosen).state == ("PENDING" if left else "REVOKED")
+    [entry] = LogEntry.objects.all()
+    assert (entry.user.username, entry.object_id) == ("admin", chosen)
+    assert entry.change_message == f"{verb.capitalize()}ed."
+    assert "shop.bill" in admin_client.get("/admin/").text
+
+
+def test_a_ticked_task_is_found_after_a_requeue_has_moved_it(admin_client):
+    task_id, spared = store("parked"), store("parked")
+    asked = admin_client.post(ACT, {"action": "discard selected", "id": task_id})
+    connections["default"].cursor().execute("UPDATE celery_safeguards_message SET id = id + 1")
+    confirm(admin_client, ACT, asked)
+    assert listed() == [spared]
+
+
+def test_a_confirmed_filter_does_not_widen_while_the_question_waits(admin_client):
+    store(task_id="bill", age=7200)
+    spared = store(age=3000)
+    by_id, by_age = f"{ACT}?q=bill", f"{ACT}?older_than=40m"
+    asked = admin_client.post(by_id, {"action": "discard all"})
+    confirm(admin_client, by_id, asked)
+    confirm(admin_client, by_id, asked)  # With that id gone, the search matches by name.
+    long_ago = {"action": "discard all", "confirmed": "yes", "asked_at": now() - 1800 * SECOND}
+    admin_client.post(by_age, long_ago)
+    assert listed() == [spared]
+
+
+def test_one_request_does_a_bounded_amount(admin_client, monkeypatch):
+    monkeypatch.setattr(message_pages, "MOST_AT_ONCE", 2)
+    for _ in range(3):
+        store()
+    done = admin_client.post(ACT, {"action": "discard all", "confirmed": "yes"}, follow=True)
+    assert "For the rest" in done.text
+    assert (len(listed()), LogEntry.objects.count()) == (1, 2)
+
+
+def test_revoking_takes_the_cutoff_that_was_confirmed(admin_client):
+    def cutoffs():
+        return revocations.cutoffs(connections["default"], "project", ["campaign:7"])
+
+    assert (
+        "no time zone"
+        in admin_client.post(REVOKE, {"scope": "x", "before": "2020-01-01 10:00"}).text
+    )
+    asked = admin_client.post(REVOKE, {"scope": "campaign:7"})
+    assert cutoffs() == {}
+    resumed_at = from_datetime(revoke("another", created_before=None))
+    assert "Revoked scope" in confirm(admin_client, REVOKE, asked).text
+    assert cutoffs()["campaign:7"].instant < resumed_at
+    assert LogEntry.objects.get().object_repr == "campaign:7"
+
+    revoke(*(f"bulk:{number}" for number in range(100)), created_before=1)
+
+    def scopes(**query):
+        return [row["scope"] for row in admin_client.get(REVOCATIONS, query).context["revocations"]]
+
+    assert scopes(q="CAMPAIGN") == scopes(covers="stamped", newer_than="1h") == ["campaign:7"]
+    assert scopes(covers="everything") == ["another"]
+    assert scopes(q="%") == scopes(namespace="billing") == []
+    assert len({*scopes(), *scopes(page=1)}) == 102
