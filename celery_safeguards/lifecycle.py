@@ -4,8 +4,8 @@ A publisher owns a row by lease: `owner` is its token, and `due_at` is when the 
 needs no lock or open transaction, so it is the same on every database and behind PgBouncer.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from celery_safeguards.db import sql, starts
 from celery_safeguards.db.rows import FORMAT, RawRow, Row, State
@@ -13,11 +13,6 @@ from celery_safeguards.db.schema import MESSAGES, REVOCATIONS
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.utils.text import printable
 from celery_safeguards.utils.timestamps import SECOND, span
-
-T = TypeVar("T")
-
-BATCH_ROWS = 1000
-BATCH_BYTES = 4 * 2**20
 
 _TYPES = {
     "id": "int8",
@@ -32,13 +27,14 @@ _TYPES = {
     "created_at": "int8",
     "due_at": "int8",
 }
+_NOW = sql._CLOCKS["postgresql"]
 _COLUMNS = ", ".join(_TYPES)
 _COPY = f"COPY {MESSAGES} ({_COLUMNS}) FROM STDIN (FORMAT BINARY)"
 _INSERT = f"INSERT INTO {MESSAGES} ({_COLUMNS})"
 _VALUES = f"({sql.placeholders(len(_TYPES))})"
 _INSERT_READING_CLOCK = (
-    f"{_INSERT} VALUES ({sql.placeholders(len(_TYPES) - 2)}, {sql.POSTGRESQL_NOW}, "
-    f"{sql.POSTGRESQL_NOW} + %s) RETURNING created_at"
+    f"{_INSERT} VALUES ({sql.placeholders(len(_TYPES) - 2)}, {_NOW}, "
+    f"{_NOW} + %s) RETURNING created_at"
 )
 _DELETE = f"DELETE FROM {MESSAGES} WHERE"
 # No need to wait for the disk: if a crash undoes a DELETE, the task is sent twice, not lost.
@@ -48,27 +44,13 @@ _DELETE_ONE = f"{_DELETE} id = %s {_UNHURRIED}"
 _OURS = f"namespace = %s AND format <= {FORMAT}"
 
 
-def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
-    """Split items, each given with its size in bytes, into batches of bounded count and size."""
-    batch: list[T] = []
-    total = 0
-    for item, size in sized:
-        if batch and (len(batch) == BATCH_ROWS or total + size > BATCH_BYTES):
-            yield batch
-            batch, total = [], 0
-        batch.append(item)
-        total += size
-    if batch:
-        yield batch
-
-
 def size_of(row: Row) -> int:
     return len(row.message.body) + len(row.envelope)
 
 
 def fits(connection: Connection, row: Row) -> bool:
     """MySQL drops the connection, and with it the transaction, over a statement that is too big."""
-    if connection.vendor != "mysql" or (size := size_of(row)) < BATCH_BYTES // 4:
+    if connection.vendor != "mysql" or (size := size_of(row)) < sql.BATCH_BYTES // 4:
         return True
     # Escaping can double the size.
     return bool(2 * size + 2**16 < sql.fetch(connection, "SELECT @@max_allowed_packet")[0][0])
@@ -105,9 +87,9 @@ def insert(connection: Connection, namespace: str, rows: Sequence[Row]) -> int:
     """Write new rows in the open transaction. Returns the instant of writing."""
     if connection.vendor == "postgresql" and len(rows) == 1:
         params = _timed(namespace, rows[0])
-        return int(sql.fetch_short(connection, _INSERT_READING_CLOCK, params)[0][0])
+        return int(sql.fetch(connection, _INSERT_READING_CLOCK, params)[0][0])
     now = sql.clock(connection)
-    if sql.can_go_below_cursor(connection):
+    if sql.has_psycopg3(connection) and not sql.in_pipeline(connection):
         with (
             connection.wrap_database_errors,
             sql.cursor(connection).copy(_COPY) as copy,
@@ -118,15 +100,6 @@ def insert(connection: Connection, namespace: str, rows: Sequence[Row]) -> int:
     else:
         _insert_batches(connection, namespace, rows, now, "")
     return now
-
-
-def insert_with_commit(
-    connection: Connection, namespace: str, row: Row, commit: Callable[[], None]
-) -> int | None:
-    """`insert`, and then `commit`. None if that was not the driver's, and nothing is written."""
-    with sql.fetch_at_commit(connection, _INSERT_READING_CLOCK, _timed(namespace, row)) as found:
-        commit()
-    return int(found[0][0]) if found else None
 
 
 def _timed(namespace: str, row: Row) -> list[Any]:
@@ -153,19 +126,18 @@ def park(
 ) -> None:
     """`keep`, on a connection of our own that is closed if this fails."""
     # In a transaction: a blocked INSERT would otherwise go through after its worker has left.
-    sql.execute(connection, "BEGIN")
-    keep(connection, namespace, rows)
-    for header in (row.message.header for row in rows):
-        if header.once is not None and header.copy is not None:
-            starts.hand_over(connection, header.once, header.copy)
-    before_commit()
-    sql.execute(connection, "COMMIT")
+    with sql.transaction(connection):
+        keep(connection, namespace, rows)
+        for header in (row.message.header for row in rows):
+            if header.once is not None and header.copy is not None:
+                starts.hand_over(connection, header.once, header.copy)
+        before_commit()
 
 
 def _insert_batches(
     connection: Connection, namespace: str, rows: Sequence[Row], now: int, ending: str
 ) -> None:
-    for batch in batches((row, size_of(row)) for row in rows):
+    for batch in sql.batches((row, size_of(row)) for row in rows):
         statement = f"{_INSERT} VALUES {', '.join([_VALUES] * len(batch))} {ending}"
         params = [value for row in batch for value in _values(namespace, row, now)]
         sql.execute(connection, statement, params)
@@ -187,10 +159,10 @@ def claim_due(connection: Connection, namespace: str, owner: int, lease: float) 
     due = sql.fetch(
         connection,
         f"SELECT id, size FROM {MESSAGES} WHERE {_OURS} AND {is_due} "
-        f"ORDER BY due_at, id LIMIT {BATCH_ROWS}",
+        f"ORDER BY due_at, id LIMIT {sql.BATCH_ROWS}",
         [namespace],
     )
-    return _claim(connection, next(batches(due), []), is_due, owner, lease)
+    return _claim(connection, next(sql.batches(due), []), is_due, owner, lease)
 
 
 def claim(connection: Connection, ids: Sequence[int], owner: int, lease: float) -> list[RawRow]:
@@ -234,7 +206,7 @@ def renew(connection: Connection, ids: Sequence[int], owner: int, lease: float) 
 
 def delete(connection: Connection, ids: Sequence[int]) -> None:
     if connection.vendor == "postgresql" and len(ids) == 1:
-        sql.fetch_short(connection, _DELETE_ONE, ids, by_cursor=sql.execute)
+        sql.execute(connection, _DELETE_ONE, ids)
     else:
         unhurried = _UNHURRIED if connection.vendor == "postgresql" else ""
         sql.execute(connection, f"{_DELETE} {sql.id_among(connection, ids)} {unhurried}")

@@ -11,7 +11,6 @@ from typing import Any
 from django.http import HttpRequest, HttpResponse
 
 from celery_safeguards import signals
-from celery_safeguards.db.connections import Passing
 from celery_safeguards.db.rows import State
 from celery_safeguards.operations.places import Places, Refusal, refusing_without_database
 from celery_safeguards.operations.status import PROBLEM_KINDS, Status, survey
@@ -105,7 +104,7 @@ class Backlog(Collector):
     def collect(self) -> Iterator[Metric]:
         try:
             with refusing_without_database():
-                places = Places(Passing)
+                places = Places()
                 status = survey(places, places.namespace)
         except Refusal as refusal:
             log.once(logging.WARNING, "metrics", "The backlog gauges are missing. %s", refusal)

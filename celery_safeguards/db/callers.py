@@ -1,30 +1,40 @@
 """Which of Django's connections belong to the caller of a task, in sync code and in async."""
 
-from asyncio import _get_running_loop, _set_running_loop
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from weakref import WeakKeyDictionary, WeakSet
 
 from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
 
-from celery_safeguards.db.sql import Connection
+from celery_safeguards.compat.django import Connection, unproxied
+from celery_safeguards.db.connections import in_event_loop
 
+# From a running loop, Django hides the connections of the sync code that started the loop. That
+# code is in this thread under `asyncio.run`, and in another under `async_to_sync`.
+_opened_by: WeakKeyDictionary[threading.Thread, WeakSet[Connection]] = WeakKeyDictionary()
 _lent: ContextVar[Sequence[Connection]] = ContextVar("lent_connections", default=())
 
 
 def connections_in_use() -> Sequence[Connection]:
-    if (loop := _get_running_loop()) is None:
+    if in_event_loop():
+        outer = [*_lent.get(), *_opened_by.get(threading.current_thread(), ())]
+        found = [c for c in connections.all(initialized_only=True) if c.connection is not None]
+        found += [connection for connection in outer if connection.in_atomic_block]
+    else:
         if not connections.settings.get(DEFAULT_DB_ALIAS, {}).get("AUTOCOMMIT", True):
             connections[DEFAULT_DB_ALIAS]  # It is in a transaction even before its first use.
-        return connections.all(initialized_only=True)
-    # From a running loop, Django hides the connections of the sync code that started the loop.
-    _set_running_loop(None)
-    try:
-        outer = [*_lent.get(), *connections.all(initialized_only=True)]
-    finally:
-        _set_running_loop(loop)
-    own = [c for c in connections.all(initialized_only=True) if c.connection is not None]
-    return list(dict.fromkeys([*own, *(c for c in outer if c.in_atomic_block)]))
+        found = list(connections.all(initialized_only=True))
+    return list(dict.fromkeys(map(unproxied, found)))
+
+
+@receiver(connection_created)
+def _note_thread(connection: Connection, **_: object) -> None:
+    if not connection.allow_thread_sharing:
+        _opened_by.setdefault(threading.current_thread(), WeakSet()).add(connection)
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """What can wait for a commit."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from time import perf_counter
 from typing import Any, ClassVar
 
-from celery_safeguards.db.connections import Given
+from celery_safeguards.db.connections import Database
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Header
 
@@ -27,13 +27,8 @@ class Waiter:
     def before_commit(cls, connection: Connection, waiters: Sequence[Any]) -> None:
         """Called inside the last of their transactions. An error rolls it back."""
 
-    def commit_alone(self, connection: Connection, commit: Callable[[], None]) -> None:
-        """`before_commit`, and then `commit`, for a transaction's only waiter."""
-        self.before_commit(connection, [self])
-        commit()
-
     @classmethod
-    def after_commit(cls, database: Given, waiters: Sequence[Any]) -> None:
+    def after_commit(cls, database: Database, waiters: Sequence[Any]) -> None:
         """`database` is the one that committed."""
 
 
@@ -54,7 +49,7 @@ def by_kind(waiters: Sequence[Waiter]) -> list[tuple[type[Waiter], list[Waiter]]
     return list(kinds.items())
 
 
-def finish_kinds(database: Given, *kinds: tuple[type[Waiter], list[Waiter]]) -> None:
+def finish_kinds(database: Database, *kinds: tuple[type[Waiter], list[Waiter]]) -> None:
     (kind, waiters), *later = kinds
     try:
         kind.after_commit(database, waiters)

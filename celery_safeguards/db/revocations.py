@@ -7,7 +7,6 @@ from typing import NamedTuple
 from celery_safeguards.db import schema, sql
 from celery_safeguards.db.schema import REVOCATIONS
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.lifecycle import batches
 
 
 class Cutoff(NamedTuple):
@@ -45,7 +44,7 @@ def advance(connection: Connection, cutoffs: Mapping[tuple[str, str], Cutoff]) -
     """Record the cutoff of each (namespace, scope)."""
     # Always in the order of the keys: A, B against B, A would deadlock.
     rows = sorted((key(*name), *name, *cutoff) for name, cutoff in cutoffs.items())
-    for batch in batches((row, 0) for row in rows):
+    for batch in sql.batches((row, 0) for row in rows):
         sql.execute(
             connection,
             f"INSERT INTO {REVOCATIONS} (id, namespace, scope, cutoff, covers_unstamped) "
@@ -62,8 +61,8 @@ def cutoffs(connection: Connection, namespace: str, scopes: Iterable[str]) -> di
         return {}
     return {
         by_key[found]: Cutoff(instant, bool(covers_unstamped))
-        for keys in batches((scope_key, 0) for scope_key in by_key)
-        for found, instant, covers_unstamped in sql.fetch_short(
+        for keys in sql.batches((scope_key, 0) for scope_key in by_key)
+        for found, instant, covers_unstamped in sql.fetch(
             connection,
             f"SELECT id, cutoff, covers_unstamped FROM {REVOCATIONS} "
             f"WHERE id IN ({sql.placeholders(len(keys))})",

@@ -1,5 +1,6 @@
 """Whether a database has our tables. Asked beforehand: a failed INSERT aborts its transaction."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from django.db import router
@@ -75,3 +76,9 @@ def require(connection: Connection) -> None:
 @receiver(post_migrate)
 def forget(**_: Any) -> None:
     _ready.clear()
+
+
+def isolation(connection: Connection) -> AbstractContextManager[None]:
+    """What our queries run in, so that they leave no transaction open."""
+    is_manual = sql.is_idle(connection) and sql.in_transaction(connection)
+    return sql.transaction(connection) if is_manual else nullcontext()

@@ -1,31 +1,33 @@
-"""Running statements on PostgreSQL, MySQL and SQLite, and reading their clocks."""
+"""What differs between PostgreSQL, MySQL and SQLite: statements, clocks and transactions."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
-from importlib import import_module
-from threading import Lock
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from time import time_ns
-from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db import Error
 
+from celery_safeguards.compat import django as compat
+from celery_safeguards.utils.threads import PerProcess
 from celery_safeguards.utils.timestamps import SECOND
 
-Connection: TypeAlias = BaseDatabaseWrapper
+T = TypeVar("T")
+Connection: TypeAlias = compat.Connection
+Params: TypeAlias = Sequence[object]
+
+BATCH_ROWS = 1000
+BATCH_BYTES = 4 * 2**20
 
 # The time of the statement, not of its transaction, whatever the session's time zone.
 # Functions are parsed faster than an operator and a cast.
-POSTGRESQL_NOW = "int8(float8mul(date_part('epoch', statement_timestamp()), '1e6'))"
 _CLOCKS = {
-    "postgresql": POSTGRESQL_NOW,
+    "postgresql": "int8(float8mul(date_part('epoch', statement_timestamp()), '1e6'))",
     "mysql": "TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))",
 }
 VENDORS = frozenset({*_CLOCKS, "sqlite"})
-_PQTRANS_INERROR = 3
-_BINARY = 1
+# Both versions of psycopg give these as `info.transaction_status`.
+_IDLE, _IN_ERROR = 0, 3
 
 
 class _HostClock:
@@ -33,7 +35,7 @@ class _HostClock:
 
     def __init__(self) -> None:
         self._last = 0
-        self._lock = Lock()
+        self._lock = threading.Lock()
 
     def read(self) -> int:
         with self._lock:
@@ -42,35 +44,95 @@ class _HostClock:
             return self._last
 
 
-_host_clock = _HostClock()
-if hasattr(os, "register_at_fork"):  # Another thread may be holding its lock.
-    os.register_at_fork(after_in_child=lambda: setattr(_host_clock, "_lock", Lock()))
+_host_clock: PerProcess[_HostClock] = PerProcess(_HostClock)
 
 
 def now(connection: Connection) -> str:
     """An SQL expression for the current instant."""
-    return _CLOCKS.get(connection.vendor) or str(_host_clock.read())
+    return _CLOCKS.get(connection.vendor) or str(_host_clock().read())
 
 
 def clock(connection: Connection) -> int:
     if connection.vendor == "sqlite":
-        return _host_clock.read()
-    return int(fetch_short(connection, f"SELECT {now(connection)}")[0][0])
+        return _host_clock().read()
+    return int(fetch(connection, f"SELECT {now(connection)}")[0][0])
+
+
+def has_psycopg3(connection: Connection) -> bool:
+    return bool(compat.driver_of(connection).__name__ == "psycopg")
+
+
+def cursor(connection: Connection) -> Any:
+    # The driver's cursor: Django's would show task arguments to DEBUG logging and to tracers.
+    if connection.connection is None:
+        connection.ensure_connection()
+    if has_psycopg3(connection):  # This one keeps the parameters out of the statement's text.
+        return compat.driver_of(connection).Cursor(connection.connection)
+    return connection.create_cursor()
+
+
+def in_pipeline(connection: Connection) -> bool:
+    session = connection.connection
+    return session is not None and has_psycopg3(connection) and bool(session.info.pipeline_status)
+
+
+def _synced(connection: Connection) -> AbstractContextManager[object]:
+    # In the caller's psycopg pipeline a statement would be left pending, and fail theirs.
+    return connection.connection.pipeline() if in_pipeline(connection) else nullcontext()
+
+
+def fetch(connection: Connection, statement: str, params: Params = ()) -> Sequence[Any]:
+    with connection.wrap_database_errors:
+        opened = cursor(connection)
+        binary = {"binary": True} if has_psycopg3(connection) else {}  # Or bodies come as hex.
+        with _synced(connection):
+            opened.execute(statement, params, **binary)
+        rows: Sequence[Any] = opened.fetchall()
+        return rows
+
+
+def execute(connection: Connection, statement: str, params: Params = ()) -> int:
+    with connection.wrap_database_errors:
+        opened = cursor(connection)
+        with _synced(connection):
+            opened.execute(statement, params)
+        return int(opened.rowcount)
+
+
+def in_transaction(connection: Connection) -> bool:
+    """Whether Django would not commit a statement by itself."""
+    if connection.connection is None:
+        return not connection.settings_dict["AUTOCOMMIT"]
+    return connection.in_atomic_block or not connection.autocommit
+
+
+def is_idle(connection: Connection) -> bool:
+    """Whether the server has no transaction open. An `atomic` block begins with its first query."""
+    session = connection.connection
+    if session is None:
+        return True
+    if compat.is_wrapped_by_test(connection):  # Its transaction must never commit.
+        return False
+    if connection.vendor == "mysql":
+        return not in_transaction(connection)
+    if connection.vendor == "sqlite":
+        return not session.in_transaction
+    with connection.wrap_database_errors, _synced(connection):
+        pass
+    return bool(session.info.transaction_status == _IDLE)
 
 
 def is_aborted(connection: Connection) -> bool:
     """Whether a failed statement has doomed the open transaction."""
     if connection.vendor != "postgresql" or connection.connection is None:
         return False
-    return bool(connection.connection.info.transaction_status == _PQTRANS_INERROR)
+    return bool(connection.connection.info.transaction_status == _IN_ERROR)
 
 
 def may_have_written(connection: Connection) -> bool:
     """Whether the open transaction may hold anything that a rollback would undo."""
-    if connection.connection is None:
+    if is_idle(connection):
         return False
-    if connection.vendor == "sqlite":
-        return bool(connection.connection.in_transaction)
     if connection.vendor == "postgresql":
         return fetch(connection, "SELECT txid_current_if_assigned()")[0][0] is not None
     if getattr(connection, "mysql_is_mariadb", False):
@@ -78,91 +140,74 @@ def may_have_written(connection: Connection) -> bool:
     return True
 
 
-def has_psycopg3(connection: Connection) -> bool:
-    return bool(connection.Database.__name__ == "psycopg")  # type: ignore[attr-defined]
-
-
-def cursor(connection: Connection) -> Any:
-    # The driver's cursor: Django's would show task arguments to DEBUG logging and to tracers.
-    connection.close_if_health_check_failed()
-    connection.ensure_connection()
-    if has_psycopg3(connection):
-        return connection.Database.Cursor(connection.connection)  # type: ignore[attr-defined]
-    return connection.create_cursor()
-
-
-def fetch(connection: Connection, statement: str, params: Sequence[Any] = ()) -> Sequence[Any]:
-    with connection.wrap_database_errors:
-        opened = cursor(connection)
-        if has_psycopg3(connection):
-            opened.format = _BINARY  # Bodies would come as hex.
-        opened.execute(statement, params)
-        return opened.fetchall()  # type: ignore[no-any-return]
-
-
-def fetch_short(
-    connection: Connection,
-    statement: str,
-    params: Sequence[int | str | bytes | None] = (),
-    by_cursor: Callable[[Connection, str, Sequence[Any]], Any] = fetch,
-) -> Any:
-    """`fetch` for what runs once for each task, and gives only bigints, booleans and text."""
-    connection.close_if_health_check_failed()
-    if not can_go_below_cursor(connection):
-        return by_cursor(connection, statement, params)
-    with connection.wrap_database_errors:
-        return _libpq().fetch(connection.connection, statement, params)
-
-
-def can_go_below_cursor(connection: Connection) -> bool:
-    """Whether libpq, and with it COPY, can be used now."""
-    driver = connection.connection
-    return driver is not None and has_psycopg3(connection) and _libpq().is_usable(driver)
-
-
-def can_join_commit(connection: Connection) -> bool:
-    """Whether `fetch_at_commit` can be used. A test helper's `_commit` never reaches the driver."""
-    return (
-        can_go_below_cursor(connection)
-        and _libpq().HAS_PIPELINES
-        and not connection.connection.autocommit
-        and "_commit" not in vars(connection)
-        and "commit" not in vars(connection.connection)
-    )
+class TransactionLost(Error):
+    """A statement of ours has failed, and the caller's transaction has ended with it."""
 
 
 @contextmanager
-def fetch_at_commit(
-    connection: Connection, statement: str, params: Sequence[Any]
-) -> Iterator[list[Any]]:
-    """Around Django's `commit`: send a statement with the COMMIT, which saves a round trip.
+def savepoint(connection: Connection, *, release: bool = True) -> Iterator[None]:
+    """Keep a failure inside the block from aborting the caller's transaction.
 
-    It is the driver's `commit` that is replaced, so that all wrappers of Django's still run.
+    Just before a COMMIT, `release=False` saves a round trip.
     """
-    driver = connection.connection
-    rows: list[Any] = []
-    vars(driver)["commit"] = lambda: rows.extend(
-        _libpq().fetch_and_commit(driver, statement, params)
-    )
+    execute(connection, "SAVEPOINT safeguards")
     try:
-        yield rows
-    finally:
-        del vars(driver)["commit"]
+        yield
+    except Error as error:
+        try:
+            execute(connection, "ROLLBACK TO SAVEPOINT safeguards")
+            execute(connection, "RELEASE SAVEPOINT safeguards")
+        except Error:
+            raise TransactionLost from error
+        raise
+    if release:
+        execute(connection, "RELEASE SAVEPOINT safeguards")
 
 
-@cache
-def _libpq() -> ModuleType:
-    return import_module("celery_safeguards.db.libpq")
+@contextmanager
+def transaction(connection: Connection) -> Iterator[None]:
+    """A transaction that Django does not see, or the rest of one that is open already.
+
+    On PostgreSQL it is at READ COMMITTED. At SERIALIZABLE, our reads would make the commits of
+    other sessions fail.
+    """
+    if not is_idle(connection):
+        yield
+        return
+    if connection.vendor != "postgresql":
+        execute(connection, "BEGIN")
+    else:  # With autocommit off, psycopg sends the BEGIN.
+        start = "SET TRANSACTION" if in_transaction(connection) else "BEGIN"
+        execute(connection, f"{start} ISOLATION LEVEL READ COMMITTED")
+    try:
+        yield
+        _end(connection, "COMMIT")
+    except BaseException:
+        with suppress(Error):
+            _end(connection, "ROLLBACK")
+        raise
 
 
-def execute(connection: Connection, statement: str, params: Sequence[Any] = ()) -> int:
-    with connection.wrap_database_errors:
-        opened = cursor(connection)
-        opened.execute(statement, params)
-        # In the caller's psycopg pipeline it would be left pending, and fail the next `atomic`.
-        if pipeline := getattr(connection.connection, "_pipeline", None):
-            pipeline.sync()
-        return int(opened.rowcount)
+def _end(connection: Connection, statement: str) -> None:
+    if in_transaction(connection):  # psycopg 2 must see the end of what it began.
+        with connection.wrap_database_errors:
+            getattr(connection.connection, statement.lower())()
+    else:
+        execute(connection, statement)
+
+
+def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
+    """Split items, each given with its size in bytes, into batches of bounded count and size."""
+    batch: list[T] = []
+    total = 0
+    for item, size in sized:
+        if batch and (len(batch) == BATCH_ROWS or total + size > BATCH_BYTES):
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch
 
 
 def placeholders(count: int) -> str:

@@ -14,9 +14,10 @@ from typing import Any
 from django.core.signals import request_finished
 from django.db import DEFAULT_DB_ALIAS, Error
 
+from celery_safeguards.compat import django as compat
 from celery_safeguards.db import sql
 from celery_safeguards.db.callers import connections_in_use
-from celery_safeguards.db.connections import Committing, Given, in_transaction
+from celery_safeguards.db.connections import Database
 from celery_safeguards.db.hooks import Call, Waiter, by_kind, finish_kinds
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.utils import log
@@ -60,7 +61,7 @@ class Transaction:
             "set_autocommit": self._set_autocommit,
         }
         self._stock = {name: getattr(connection, name) for name in wrappers}
-        self._unwrap = _shadow(connection, {_ATTRIBUTE: self, **wrappers})
+        self._unwrap = compat.shadow(connection, {_ATTRIBUTE: self, **wrappers})
         if self.is_manual:
             _watch_for_ends_of_work()
 
@@ -98,12 +99,9 @@ class Transaction:
         live = [waiter for waiter in self._waiters if not waiter.is_dropped]
         due = [waiter for waiter in live if waiter.commits_awaited == 1]
         try:
-            if len(due) == 1:
-                due[0].commit_alone(self.connection, commit)
-            else:
-                for kind, waiters in by_kind(due):
-                    kind.before_commit(self.connection, waiters)
-                commit()
+            for kind, waiters in by_kind(due):
+                kind.before_commit(self.connection, waiters)
+            commit()
         except BaseException:
             # Left open, MySQL and SQLite would commit it when autocommit is turned back on.
             with suppress(Error):
@@ -156,8 +154,7 @@ class Transaction:
             return
         for waiter in due:
             waiter.due_after = None
-        is_manual = self.is_manual and in_transaction(self.connection)
-        database = (Committing if is_manual else Given)(self.connection)
+        database = Database(self.connection.alias, outlives_rollback=True)
         finish_kinds(database, *by_kind(due))
 
     def _commit(self) -> None:
@@ -178,7 +175,7 @@ class Transaction:
             finally:
                 self.finish_all()
 
-        unwrap = _shadow(
+        unwrap = compat.shadow(
             self.connection, {"run_and_clear_commit_hooks": run_and_clear_commit_hooks}
         )
 
@@ -229,20 +226,6 @@ class Transaction:
                     log.logger.error("Could not tidy up after a rollback: %s", describe(error))
 
 
-def _shadow(target: object, attributes: dict[str, Any]) -> Callable[[], None]:
-    """Set attributes on one instance. Returns what puts the earlier ones back."""
-    own = vars(target)
-    earlier = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-
-    def restore() -> None:
-        for name in attributes:
-            own.pop(name, None)
-        own.update(earlier)
-
-    return restore
-
-
 @cache
 def _watch_for_ends_of_work() -> None:
     request_finished.connect(_end_request)
@@ -265,7 +248,7 @@ def open_connections() -> list[Connection]:
         connection
         for connection in connections_in_use()
         # An unused connection with autocommit off is in no transaction that anyone will commit.
-        if in_transaction(connection)
+        if sql.in_transaction(connection)
         and (connection.connection is not None or connection.alias == DEFAULT_DB_ALIAS)
     ]
 

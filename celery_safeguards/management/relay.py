@@ -10,7 +10,7 @@ from celery import current_app
 from django.core.management.base import CommandError
 
 from celery_safeguards import conf
-from celery_safeguards.db.connections import close_pools
+from celery_safeguards.db.pool import close_pools
 from celery_safeguards.management import options
 from celery_safeguards.management.stopping import stop_requests
 from celery_safeguards.management.terminal import Terminal

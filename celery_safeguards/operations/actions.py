@@ -9,6 +9,7 @@ from celery import Celery
 from celery.app.task import Context
 
 from celery_safeguards import endings, lifecycle
+from celery_safeguards.db import sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import FORMAT, RawRow, State, random_id
 from celery_safeguards.message import Header, accepted_content
@@ -85,7 +86,7 @@ def replay(places: Places, selection: Selection, listener: Listener) -> Outcome:
     """Make messages due now, with fresh patience. A relay then sends them."""
     outcome, selection = Outcome(), _replayable(selection)
     for database, found in _stretches(places, selection, outcome):
-        for ids in lifecycle.batches((entry.id, entry.size) for entry in found):
+        for ids in sql.batches((entry.id, entry.size) for entry in found):
             if rows := _claim(database, ids, selection, outcome):
                 header = {raw.id: _with_fresh_patience(raw.header) for raw in rows}
                 outcome.done += database.run(lifecycle.restart, header, outcome.owner)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from celery_safeguards.lifecycle import batches
+from celery_safeguards.db.sql import batches
 from celery_safeguards.operations import fleet, reports
 from celery_safeguards.operations.places import Places, Refusal, load_tasks
 from celery_safeguards.operations.reports import Entry, Group, Key, Selection

@@ -11,7 +11,7 @@ from django.urls import get_script_prefix, set_script_prefix
 
 from celery_safeguards import conf
 from celery_safeguards.db import schema, sql
-from celery_safeguards.db.connections import Committing, Database, Given
+from celery_safeguards.db.connections import Database
 from celery_safeguards.utils.text import describe
 
 BROKER_TIMEOUT = 2
@@ -22,8 +22,7 @@ class Refusal(Exception):
 
 
 def _of_this_thread(alias: str) -> Database:
-    connection = connections[alias]
-    return Given(connection) if connection.settings_dict["AUTOCOMMIT"] else Committing(connection)
+    return Database(alias)
 
 
 class Places:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from celery_safeguards import lifecycle
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.rows import State, stored_header
-from celery_safeguards.lifecycle import batches
+from celery_safeguards.db.sql import batches
 from celery_safeguards.operations import finding, reports
 from celery_safeguards.operations.places import Places
 from celery_safeguards.operations.reports import Group, Revoked, Selection

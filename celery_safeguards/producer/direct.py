@@ -11,6 +11,7 @@ from kombu.exceptions import OperationalError as BrokerError
 
 from celery_safeguards import conf, lifecycle, signals
 from celery_safeguards.db import connections, schema, sql, transactions
+from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Row, State, random_id
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Message
@@ -51,7 +52,11 @@ def store(
     first_id = random_id()
     for position, row in enumerate(rows):
         row.id, row.state, row.delay, row.owner = first_id + position, state, delay, owner
-    connections.for_writing().run(_keep, conf.namespace(app), rows)
+    _database().run(_keep, conf.namespace(app), rows)
+
+
+def _database() -> Database:
+    return Database(timeout=connections.CALL_TIMEOUT, outlives_rollback=True)
 
 
 def _keep(connection: Connection, namespace: str, rows: Sequence[Row]) -> None:
@@ -84,7 +89,7 @@ def _store_or_raise(app: Celery, rows: Sequence[Row], cause: Exception) -> None:
 
 def _store_in_doubt(app: Celery, tried: list[Row], unsettled: list[Row], wait: AwaitLate) -> bool:
     """Keep rows that a slow broker may have, under a lease, until it answers."""
-    owner, database = random_id(), connections.Passing(conf.settings().database)
+    owner, database = random_id(), Database()
     with suppress(*_STORE_ERRORS):
         if not _holder_of_write_lock():
             store(app, unsettled, State.WAITING, LEASE, owner)
@@ -107,7 +112,7 @@ def _publish(app: Celery, rows: Sequence[Row]) -> tuple[list[Row], Exception | N
     """Returns the rows that the broker does not have, and the last reason why."""
     broker = publisher.for_callers(app)
     unsent, cause = [], None
-    for batch in lifecycle.batches((row, lifecycle.size_of(row)) for row in rows):
+    for batch in sql.batches((row, lifecycle.size_of(row)) for row in rows):
         while batch:
             report = broker.publish([row.message for row in batch], is_patient=True)
             for position in report.sent:

@@ -14,8 +14,8 @@ from celery.backends.base import Backend
 from django.db import Error
 
 from celery_safeguards import conf, lifecycle
-from celery_safeguards.db import connections, schema, sql
-from celery_safeguards.db.connections import Given, Passing, Reconnecting
+from celery_safeguards.db import schema, sql
+from celery_safeguards.db.connections import CALL_TIMEOUT, Database
 from celery_safeguards.db.hooks import Call
 from celery_safeguards.db.rows import Row, State, random_id
 from celery_safeguards.db.sql import Connection
@@ -73,29 +73,8 @@ class Outgoing(Call):
         if any(outgoing.needs_stamp and outgoing.header.stamp is None for outgoing in waiters):
             _stamp(waiters, sql.clock(connection))
 
-    def commit_alone(self, connection: Connection, commit: Callable[[], None]) -> None:
-        is_main = connection.alias == conf.settings().database
-        if not (
-            self.is_durable
-            and is_main
-            and sql.can_join_commit(connection)
-            and schema.is_ready(connection)
-        ):
-            return super().commit_alone(connection, commit)
-        lease_ends = _lease(connection, [self])
-        try:
-            at = lifecycle.insert_with_commit(
-                connection, conf.namespace(self.app), self.row, commit
-            )
-        except Error:
-            schema.forget()
-            raise
-        if at is not None:
-            self.lease_ends = lease_ends
-        return _stamp([self], at or read_stamp())
-
     @classmethod
-    def after_commit(cls, database: Given, waiters: Sequence["Outgoing"]) -> None:
+    def after_commit(cls, database: Database, waiters: Sequence["Outgoing"]) -> None:
         for app, its_own in _by_app([w for w in waiters if w.lease_ends is not None]):
             _deliver(database, app, its_own)
         if rowless := [outgoing for outgoing in waiters if outgoing.lease_ends is None]:
@@ -150,7 +129,7 @@ def _lease(connection: Connection, outgoings: Sequence[Outgoing]) -> float:
     for position, outgoing in enumerate(outgoings):
         row = outgoing.row
         row.id = first_id + position  # The relay then keeps the order of the calls.
-        if (delay := _hold_delay(outgoing, connection)) is not None:
+        if (delay := _hold_delay(outgoing)) is not None:
             row.state, row.delay = State.HELD, delay
         else:
             row.owner, row.delay = first_id, relay_after
@@ -173,29 +152,21 @@ def _write(connection: Connection, app: Celery, outgoings: Sequence[Outgoing]) -
     return written_at
 
 
-def _hold_delay(outgoing: Outgoing, committing: Connection | None = None) -> float | None:
+def _hold_delay(outgoing: Outgoing) -> float | None:
     if not outgoing.may_be_held or outgoing.row.message.eta is None:
         return None
-    is_main = committing is not None and committing.alias == conf.settings().database
     message, namespace = outgoing.row.message, conf.namespace(outgoing.app)
-    if committing and is_main:
-        return holding.delay_for(message, namespace, Given(committing))
     with suppress(Error):  # With the main database down, the broker can hold it.
-        return holding.delay_for(message, namespace, connections.for_reading())
+        return holding.delay_for(message, namespace, Database(timeout=CALL_TIMEOUT))
     return None
 
 
-def _deliver(database: Given, app: Celery, outgoings: Sequence[Outgoing]) -> None:
+def _deliver(database: Database, app: Celery, outgoings: Sequence[Outgoing]) -> None:
     owned = [outgoing.row for outgoing in outgoings if outgoing.row.owner is not None]
     if not owned:
         return
-    # A row that is not deleted would be sent a second time, so a lost connection is replaced.
     courier = Courier(
-        app,
-        Reconnecting(database, alias := database.connection.alias),
-        publisher.for_callers(app),
-        owned[0].owner or 0,
-        background=Passing(alias),
+        app, database, publisher.for_callers(app), owned[0].owner or 0, background=database
     )
     try:
         courier.deliver(owned, outgoings[0].lease_ends or 0)

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from celery import Celery
-from celery.exceptions import SoftTimeLimitExceeded
+from django.db import Error
 
 from celery_safeguards import canvas, conf, lineage, running
 from celery_safeguards.canvas import Step
 from celery_safeguards.contrib import locks
-from celery_safeguards.db import connections, sql, transactions
+from celery_safeguards.db import connections, transactions
+from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import random_id
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.lineage import Kin
@@ -126,10 +127,8 @@ def _stamp_new_work(header: Header, old_stamp: int, new: set[str], old: set[str]
 def read_stamp() -> int:
     """With the database down, the task is still sent. In doubt it runs."""
     try:
-        return connections.for_reading().run(sql.clock)
-    except SoftTimeLimitExceeded:
-        raise
-    except Exception as error:
+        return Database(timeout=connections.CALL_TIMEOUT).clock()
+    except (Error, *connections.BANS_ON_QUERIES) as error:
         template = (
             "Cannot read the database's clock (%s). No cutoff will skip tasks sent meanwhile."
         )

@@ -28,7 +28,7 @@ class Relay:
         """`returns` is for the messages that a worker has parked."""
         self._app, self._publisher, self._returns = app, publisher, returns or publisher
         self._namespace = conf.namespace(app)
-        self._database = connections.pool(alias)
+        self._database = connections.Database(alias, background=True)
         self._next_orphan_report = 0.0
 
     def turn(self) -> float:
@@ -36,7 +36,6 @@ class Relay:
         if self._database.alias == conf.settings().database:
             self._database.run(schema.require)
         elif not self._database.run(schema.is_ready):
-            self._database.close()
             return LOOK_FOR_TABLES_EVERY
         self._report_orphans()
         if self._publisher.outage or self._returns.outage:

@@ -12,6 +12,7 @@ from celery import Celery
 from django.db import Error
 
 from celery_safeguards import conf, endings, lifecycle, running, signals
+from celery_safeguards.db import sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Row
 from celery_safeguards.message import accepted_content
@@ -143,7 +144,7 @@ def _batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
         if has_failed:
             yield from ([row] for row in run)
         else:
-            yield from lifecycle.batches((row, lifecycle.size_of(row)) for row in run)
+            yield from sql.batches((row, lifecycle.size_of(row)) for row in run)
 
 
 def _ids(rows: Sequence[Row]) -> list[int]:

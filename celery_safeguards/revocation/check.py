@@ -73,7 +73,9 @@ def _skips_item(task: Any, args: Any, kwargs: Any) -> bool:
     header.scopes = _scopes_from_arguments(task, args, kwargs)
     while True:
         try:
-            reason = connections.for_reading().run(_why_revoked, conf.namespace(task.app), header)
+            reason = connections.Database(timeout=connections.CALL_TIMEOUT).run(
+                _why_revoked, conf.namespace(task.app), header
+            )
         except Error as error:
             _log_outage(error)
             sleep(1)  # Sent back, the message would repeat its earlier items.
@@ -116,7 +118,7 @@ def is_revoked() -> bool:
     header = replace(origin.header, inherited=origin.stamps())
     namespace = conf.namespace(task.app)
     try:
-        cutoffs = connections.for_reading().run(
+        cutoffs = connections.Database(timeout=connections.CALL_TIMEOUT).run(
             revocations.cutoffs, namespace, origin.header.scopes
         )
     except Error as error:
@@ -137,7 +139,7 @@ def _scopes_from_arguments(task: Any, args: Any, kwargs: Any) -> list[str]:
 
 def _await_verdict(task: Any, header: Header) -> tuple[str, str] | None:
     """The cause and the reason, if the task is not to run."""
-    database = connections.for_reading()
+    database = connections.Database(timeout=connections.CALL_TIMEOUT)
     # Sent back, it would be another copy, and one that this copy's claim shuts out.
     may_hold_claim = header.once is not None and task.acks_late
     while True:

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from celery import current_app
 
 from celery_safeguards import conf, running, signals
-from celery_safeguards.db import connections, revocations, schema, sql, transactions
+from celery_safeguards.db import connections, revocations, schema, transactions
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.hooks import Waiter
 from celery_safeguards.db.revocations import Cutoff
@@ -53,7 +53,7 @@ def revoke(*scopes: str, created_before: CutoffLike | _Default | None = _Default
     if not scopes:
         raise TypeError("revoke() needs at least one scope, like 'campaign:7'.")
     scopes = tuple(map(validated, scopes))
-    connections.for_reading().run(schema.require)
+    Database().run(schema.require)
     instant = clock = _read_clock()
     if created_before is not None and created_before is not _Default.NOW:
         instant = instant_of(created_before, clock)
@@ -64,20 +64,18 @@ def revoke(*scopes: str, created_before: CutoffLike | _Default | None = _Default
         revocation.spare_later_work_of(running.origin_of(task.request))
 
     alias = conf.settings().database
-    if transactions.under_test_case():
-        _finish(connections.for_reading(), [revocation])
-    elif awaited := transactions.open_connections():
+    if (awaited := transactions.open_connections()) and not transactions.under_test_case(awaited):
         transactions.wait(revocation, [c for c in awaited if c.alias == alias] or awaited)
         for transaction in transactions.watched():
             revocation.apply_within(transaction, clock)
     else:
-        _finish(connections.for_writing(), [revocation])
+        _finish(Database(outlives_rollback=True), [revocation])
     return to_datetime(instant)
 
 
 def cutoffs_as_seen_here(namespace: str, scopes: Sequence[str]) -> dict[str, Cutoff]:
     """The committed cutoffs, and those that this thread's transactions are going to write."""
-    cutoffs = connections.for_reading().run(revocations.cutoffs, namespace, scopes)
+    cutoffs = Database(timeout=connections.CALL_TIMEOUT).run(revocations.cutoffs, namespace, scopes)
     for transaction in transactions.watched():
         for scope in scopes:
             if own := _reach_of(transaction, scope):
@@ -88,7 +86,7 @@ def cutoffs_as_seen_here(namespace: str, scopes: Sequence[str]) -> dict[str, Cut
 def _read_clock() -> int:
     # Before the query: a slow answer must not make a later call seem older than a cutoff.
     asked_at = perf_counter()
-    instant = connections.for_reading().run(sql.clock)
+    instant = Database().clock()
     for transaction in transactions.watched():
         transaction.clock_readings[instant] = asked_at
     return instant
@@ -145,7 +143,7 @@ class _Revocation(Waiter):
 
     @classmethod
     def after_commit(cls, database: Database, waiters: Sequence["_Revocation"]) -> None:
-        _finish(connections.for_writing(), waiters)
+        _finish(Database(outlives_rollback=True), waiters)
 
 
 class _Reach(NamedTuple):

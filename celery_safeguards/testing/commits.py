@@ -63,6 +63,7 @@ class _SavepointAsTransaction:
             _commit=self._commit,
             _rollback=self._rollback,
             close=lambda: None,  # Closing would end the test's transaction.
+            safeguards_hides_test_case=True,
         ):
             try:
                 yield

@@ -18,7 +18,6 @@ from kombu.transport import memory, virtual
 from kombu.utils import json
 from kombu.utils.functional import LRUCache
 
-from celery_safeguards.db import connections
 from celery_safeguards.relay import publisher
 
 #: Takes the app, the queue's name, and the message as a worker would get it.
@@ -35,8 +34,6 @@ def offline(receive: Receiver) -> Iterator[None]:
         (Celery, "pool", property(pool_of)),
         (AMQP, "producer_pool", property(lambda amqp: producers_of(amqp.app))),
         (publisher, "for_callers", cache(publisher.for_background)),
-        # A row for a message with no route must not outlive the test's transaction.
-        (connections, "for_writing", connections.for_reading),
         (Celery, "backend", property(cache(_backend))),
     ]
     with ExitStack() as stack:

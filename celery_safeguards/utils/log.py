@@ -4,6 +4,7 @@ import logging
 from datetime import datetime
 from shlex import quote
 from time import monotonic
+from traceback import format_tb
 from typing import Any
 
 from django.dispatch import receiver
@@ -38,6 +39,13 @@ def conditions() -> list[str]:
     """What `once` has logged in the last ten minutes and is not resolved, the latest first."""
     recent = [said for said in _said.copy().values() if monotonic() - said[0] < REPEAT_AFTER]
     return [text for _, text in sorted(recent, reverse=True)[:MOST_CONDITIONS_SHOWN]]
+
+
+def unexpected(what: str, error: BaseException) -> None:
+    """Log a fault of ours with its traceback. The error's text may quote a task's arguments."""
+    frames = "".join(format_tb(error.__traceback__))
+    template = "Unexpected %s in %s. Please report it.\n%s"
+    once(logging.ERROR, (what, frames), template, type(error).__name__, what, frames)
 
 
 def label(task: str, task_id: str) -> str:

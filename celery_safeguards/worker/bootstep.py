@@ -6,7 +6,7 @@ from typing import Any
 from celery import bootsteps
 
 from celery_safeguards import conf
-from celery_safeguards.db.connections import close_pools
+from celery_safeguards.db.pool import close_pools
 from celery_safeguards.worker.acks import Acks
 from celery_safeguards.worker.capabilities import OwnCapabilities
 from celery_safeguards.worker.consumer import Intake

@@ -21,7 +21,7 @@ class Verdicts:
 
     def __init__(self, app: Celery, own_capabilities: Callable[[], Capabilities]) -> None:
         self._namespace = conf.namespace(app)
-        self._database = connections.pool()
+        self._database = connections.Database(background=True)
         self._own_capabilities, self._roster = own_capabilities, WorkerRegistry(self._namespace)
         self._now = 0
 

@@ -21,7 +21,7 @@ class Heartbeat:
     ) -> None:
         self._namespace, self._hostname = namespace, hostname
         self._current_abilities, self._on_release = capabilities, on_release
-        self._database = connections.pool()
+        self._database = connections.Database(background=True)
         self._capabilities: Capabilities | None = None
         self._id = random_id()
         self._turns = 0

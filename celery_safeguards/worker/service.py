@@ -11,7 +11,7 @@ from celery_safeguards.db import schema
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.loop import Relay
 from celery_safeguards.revocation.sweep.recovery import Recovery
-from celery_safeguards.utils.threads import Background
+from celery_safeguards.utils.threads import MAX_BACK_OFF, Background
 from celery_safeguards.worker.capabilities import Capabilities
 from celery_safeguards.worker.heartbeat import Heartbeat
 
@@ -31,6 +31,7 @@ class Services:
                 app,
                 f"relay of database {alias!r}",
                 Relay(app, alias, self.publisher, self.returns).turn,
+                max_back_off=MAX_BACK_OFF if alias == conf.settings().database else 60,
             )
             for alias in connections
             if schema.may_hold_rows(connections[alias])

@@ -29,5 +29,5 @@ def imports_by_module():
 
 def test_no_modules_import_each_other():
     graph = imports_by_module()
-    assert {"conf", "db.connections"} <= graph["worker.bootstep"]
+    assert {"conf", "db.pool"} <= graph["worker.bootstep"]
     assert set(TopologicalSorter(graph).static_order()) == graph.keys()

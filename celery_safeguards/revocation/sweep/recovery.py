@@ -21,7 +21,7 @@ class Recovery:
         with broker.connect(self._app) as connection:
             if not broker.is_redis(connection):
                 return None
-            ending = Ending(self._app, connections.pool(), connection)
+            ending = Ending(self._app, connections.Database(background=True), connection)
             queues = broker.redis_queues(self._app, connection, ending)
             if not (names := queues.unfinished()):
                 return LOOK_EVERY

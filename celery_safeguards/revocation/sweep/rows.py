@@ -5,6 +5,7 @@ from contextlib import suppress
 from time import monotonic
 
 from celery_safeguards import conf, lifecycle
+from celery_safeguards.db import sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import RawRow, State, random_id
 from celery_safeguards.relay.outbox import LEASE
@@ -22,7 +23,7 @@ def sweep_rows(database: Database, judge: Judge, ending: Ending) -> None:
     while page := database.run(scan.page, namespace, after):
         after = page[-1][0]
         suspects = [(row, size) for row, size, *facts in page if judge.suspects_row(*facts)]
-        for batch in lifecycle.batches(suspects):
+        for batch in sql.batches(suspects):
             if victims := _victims(database.run(scan.peek, batch), judge):
                 _Claim(database).end([victim.place for victim in victims], judge, ending)
 

@@ -6,8 +6,8 @@ from celery import Celery
 from django.db import connections as django_connections
 
 from celery_safeguards import conf, running
-from celery_safeguards.db import connections, revocations, schema, transactions
-from celery_safeguards.db.connections import Database, Given
+from celery_safeguards.db import revocations, schema, transactions
+from celery_safeguards.db.connections import Database
 from celery_safeguards.revocation.sweep import broker
 from celery_safeguards.revocation.sweep.ending import Ending
 from celery_safeguards.revocation.sweep.rows import sweep_rows
@@ -55,4 +55,4 @@ def _other_aliases() -> list[str]:
 
 
 def _database(alias: str) -> Database:
-    return connections.pool(alias) if running.in_worker() else Given(django_connections[alias])
+    return Database(alias)

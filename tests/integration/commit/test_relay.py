@@ -8,6 +8,7 @@ import pytest
 from django.db import transaction
 
 from celery_safeguards import lifecycle, signals
+from celery_safeguards.db import sql
 from celery_safeguards.relay import publisher
 from tests.integration.commit import tasks
 from tests.integration.commit.helpers import (
@@ -48,7 +49,7 @@ def test_producers_and_relays_that_race_send_each_task_once(site, database):
     assert queued(site) == ["overtaken"]
 
     def in_slow_batches():
-        lifecycle.BATCH_ROWS = 10
+        sql.BATCH_ROWS = 10
         stock = publisher.Publisher.publish
         publisher.Publisher.publish = lambda *args: pause_at("publish") or stock(*args)
         with transaction.atomic():

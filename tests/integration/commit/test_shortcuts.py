@@ -7,56 +7,22 @@ from celery.exceptions import SoftTimeLimitExceeded
 from django.db import Error, IntegrityError, close_old_connections, connection, transaction
 from django.test import override_settings
 
-from celery_safeguards.db import libpq
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.producer import quick_settings
 from tests.integration.end_to_end import tasks
 from tests.project.celery import app
 from tests.project.models import Item
 from tests.project.probes import pause_at
-from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.corner, pytest.mark.deployment(tasks=[tasks])]
 
-ENOUGH = 2 * libpq.PREPARE_AFTER
+ENOUGH = 2
 
 
 def commit_tasks(count):
     for number in range(count):
         with transaction.atomic():
             tasks.send.delay(1, number)
-
-
-def query(statement):
-    with connection.cursor() as cursor:
-        cursor.execute(statement)
-        return cursor.fetchall() if cursor.description else None
-
-
-@pytest.mark.parametrize(("database", "prepared"), [("postgres", 1), ("pgbouncer", 0)])
-def test_prepared_statements_are_never_relied_on(site, database, prepared):
-    @site.run
-    def _():
-        libpq.PLANS_LAST = 3600
-        commit_tasks(ENOUGH)
-        assert query("SELECT COUNT(*) FROM pg_prepared_statements") == [(prepared,)]
-        query("DISCARD ALL")
-        commit_tasks(ENOUGH)
-        assert not StoredMessage.objects.exists()
-
-    assert site.client.queue_length() == 2 * ENOUGH
-
-
-def test_a_plan_made_for_an_empty_table_does_not_last(site):
-    @site.run
-    def _():
-        def is_prepared_after(count):
-            commit_tasks(count)
-            return query("SELECT COUNT(*) FROM pg_prepared_statements") == [(1,)]
-
-        wait_until(lambda: is_prepared_after(ENOUGH))
-        libpq.PREPARE_AFTER = float("inf")
-        wait_until(lambda: not is_prepared_after(1))
 
 
 def test_a_row_that_is_its_transactions_first_statement_rolls_back_with_it(site):

@@ -13,11 +13,12 @@ _execute, _settle, _stop = sql.execute, Acks.settle, Parker.stop
 
 
 def execute(connection, statement, params=()):
-    if statement not in ("BEGIN", "COMMIT") or "of tasks" not in current_thread().name:
+    verb = statement.split()[0]
+    if verb not in ("BEGIN", "COMMIT") or "of tasks" not in current_thread().name:
         return _execute(connection, statement, params)
-    pause_at(f"before {statement}")
+    pause_at(f"before {verb}")
     count = _execute(connection, statement, params)
-    pause_at(f"after {statement}")
+    pause_at(f"after {verb}")
     return count
 
 

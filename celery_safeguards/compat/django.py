@@ -1,0 +1,132 @@
+"""Django's database connections: making one as the user's are made, and hooking into one."""
+
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.utils import load_backend
+
+Connection: TypeAlias = BaseDatabaseWrapper
+
+#: An attribute of a connection while `capture_tasks` hides a `TestCase`'s transaction.
+HIDES_TEST_CASE = "safeguards_hides_test_case"
+
+
+def shadow(target: object, attributes: Mapping[str, object]) -> Callable[[], None]:
+    """Set attributes on one instance. Returns what puts the earlier ones back."""
+    own = vars(target)
+    earlier = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+
+    def restore() -> None:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(earlier)
+
+    return restore
+
+
+def unproxied(connection: Connection) -> Connection:
+    """Some test suites make one alias a proxy of another's connection."""
+    real: Connection = connection.ops.connection
+    return real
+
+
+def driver_of(connection: Connection) -> Any:
+    """The driver's module."""
+    return connection.Database  # type: ignore[attr-defined]
+
+
+def is_pooled(settings: Mapping[str, Any]) -> bool:
+    return bool(settings["OPTIONS"].get("pool")) or "pool" in settings["ENGINE"]
+
+
+def make_unpooled(alias: str, defaults: Mapping[str, Mapping[str, object]]) -> Connection:
+    """A closed connection that logs in as the user's do, and takes nothing from their pool.
+
+    `defaults` has further `OPTIONS` for each vendor. A pool that we opened would break the
+    processes that are forked later, and a connection that we kept would be missing from it.
+    """
+    settings: dict[str, Any] = dict(connections.settings[alias])
+    engine = load_backend(settings["ENGINE"]).DatabaseWrapper
+    settings["OPTIONS"] = {**defaults.get(engine.vendor, {}), **settings["OPTIONS"]}
+    pool = settings["OPTIONS"].pop("pool", None)
+    connection: Connection = engine(settings, alias)
+    if "pool" in settings["ENGINE"]:
+        connection = _without_engines_pool(connection)
+    if isinstance(pool, Mapping) and "connection_class" in pool:  # It may supply a token.
+        driver = {**vars(driver_of(connection)), "connect": pool["connection_class"].connect}
+        shadow(connection, {"Database": SimpleNamespace(**driver)})
+    connection.inc_thread_sharing()
+    return connection
+
+
+def _without_engines_pool(pooled: Connection) -> Connection:
+    """Django's own class under a third party's, with the third party's parameters."""
+
+    def get_connection_params() -> dict[str, object]:
+        # Names in capitals, such as MAX_CONNS, are for the pool.
+        params = pooled.get_connection_params()
+        return {name: value for name, value in params.items() if not name.isupper()}
+
+    plain = next(base for base in type(pooled).__mro__ if base.__module__.startswith("django."))
+    connection: Connection = plain(pooled.settings_dict, pooled.alias)
+    shadow(connection, {"get_connection_params": get_connection_params})
+    return connection
+
+
+def keep_thread_off_pools() -> None:
+    """For a thread of a worker's main process that runs the user's code, such as errbacks."""
+    for alias in connections:
+        if is_pooled(connections.settings[alias]):
+            connections[alias] = make_unpooled(alias, {})
+
+
+def before_next_connect(connection: Connection, donor: Callable[[], Connection | None]) -> None:
+    """When `connection` next connects, let it take over the session of the one from `donor`."""
+    if "get_new_connection" in vars(connection):
+        return
+
+    def get_new_connection(params: dict[str, object]) -> object:
+        restore()
+        if (given := donor()) is None:
+            return connection.get_new_connection(params)
+        session, given.connection = given.connection, None
+        if connection.vendor == "postgresql":  # Its `get_new_connection` would have set this.
+            vars(connection)["isolation_level"] = vars(given)["isolation_level"]
+        return session
+
+    restore = shadow(connection, {"get_new_connection": get_new_connection})
+
+
+def before_next_use(connection: Connection, wait: Callable[[], object]) -> None:
+    """Make the next query or `close` wait, since another thread has a query outstanding."""
+
+    def waiting(name: str) -> Callable[[], object]:
+        def method() -> object:
+            wait()
+            restore()
+            return getattr(connection, name)()
+
+        return method
+
+    names = ("ensure_connection", "is_usable", "close")
+    restore = shadow(connection, {name: waiting(name) for name in names})
+
+
+def is_in_test_case(connection: Connection) -> bool:
+    """Whether its outermost `atomic` block is a `TestCase`'s."""
+    blocks: list[Any] = connection.atomic_blocks
+    return bool(blocks and blocks[0]._from_testcase)
+
+
+def is_wrapped_by_test(connection: Connection) -> bool:
+    """The same, also while `capture_tasks` hides that block."""
+    return is_in_test_case(connection) or HIDES_TEST_CASE in vars(connection)
+
+
+def commit_unannounced(connection: Connection) -> None:
+    """A COMMIT that passes by Django's hooks and ours."""
+    connection._commit()  # type: ignore[attr-defined]

@@ -1,0 +1,190 @@
+"""Connections of our own. They stay open while they are used, and for a few seconds at most."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from django.db import Error, InterfaceError, OperationalError, connections
+
+from celery_safeguards.compat.django import Connection, driver_of, is_pooled, make_unpooled
+from celery_safeguards.utils import threads
+from celery_safeguards.utils.threads import Job, PerProcess
+
+R = TypeVar("R")
+
+#: For a worker's own threads, and for all threads that call or run tasks.
+MAX_FOR_BACKGROUND = 2
+MAX_FOR_CALLERS = 3
+#: In seconds. After a switchover the old server may stay up, and only a new connection leaves it.
+MAX_AGE = 5
+MAX_IDLE = 2
+#: A connection that has answered this recently is as good as a new one.
+FRESH_FOR = 1
+
+LOST = (OperationalError, InterfaceError)
+
+# A task may take over a caller's connection, so that gets nothing that outlasts the login.
+_CALLER_OPTIONS = {vendor: {"connect_timeout": 10} for vendor in ("postgresql", "mysql")}
+# Without these, a database host that vanishes holds a thread for a quarter of an hour.
+_BACKGROUND_OPTIONS = {
+    "postgresql": {"connect_timeout": 10, "keepalives_idle": 10, "tcp_user_timeout": 30_000},
+    "mysql": {"connect_timeout": 10, "read_timeout": 60, "write_timeout": 60},
+}
+# These wait in C, which under gevent would stop every greenlet.
+_BLOCKING_DRIVERS = frozenset({"psycopg2", "MySQLdb"})
+
+
+class _Entry:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.settings = repr(connections.settings[connection.alias])
+        self.opened_at = self.used_at = time.monotonic()
+
+    def close(self) -> None:
+        with suppress(Error):
+            self.connection.close()
+        self.connection.connection = None
+
+
+class Pool:
+    """A query may run twice: one that finds its connection dead is tried on a new one."""
+
+    def __init__(self, alias: str, is_background: bool) -> None:
+        self._alias = alias
+        self._options = _BACKGROUND_OPTIONS if is_background else _CALLER_OPTIONS
+        self.is_sqlite = connections[alias].vendor == "sqlite"
+        size = MAX_FOR_BACKGROUND if is_background else MAX_FOR_CALLERS
+        self.slots = threading.BoundedSemaphore(1 if self.is_sqlite else size)
+        self._idle: list[_Entry] = []
+        #: Seconds that the last login took.
+        self.connect_time = 0.0
+
+    def run(self, query: Callable[[Connection], R]) -> R:
+        with self.slots:
+            if entry := self._take():
+                with suppress(*LOST):
+                    return self._run_on(entry, query)
+            connection = make_unpooled(self._alias, self._options)
+            connection.settings_dict["AUTOCOMMIT"] = True
+            return self._run_on(_Entry(connection), query)
+
+    def hand_over(self, heir: Connection) -> Connection | None:
+        """Give up the idle connection, so that the process never holds both it and Django's."""
+        entry = self._take()
+        self.close()
+        if entry is None:
+            return None
+        if (
+            time.monotonic() - entry.used_at < FRESH_FOR
+            and entry.settings == repr(heir.settings_dict)
+            and not is_pooled(heir.settings_dict)
+        ):
+            return entry.connection
+        entry.close()
+        return None
+
+    def close(self) -> None:
+        while entry := self._take():
+            entry.close()
+
+    def _take(self) -> _Entry | None:
+        with suppress(IndexError):
+            while time.monotonic() - (entry := self._idle.pop()).opened_at > MAX_AGE:
+                entry.close()
+            return entry
+        return None
+
+    def _run_on(self, entry: _Entry, query: Callable[[Connection], R]) -> R:
+        is_new = entry.connection.connection is None
+        try:
+            result = without_blocking(entry.connection, partial(self._call, entry, query))
+        except BaseException:
+            entry.close()
+            raise
+        entry.used_at = time.monotonic()
+        self._idle.append(entry)
+        if not threads.are_available():
+            self.close()
+        elif is_new:
+            Job(partial(self._close_when_idle, entry)).start()
+        return result
+
+    def _call(self, entry: _Entry, query: Callable[[Connection], R]) -> R:
+        # So that the ORM, and receivers of `connection_created`, use this connection too.
+        threads_own, connections[self._alias] = connections[self._alias], entry.connection
+        try:
+            if entry.connection.connection is None:
+                entry.connection.ensure_connection()
+                self.connect_time = time.monotonic() - entry.opened_at
+                entry.opened_at += self.connect_time
+            return query(entry.connection)
+        finally:
+            connections[self._alias] = threads_own
+
+    def _close_when_idle(self, entry: _Entry) -> None:
+        while entry.connection.connection is not None:
+            time.sleep(MAX_IDLE / 8)
+            if time.monotonic() - entry.used_at > MAX_IDLE:
+                with suppress(ValueError):  # It is in use.
+                    self._idle.remove(entry)
+                    entry.close()
+
+
+def without_blocking(connection: Connection, work: Callable[[], R]) -> R:
+    """Under gevent, run a blocking driver in a real thread."""
+    monkey = sys.modules.get("gevent.monkey")
+    if not (
+        monkey
+        and monkey.is_module_patched("threading")
+        and driver_of(connection).__name__ in _BLOCKING_DRIVERS
+    ):
+        return work()
+
+    def outcome() -> tuple[R] | Exception:
+        try:
+            return (work(),)
+        except Exception as error:  # gevent would print it.
+            return error
+
+    result: tuple[R] | Exception = sys.modules["gevent"].get_hub().threadpool.apply(outcome)
+    if isinstance(result, Exception):
+        raise result
+    return result[0]
+
+
+pools: PerProcess[Pool] = PerProcess(Pool)
+
+
+@atexit.register
+def close_pools() -> None:
+    for pool in pools.all():
+        pool.close()
+
+
+_paused: list[Pool] = []
+
+
+def _before_fork() -> None:
+    # A child forked while SQLite holds a lock believes for ever that the file is locked.
+    for pool in pools.all():
+        if pool.is_sqlite:
+            pool.slots.acquire()
+            _paused.append(pool)
+            pool.close()
+
+
+def _after_fork_in_parent() -> None:
+    while _paused:
+        _paused.pop().slots.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_paused.clear
+    )
