@@ -6,11 +6,9 @@ from celery import current_app
 from django.conf import settings
 from django.core import checks
 from django.db import connections
-from kombu.utils.imports import symbol_by_name
 
 from celery_safeguards import conf
 from celery_safeguards.db.sql import VENDORS
-from celery_safeguards.worker.bootstep import SafeguardsStep
 
 
 def check_settings(**_: Any) -> list[checks.CheckMessage]:
@@ -26,8 +24,7 @@ def check_settings(**_: Any) -> list[checks.CheckMessage]:
 
 
 def check_bootstep(**_: Any) -> list[checks.CheckMessage]:
-    steps = map(symbol_by_name, current_app.steps["consumer"])
-    if any(issubclass(step, SafeguardsStep) for step in steps):
+    if conf.has_step(current_app):
         return []
     return [
         checks.Warning(

@@ -11,6 +11,7 @@ from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.dispatch import receiver
+from kombu.utils.imports import symbol_by_name
 
 from celery_safeguards.utils.text import printable, suggest
 
@@ -186,6 +187,12 @@ def settings() -> Settings:
 
 def namespace(app: Celery) -> str:
     return settings().namespace or printable(app.main or "celery", LONGEST_NAMESPACE)
+
+
+def has_step(app: Celery) -> bool:
+    """Whether the app's workers run `SafeguardsStep`, or a subclass of it."""
+    steps = map(symbol_by_name, app.steps["consumer"])
+    return any(base.__name__ == "SafeguardsStep" for step in steps for base in step.__mro__)
 
 
 @receiver(setting_changed)

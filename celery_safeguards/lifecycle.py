@@ -7,7 +7,7 @@ needs no lock or open transaction, so it is the same on every database and behin
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from celery_safeguards.db import sql, starts
+from celery_safeguards.db import schema, sql, starts
 from celery_safeguards.db.rows import FORMAT, RawRow, Row, State
 from celery_safeguards.db.schema import MESSAGES, REVOCATIONS
 from celery_safeguards.db.sql import Connection
@@ -106,28 +106,25 @@ def _timed(namespace: str, row: Row) -> list[Any]:
     return [*_untimed(namespace, row), span(row.delay or 0)]
 
 
-def keep(connection: Connection, namespace: str, rows: Sequence[Row]) -> None:
-    """Write rows outside a transaction. Writing one again, after a reconnect, changes nothing."""
-    now = sql.clock(connection)
-    _insert_batches(connection, namespace, rows, now, sql.unless_present(connection))
-
-
 def clock_once_unlocked(connection: Connection) -> int:
     """Read the clock. If the table is locked, as by a migration, wait here and not in a write."""
     statement = f"SELECT {sql.now(connection)}, COUNT(*) FROM {MESSAGES} WHERE id = 0"
     return int(sql.fetch(connection, statement)[0][0])
 
 
-def park(
+def keep(
     connection: Connection,
     namespace: str,
     rows: Sequence[Row],
     before_commit: Callable[[], None] = lambda: None,
 ) -> None:
-    """`keep`, on a connection of our own that is closed if this fails."""
-    # In a transaction: a blocked INSERT would otherwise go through after its worker has left.
+    """Write rows in a transaction of our own. Writing one again changes nothing."""
+    # Without one, a blocked INSERT would go through after its writer has left.
+    schema.require(connection)
     with sql.transaction(connection):
-        keep(connection, namespace, rows)
+        _insert_batches(
+            connection, namespace, rows, sql.clock(connection), sql.unless_present(connection)
+        )
         for header in (row.message.header for row in rows):
             if header.once is not None and header.copy is not None:
                 starts.hand_over(connection, header.once, header.copy)

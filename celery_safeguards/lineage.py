@@ -15,6 +15,7 @@ from celery_safeguards.message import HEADER, Header, dump_declaration, load_dec
 from celery_safeguards.policy import find_task, scopes_of
 from celery_safeguards.running import Origin
 from celery_safeguards.scopes import ANY_SCOPE, Scopes
+from celery_safeguards.utils.calls import raise_if_interrupt
 
 #: The id of the task that is inside `self.replace()`.
 replacing: ContextVar[str | None] = ContextVar("replacing", default=None)
@@ -71,7 +72,8 @@ def scopes_of_call(
 ) -> list[str] | None:
     try:
         return rules.of(args, kwargs)
-    except Exception:
+    except Exception as error:
+        raise_if_interrupt(error)
         # Celery would drop the retry without a word, or fail the step before this one.
         if origin and kin in (Kin.RETRY, Kin.STEP):
             return origin.header.scopes if kin is Kin.RETRY else None
@@ -127,7 +129,8 @@ def _scopes_of_step(app: Celery, step: Step) -> Sequence[str]:
     scopes = rules.of if step.get("immutable") else rules.after_result
     try:
         return scopes(step["args"], step["kwargs"])
-    except Exception:
+    except Exception as error:
+        raise_if_interrupt(error)
         return [ANY_SCOPE]  # The canvas around it may add arguments.
 
 
@@ -150,7 +153,8 @@ def _route(app: Celery, task: Any, step: Step) -> dict[str, Any] | None:
     options = {key: value for key in _ROUTING if (value := getattr(task, key, None))}
     try:
         routed = app.amqp.router.route(options, step["task"], step["args"], step["kwargs"], task)
-    except Exception:
+    except Exception as error:
+        raise_if_interrupt(error)
         return None  # A router may need the previous step's result.
     route = {key: getattr(routed[key], "name", routed[key]) for key in _ROUTING if routed.get(key)}
     if task is None and route == {"queue": app.conf.task_default_queue}:

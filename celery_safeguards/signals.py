@@ -10,6 +10,8 @@ from typing import Any
 
 from django.dispatch import Signal
 
+from celery_safeguards.utils.calls import raise_if_interrupt
+
 _logger = logging.getLogger("celery_safeguards")
 
 
@@ -25,12 +27,18 @@ class Event(Signal):
     def disconnect(self, receiver: Any = None, sender: Any = None, *a: Any, **kw: Any) -> bool:
         return super().disconnect(receiver, self._named(sender), *a, **kw)
 
-    def emit(self, sender: str | None, **details: Any) -> None:
-        if self.receivers:
-            try:
-                self.send_robust(sender and self._names.get(sender, sender), **details)
-            except Exception as error:  # An async receiver, in a thread with a running loop.
-                _logger.error("Could not call the receivers of a signal.", exc_info=error)
+    def emit(self, sender: str | None, **details: object) -> None:
+        if not self.receivers:
+            return
+        try:
+            outcomes = self.send_robust(sender and self._names.get(sender, sender), **details)
+        except Exception as error:  # An async receiver, in a thread with a running loop.
+            raise_if_interrupt(error)
+            _logger.error("Could not call the receivers of a signal.", exc_info=error)
+        else:
+            for _, outcome in outcomes:
+                if isinstance(outcome, Exception):
+                    raise_if_interrupt(outcome)
 
     def _named(self, sender: Any) -> str | None:
         """The one string that stands for a task, or for its name."""

@@ -12,6 +12,15 @@ Connection: TypeAlias = BaseDatabaseWrapper
 
 #: An attribute of a connection while `capture_tasks` hides a `TestCase`'s transaction.
 HIDES_TEST_CASE = "safeguards_hides_test_case"
+#: What `db.transactions` wraps on a connection, for as long as something waits for its commit.
+TRANSACTION_METHODS = (
+    "commit",
+    "rollback",
+    "close",
+    "savepoint",
+    "savepoint_rollback",
+    "set_autocommit",
+)
 
 
 def shadow(target: object, attributes: Mapping[str, object]) -> Callable[[], None]:
@@ -114,6 +123,23 @@ def before_next_use(connection: Connection, wait: Callable[[], object]) -> None:
 
     names = ("ensure_connection", "is_usable", "close")
     restore = shadow(connection, {name: waiting(name) for name in names})
+
+
+def after_next_commit_hooks(connection: Connection, call: Callable[[], None]) -> None:
+    """Make a call once Django has run the `on_commit` callbacks, even if one of them raises."""
+
+    def run_and_clear_commit_hooks() -> None:
+        restore()
+        try:
+            connection.run_and_clear_commit_hooks()
+        finally:
+            call()
+
+    restore = shadow(connection, {"run_and_clear_commit_hooks": run_and_clear_commit_hooks})
+
+
+def last_on_commit(connection: Connection) -> object:
+    return connection.run_on_commit[-1][1] if connection.run_on_commit else None
 
 
 def is_in_test_case(connection: Connection) -> bool:

@@ -7,14 +7,13 @@ be dropped as its duplicate, and then neither would run.
 from collections.abc import Callable
 from typing import Any
 
-from celery.exceptions import SoftTimeLimitExceeded
-
 from celery_safeguards import conf, lineage
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import transactions
 from celery_safeguards.message import Header
 from celery_safeguards.revocation import revoking
 from celery_safeguards.scopes import Scopes
+from celery_safeguards.utils.calls import raise_if_interrupt
 
 
 def install(task_class: Any, scopes: Scopes) -> None:
@@ -66,9 +65,8 @@ def _era_of_call(task: Any, rules: Scopes, args: Any, kwargs: Any, options: dict
         lineage.inherit_stamps(header, origin, kin, may_gain_scopes=False)
     try:
         cutoffs = revoking.cutoffs_as_seen_here(conf.namespace(task.app), scopes)
-    except SoftTimeLimitExceeded:
-        raise
-    except Exception:
+    except Exception as error:
+        raise_if_interrupt(error)
         return 0  # With the database down, or banned by a test runner, the task is still sent.
     for scope, cutoff in cutoffs.items():
         if (stamp := header.stamp_for(scope)) is not None and cutoff.covers(stamp):

@@ -1,40 +1,43 @@
-"""What can wait for a commit."""
+"""What can wait for a commit: the call of a task, or a revocation."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from time import perf_counter
 from typing import Any, ClassVar
 
-from celery_safeguards.db.connections import Database
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Header
 
 
-class Waiter:
-    """Something that happens if every transaction that it waits for commits."""
+class CommitHook:
+    """Something that happens if every transaction that it waits for commits.
 
-    #: Finished ahead of other kinds, whatever the order of the calls.
+    The two class methods get all hooks of their class at once, so that they can batch.
+    """
+
+    #: Whether it runs ahead of other kinds, whatever the order of the calls.
     goes_first: ClassVar[bool] = False
     commits_awaited = 0
     is_dropped = False
-    #: The last of its transactions, from its commit until the waiter is finished.
+    #: The last of its transactions, from that commit until the hook has run.
     due_after: object = None
 
     def drop(self) -> None:
         """One of its transactions has rolled back."""
 
     @classmethod
-    def before_commit(cls, connection: Connection, waiters: Sequence[Any]) -> None:
+    def before_commit(cls, connection: Connection, hooks: Sequence[Any]) -> None:
         """Called inside the last of their transactions. An error rolls it back."""
 
     @classmethod
-    def after_commit(cls, database: Database, waiters: Sequence[Any]) -> None:
-        """`database` is the one that committed."""
+    def after_commit(cls, alias: str, hooks: Sequence[Any]) -> None:
+        """`alias` is the database that committed."""
 
 
-class Call(Waiter):
+class Call(CommitHook):
     """A call of a task."""
 
+    #: The scopes, other than its own, for which its stamp will be read.
     later_scopes: Collection[str] = ()
 
     def __init__(self, task_id: str, header: Header) -> None:
@@ -42,17 +45,8 @@ class Call(Waiter):
         self.made_at = perf_counter()
 
 
-def by_kind(waiters: Sequence[Waiter]) -> list[tuple[type[Waiter], list[Waiter]]]:
+def by_kind(hooks: Sequence[CommitHook]) -> list[tuple[type[CommitHook], list[CommitHook]]]:
     kinds = defaultdict(list)
-    for waiter in waiters:
-        kinds[type(waiter)].append(waiter)
+    for hook in hooks:
+        kinds[type(hook)].append(hook)
     return list(kinds.items())
-
-
-def finish_kinds(database: Database, *kinds: tuple[type[Waiter], list[Waiter]]) -> None:
-    (kind, waiters), *later = kinds
-    try:
-        kind.after_commit(database, waiters)
-    finally:  # An error in one kind does not stop the next.
-        if later:
-            finish_kinds(database, *later)

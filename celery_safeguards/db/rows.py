@@ -49,6 +49,9 @@ class Row:
     reason: str = ""
     attempts: int = 0
     created_at: int | None = None
+    #: Whether the table has it, and whether a signal has said that the broker has it.
+    is_stored: bool = True
+    is_announced: bool = False
 
 
 @dataclass(slots=True)

@@ -40,7 +40,7 @@ def relay(terminal: Terminal, given: Namespace) -> None:
         try:
             terminal.remark(
                 f"Relay {hostname} sends the messages of namespace {conf.namespace(app)!r} "
-                f"to {services.publisher.address}. Stop it with Ctrl-C or SIGTERM."
+                f"to {services.publisher.url}. Stop it with Ctrl-C or SIGTERM."
             )
             # Not `stop.wait()`: a signal handler that sets the event could wait for its lock.
             while not stop.is_set():

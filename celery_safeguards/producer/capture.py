@@ -9,7 +9,8 @@ from celery import Celery
 from django.db import DEFAULT_DB_ALIAS
 from kombu import Connection
 
-from celery_safeguards import signals
+from celery_safeguards import conf, signals
+from celery_safeguards.compat.celery import active_apps
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import transactions
 from celery_safeguards.message import HEADER
@@ -49,7 +50,8 @@ def send_task(
     if plan.needs_stamp and not plan.awaited:
         plan.header.stamp = plans.read_stamp()
     broker = publisher.for_callers(app)
-    elsewhere = _other_broker(broker, options)
+    lent = _chosen_connection(options)
+    elsewhere = _other_broker(app, broker, lent)
     if plan.policy is None or (elsewhere and not plan.awaited):
         options["headers"] = {**(options.get("headers") or {}), HEADER: plan.header.dump()}
         return send(**options)
@@ -59,7 +61,7 @@ def send_task(
         return result
     message.header = plan.header
     if options.get("headers") and not elsewhere:
-        broker.link_class.check(message)
+        broker.transport_class.check(message)
     outgoing = Outgoing(app, message, plan, elsewhere)
     if plan.awaited:
         # Only `apply_async` takes a lock, and it alone names the task's type.
@@ -68,7 +70,7 @@ def send_task(
         transactions.wait(outgoing, plan.awaited)
         signals.deferred.emit(name, task_id=message.task_id, queue=message.queue)
     else:
-        send_now([outgoing])
+        send_now([outgoing], lent)
     return result
 
 
@@ -83,12 +85,20 @@ def would_wait(task: Any) -> bool:
     )
 
 
-def _other_broker(ours: Publisher, options: dict[str, Any]) -> Connection | None:
-    """The connection that the caller chose, if it leads to another broker than the app's."""
+def _chosen_connection(options: dict[str, Any]) -> Connection | None:
     producer = options.get("producer") or options.get("publisher")
-    connection = options.get("connection") or (producer and producer.connection)
-    if connection is None:
+    return options.get("connection") or (producer and producer.connection)
+
+
+def _other_broker(app: Celery, ours: Publisher, chosen: Connection | None) -> Connection | None:
+    """A connection to the call's broker, if that is one which no relay knows."""
+    if chosen is not None:
+        if "safeguards_address" not in vars(chosen):  # Groups ask once for each member.
+            chosen.safeguards_address = publisher.address_of(chosen)
+        if chosen.safeguards_address != ours.address:
+            return chosen
+    if conf.has_step(app):
         return None
-    if "safeguards_address" not in vars(connection):  # Groups ask once for each member.
-        connection.safeguards_address = publisher.address_of(connection)
-    return None if connection.safeguards_address == ours.identity else connection
+    # A second app, for another service. If none has the step, its module may not be imported.
+    relayed = [publisher.for_callers(each).address for each in active_apps() if conf.has_step(each)]
+    return ours.template if relayed and ours.address not in relayed else None

@@ -1,67 +1,121 @@
 """Publishing messages that have no row. What the broker does not take gets one."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
+from math import inf
+from time import monotonic
 
-import kombu
-from celery import Celery
 from django.db import Error
+from kombu import Connection as BrokerConnection
 from kombu.exceptions import OperationalError as BrokerError
 
 from celery_safeguards import conf, lifecycle, signals
-from celery_safeguards.db import connections, schema, sql, transactions
-from celery_safeguards.db.connections import Database
+from celery_safeguards.db import schema, sql, transactions
+from celery_safeguards.db.connections import (
+    BANS_ON_QUERIES,
+    CALL_TIMEOUT,
+    Database,
+    DatabaseTimeout,
+)
 from celery_safeguards.db.rows import Row, State, random_id
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Message
 from celery_safeguards.relay import publisher
-from celery_safeguards.relay.outbox import LEASE, Courier
-from celery_safeguards.relay.transport import AwaitLate
+from celery_safeguards.relay.outbox import LEASE, OutboxPublisher
+from celery_safeguards.relay.publisher import Attempt
+from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils import log
+from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
 
-_STORE_ERRORS = (Error, schema.NotMigrated, *connections.BANS_ON_QUERIES)
-
-
-def publish_or_store(app: Celery, rows: Sequence[Row]) -> None:
-    unsent, cause = _publish(app, rows)
-    if not unsent or cause is None:
-        return
-    if locked := _holder_of_write_lock():
-        transactions.watch(locked).afterwards.append(partial(_store_or_log, app, unsent, cause))
-    else:
-        _store_or_raise(app, unsent, cause)
-
-
-def publish_elsewhere(connection: kombu.Connection, message: Message) -> None:
-    """No relay would know this broker, so a failure is the caller's to see."""
-    try:
-        publisher.publish_once(connection, message)
-    except Exception as error:
-        raise BrokerError(
-            f"Task {log.label(message.task, message.task_id)} was not sent to "
-            f"{connection.as_uri()}: {describe(error)}"
-        ) from error
-    _announce(message)
+STORE_ERRORS = (Error, schema.NotMigrated, *BANS_ON_QUERIES)
+#: A large write gets more time than `CALL_TIMEOUT`, at this rate.
+MIN_BYTES_PER_SECOND = 500_000
 
 
 def store(
-    app: Celery, rows: Sequence[Row], state: str, delay: float, owner: int | None = None
+    app: App, rows: Sequence[Row], state: str, delay: float, owner: int | None = None
 ) -> None:
-    first_id = random_id()
+    """Write rows where no rollback of the caller's can take them. After an error there are none."""
+    timeout = CALL_TIMEOUT + sum(map(lifecycle.size_of, rows)) / MIN_BYTES_PER_SECOND
+    deadline, first_id = monotonic() + timeout, random_id()
+
+    def unless_too_late() -> None:
+        if monotonic() > deadline:  # The caller has gone on, and has sent them in another way.
+            raise DatabaseTimeout
+
     for position, row in enumerate(rows):
         row.id, row.state, row.delay, row.owner = first_id + position, state, delay, owner
-    _database().run(_keep, conf.namespace(app), rows)
+    database = Database(timeout=timeout, outlives_rollback=True)
+    database.run(lifecycle.keep, conf.namespace(app), rows, unless_too_late)
+    for row in rows:
+        row.is_stored = True
 
 
-def _database() -> Database:
-    return Database(timeout=connections.CALL_TIMEOUT, outlives_rollback=True)
+class DirectPublisher(OutboxPublisher):
+    """The publish loop, for rows that are written only once the broker is slow or refuses."""
 
+    def __init__(self, app: App) -> None:
+        database = Database(outlives_rollback=True)
+        super().__init__(app, publisher.for_callers(app), database, random_id(), inf)
+        self._can_store = True
 
-def _keep(connection: Connection, namespace: str, rows: Sequence[Row]) -> None:
-    schema.require(connection)
-    lifecycle.keep(connection, namespace, rows)
+    def may_leave(self, rows: list[Row], result: PublishResult) -> bool:
+        if self._can_store and not _holder_of_write_lock():
+            unsettled = [rows[position] for position in result.unsettled(len(rows))]
+            stored_at = monotonic()
+            try:
+                store(self.app, unsettled, State.WAITING, LEASE, self.owner)
+            except STORE_ERRORS:
+                self._can_store = False  # So wait for the broker, as stock Celery does.
+            else:
+                result.deadline = stored_at + LEASE - 1
+                return True
+        return False
+
+    def may_finish_later(self, rows: list[Row]) -> bool:
+        return any(row.is_stored for row in rows)
+
+    def release(self, rows: list[Row]) -> None:
+        if rows[0].is_stored:
+            super().release(rows)
+        else:
+            self._store_unsent(rows, self.publisher.outage or ConnectionError("it did not answer"))
+
+    def retry_later(self, failures: list[tuple[Row, Exception]]) -> None:
+        super().retry_later([(row, error) for row, error in failures if row.is_stored])
+        if unstored := [(row, error) for row, error in failures if not row.is_stored]:
+            self._store_unsent([row for row, _ in unstored], unstored[0][1])
+        for row, error in unstored:
+            log.will_retry(row.message.task, f"could not be sent ({describe(error)})")
+
+    def _store_unsent(self, rows: list[Row], cause: Exception) -> None:
+        if locked := _holder_of_write_lock():
+            transactions.watch(locked).afterwards.append(partial(self._store_or_log, rows, cause))
+        else:
+            self._store_or_raise(rows, cause)
+
+    def _store_or_raise(self, rows: list[Row], cause: Exception) -> None:
+        try:
+            store(self.app, rows, State.WAITING, 0)
+        except STORE_ERRORS as error:
+            # What we know of the outage may be stale, and there is no other way left.
+            attempt = Attempt(self.publisher, [row.message for row in rows]).start()
+            attempt.wait()
+            self._announce([rows[position] for position in attempt.result.sent])
+            if unsent := len(rows) - len(attempt.result.sent):
+                raise BrokerError(
+                    f"{unsent} tasks were not sent: neither the broker ({describe(cause)}) "
+                    f"nor the database ({describe(error)}) took them."
+                ) from error
+
+    def _store_or_log(self, rows: list[Row], cause: Exception) -> None:
+        try:
+            self._store_or_raise(rows, cause)
+        except BrokerError as error:
+            lost = (row.message for row in rows if not row.is_announced)
+            labels = ", ".join(log.label(message.task, message.task_id) for message in lost)
+            log.logger.error("Lost %s. %s", labels, error)
 
 
 def _holder_of_write_lock() -> Connection | None:
@@ -73,61 +127,19 @@ def _holder_of_write_lock() -> Connection | None:
     return None
 
 
-def _store_or_raise(app: Celery, rows: Sequence[Row], cause: Exception) -> None:
-    try:
-        store(app, rows, State.WAITING, 0)
-    except _STORE_ERRORS as error:
-        broker = publisher.for_callers(app)
-        # What we know of the outage may be stale, and there is no other way left.
-        if broker.outage and broker.recover() and not (rows := _publish(app, rows)[0]):
-            return
+def publish_elsewhere(app: App, connection: BrokerConnection, message: Message) -> None:
+    """For a broker that no relay knows, so that a failure is the caller's to see."""
+    result, apps_own = PublishResult(), publisher.for_callers(app)
+    if connection is apps_own.template:
+        apps_own.send([message], result)
+    else:
+        temporary = publisher.for_background(connection)
+        temporary.send([message], result)
+        temporary.close()
+    if not result.sent:
+        error = result.outage or result.refused[0][1]
         raise BrokerError(
-            f"{len(rows)} tasks were not sent: neither the broker ({describe(cause)}) "
-            f"nor the database ({describe(error)}) took them."
+            f"Task {log.label(message.task, message.task_id)} was not sent to "
+            f"{connection.as_uri()}: {describe(error)}"
         ) from error
-
-
-def _store_in_doubt(app: Celery, tried: list[Row], unsettled: list[Row], wait: AwaitLate) -> bool:
-    """Keep rows that a slow broker may have, under a lease, until it answers."""
-    owner, database = random_id(), Database()
-    with suppress(*_STORE_ERRORS):
-        if not _holder_of_write_lock():
-            store(app, unsettled, State.WAITING, LEASE, owner)
-            courier = Courier(app, database, publisher.for_callers(app), owner)
-            courier.await_in_background(tried, unsettled, wait)
-            return True
-    wait(0)
-    return False
-
-
-def _store_or_log(app: Celery, rows: Sequence[Row], cause: Exception) -> None:
-    try:
-        _store_or_raise(app, rows, cause)
-    except BrokerError as error:
-        labels = ", ".join(log.label(row.message.task, row.message.task_id) for row in rows)
-        log.logger.error("Lost %s. %s", labels, error)
-
-
-def _publish(app: Celery, rows: Sequence[Row]) -> tuple[list[Row], Exception | None]:
-    """Returns the rows that the broker does not have, and the last reason why."""
-    broker = publisher.for_callers(app)
-    unsent, cause = [], None
-    for batch in sql.batches((row, lifecycle.size_of(row)) for row in rows):
-        while batch:
-            report = broker.publish([row.message for row in batch], is_patient=True)
-            for position in report.sent:
-                _announce(batch[position].message)
-            for position, cause in report.refused:
-                reason = f"could not be sent ({describe(cause)})"
-                log.will_retry(batch[position].message.task, reason)
-                unsent.append(batch[position])
-            tried, batch = batch, report.left_open(batch)
-            if report.await_late and _store_in_doubt(app, tried, batch, report.await_late):
-                batch = []
-            if report.outage:
-                unsent, cause, batch = unsent + batch, report.outage, []
-    return unsent, cause
-
-
-def _announce(message: Message) -> None:
     signals.sent.emit(message.task, task_id=message.task_id, queue=message.queue)

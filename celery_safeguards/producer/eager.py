@@ -14,7 +14,6 @@ from kombu.utils.uuid import uuid
 from celery_safeguards import canvas
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import transactions
-from celery_safeguards.db.connections import Database
 from celery_safeguards.db.hooks import Call
 from celery_safeguards.message import HEADER, Header
 from celery_safeguards.producer import plans, results
@@ -91,9 +90,9 @@ class _EagerCall(Call):
             raise
 
     @classmethod
-    def after_commit(cls, database: Database, waiters: Sequence["_EagerCall"]) -> None:
+    def after_commit(cls, alias: str, hooks: Sequence["_EagerCall"]) -> None:
         with ExitStack() as calls:  # One that raises does not stop the next.
-            for call in reversed(waiters):
+            for call in reversed(hooks):
                 calls.callback(call.run)
 
 

@@ -23,7 +23,7 @@ from celery_safeguards.message import Message
 from celery_safeguards.producer import direct, holding, results
 from celery_safeguards.producer.plans import Plan, read_stamp
 from celery_safeguards.relay import publisher
-from celery_safeguards.relay.outbox import Courier
+from celery_safeguards.relay.outbox import OutboxPublisher
 from celery_safeguards.utils import log
 from celery_safeguards.utils.text import describe, printable
 
@@ -43,7 +43,7 @@ class Outgoing(Call):
         self.needs_stamp, self.may_be_held = plan.needs_stamp, plan.may_be_held
         self.later_scopes = plan.later_scopes
         # Encoded now, so that a header that cannot be stored fails its own call and no other.
-        self.row = Row(0, State.WAITING, message, message.envelope())
+        self.row = Row(0, State.WAITING, message, message.envelope(), is_stored=False)
 
     def on_drop(self, result: Any, release: Callable[[], None] | None, is_in_chord: bool) -> None:
         self._result, self._release, self._is_in_chord = weakref.ref(result), release, is_in_chord
@@ -59,36 +59,39 @@ class Outgoing(Call):
             self.app.backend.store_result(self.task_id, results.rolled_back(), states.REVOKED)
 
     @classmethod
-    def before_commit(cls, connection: Connection, waiters: Sequence["Outgoing"]) -> None:
+    def before_commit(cls, connection: Connection, hooks: Sequence["Outgoing"]) -> None:
         is_main = connection.alias == conf.settings().database
-        durable = [each for each in waiters if each.is_durable and _fits(connection, each.row)]
+        durable = [each for each in hooks if each.is_durable and _fits(connection, each.row)]
         if durable and not _can_store(connection):
             durable = []
         # Stamped while the caller holds its row locks, so that the last to commit wins.
-        if not is_main and any(outgoing.needs_stamp for outgoing in waiters):
-            _stamp(waiters, read_stamp())
+        if not is_main and any(outgoing.needs_stamp for outgoing in hooks):
+            _stamp(hooks, read_stamp())
         for app, its_own in _by_app(durable):
             if (written_at := _write(connection, app, its_own)) and is_main:
-                _stamp(waiters, written_at)
-        if any(outgoing.needs_stamp and outgoing.header.stamp is None for outgoing in waiters):
-            _stamp(waiters, sql.clock(connection))
+                _stamp(hooks, written_at)
+        if any(outgoing.needs_stamp and outgoing.header.stamp is None for outgoing in hooks):
+            _stamp(hooks, sql.clock(connection))
 
     @classmethod
-    def after_commit(cls, database: Database, waiters: Sequence["Outgoing"]) -> None:
-        for app, its_own in _by_app([w for w in waiters if w.lease_ends is not None]):
-            _deliver(database, app, its_own)
-        if rowless := [outgoing for outgoing in waiters if outgoing.lease_ends is None]:
+    def after_commit(cls, alias: str, hooks: Sequence["Outgoing"]) -> None:
+        for app, its_own in _by_app([w for w in hooks if w.lease_ends is not None]):
+            _deliver(Database(alias, outlives_rollback=True), app, its_own)
+        if rowless := [outgoing for outgoing in hooks if outgoing.lease_ends is None]:
             send_now(rowless)
 
 
-def send_now(outgoings: Sequence[Outgoing]) -> None:
+def send_now(outgoings: Sequence[Outgoing], lent: kombu.Connection | None = None) -> None:
     """Publish messages that have no row. What the broker does not take gets one."""
     with ExitStack() as each:  # One that fails does not stop the others.
         for app, its_own in _by_app([o for o in outgoings if o.elsewhere is None]):
-            each.callback(direct.publish_or_store, app, [o.row for o in its_own if not _held(o)])
+            if rows := [o.row for o in its_own if not _held(o)]:
+                each.callback(direct.DirectPublisher(app).send, rows, lent)
         for outgoing in reversed(outgoings):
             if outgoing.elsewhere:
-                each.callback(direct.publish_elsewhere, outgoing.elsewhere, outgoing.row.message)
+                each.callback(
+                    direct.publish_elsewhere, outgoing.app, outgoing.elsewhere, outgoing.row.message
+                )
 
 
 def _can_store(connection: Connection) -> bool:
@@ -148,7 +151,7 @@ def _write(connection: Connection, app: Celery, outgoings: Sequence[Outgoing]) -
             raise
         return None
     for outgoing in outgoings:
-        outgoing.lease_ends = lease_ends
+        outgoing.lease_ends, outgoing.row.is_stored = lease_ends, True
     return written_at
 
 
@@ -165,11 +168,14 @@ def _deliver(database: Database, app: Celery, outgoings: Sequence[Outgoing]) -> 
     owned = [outgoing.row for outgoing in outgoings if outgoing.row.owner is not None]
     if not owned:
         return
-    courier = Courier(
-        app, database, publisher.for_callers(app), owned[0].owner or 0, background=database
-    )
     try:
-        courier.deliver(owned, outgoings[0].lease_ends or 0)
+        OutboxPublisher(
+            app,
+            publisher.for_callers(app),
+            database,
+            owned[0].owner or 0,
+            outgoings[0].lease_ends or 0,
+        ).send(owned)
     except Error as error:
         log.logger.warning(
             "Lost the database just after a commit (%s). A worker will send its tasks, "
@@ -179,7 +185,7 @@ def _deliver(database: Database, app: Celery, outgoings: Sequence[Outgoing]) -> 
 
 
 def _held(outgoing: Outgoing) -> bool:
-    with suppress(Error):  # With the database down, the broker can hold it.
+    with suppress(*direct.STORE_ERRORS):  # With the database down, the broker can hold it.
         if outgoing.is_durable and (delay := _hold_delay(outgoing)) is not None:
             direct.store(outgoing.app, [outgoing.row], State.HELD, delay)
             return True

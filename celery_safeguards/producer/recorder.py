@@ -11,7 +11,6 @@ from kombu import Connection, Exchange, Producer, Queue
 from kombu.common import Broadcast
 
 from celery_safeguards.message import HEADER, Message, dump_declaration, epoch_seconds
-from celery_safeguards.producer import quick_settings
 
 
 class Recorder(Producer):  # type: ignore[misc]
@@ -91,11 +90,7 @@ def record(
     recorder = Recorder(app, connection)
     # With `retry`, Celery and kombu would ask the producer to connect.
     ours = {"producer": recorder, "retry": False, "publisher": None, "connection": None}
-    quick_settings.lend(app)
-    try:
-        result = send(**{**options, **ours})
-    finally:
-        quick_settings.take_back(app)
+    result = send(**{**options, **ours})
     if not recorder.messages:
         return None, result
     message, *companions = sorted(recorder.messages, key=lambda m: m.task_id != result.id)

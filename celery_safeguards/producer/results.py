@@ -9,7 +9,7 @@ from celery.result import AsyncResult
 
 from celery_safeguards import running
 from celery_safeguards.db import transactions
-from celery_safeguards.db.hooks import Waiter
+from celery_safeguards.db.hooks import CommitHook
 
 
 def rolled_back() -> Exception:
@@ -53,7 +53,7 @@ def refuse_to_wait_for_own_commit(result: Any) -> None:
                 raise deadlock(task_id)
 
 
-class _Workflow(Waiter):
+class _Workflow(CommitHook):
     """Celery makes a workflow's results itself, apart from the calls of its first tasks."""
 
     def __init__(self, results: list[Any], whole: Any = None) -> None:

@@ -9,7 +9,7 @@ from celery_safeguards import conf, endings, lifecycle
 from celery_safeguards.db import connections, schema
 from celery_safeguards.db.rows import RawRow, Row, random_id
 from celery_safeguards.message import accepted_content
-from celery_safeguards.relay.outbox import LEASE, Courier, back_off
+from celery_safeguards.relay.outbox import LEASE, RelayPublisher, back_off
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.utils import log
 from celery_safeguards.utils.text import describe
@@ -58,8 +58,7 @@ class Relay:
                 publisher = self._publisher if row.message.header.kept_at is None else self._returns
                 (expired if row.message.has_expired() else live[publisher]).append(row)
         for publisher, rows in live.items():
-            courier = Courier(self._app, self._database, publisher, owner, is_relay=True)
-            courier.deliver(rows, lease_ends)
+            RelayPublisher(self._app, publisher, self._database, owner, lease_ends).send(rows)
         self._end_expired(expired, owner)
 
     def _read(self, raw: RawRow, owner: int) -> Row | None:

@@ -1,109 +1,132 @@
-"""Publishing rows that we own, and deleting each once the broker has it."""
+"""The publish loop: send rows that we own, and delete each once the broker has it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
-from threading import Thread
+from math import inf
 from time import monotonic
 
-from celery import Celery
 from django.db import Error
+from kombu import Connection
 
 from celery_safeguards import conf, endings, lifecycle, running, signals
 from celery_safeguards.db import sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Row
 from celery_safeguards.message import accepted_content
-from celery_safeguards.relay.publisher import Publisher
-from celery_safeguards.relay.transport import TIME_PER_BATCH, AwaitLate, Report
+from celery_safeguards.relay.publisher import Attempt, Publisher
+from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils import log
+from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
+from celery_safeguards.utils.threads import Job
 
-#: Seconds for which a claimed row is its publisher's alone.
+#: Seconds for which a claimed row is its publisher's alone, and how many must be left to publish.
 LEASE = 15
-#: Seconds for which a slow broker's answer is awaited, within one lease.
-LATE_ANSWER_WITHIN = 10
-FEWEST_RETRIES = 2
+LEASE_MARGIN = 5
+LOOK_EVERY = 0.1
+#: A caller's thread awaits a slow broker for a lease, and for as long as a link this slow needs.
+MIN_BYTES_PER_SECOND = 50_000
+MIN_RETRIES = 2
 
 
-@dataclass
-class Courier:
-    app: Celery
-    database: Database
-    publisher: Publisher
-    owner: int
-    #: True in a relay, which looks into a failure. The caller of a task just leaves it there.
-    is_relay: bool = False
-    #: The same database, for another thread. With it, only that thread waits for a slow broker.
-    background: Database | None = None
+class OutboxPublisher:
+    """Sends one owner's rows. A relay waits for a slow broker. A caller leaves that to a thread.
 
-    def deliver(self, rows: Sequence[Row], lease_ends: float) -> None:
-        """`lease_ends` is on the monotonic clock, and no later than the database would say."""
+    `lease_ends` is on the monotonic clock, and no later than the database would say.
+    """
+
+    is_relay = False
+
+    def __init__(
+        self, app: App, publisher: Publisher, database: Database, owner: int, lease_ends: float
+    ) -> None:
+        self.app, self.publisher, self.database = app, publisher, database
+        self.owner, self._first_lease_ends = owner, lease_ends
+
+    def send(self, rows: Sequence[Row], lent: Connection | None = None) -> None:
+        unsent: list[Row] = []
         for batch in [list(rows)] if len(rows) == 1 else _batches(rows):
-            self._deliver_batch(batch, lease_ends)
+            if self.publisher.outage:
+                unsent += batch
+            else:
+                self._send_batch(batch, lent)
+        if unsent:
+            self.release(unsent)
 
-    def _deliver_batch(self, rows: list[Row], lease_ends: float) -> None:
-        longest_publish = TIME_PER_BATCH + 3 * self.publisher.timeout + 1
-        while rows and self.publisher.outage is None:
-            if monotonic() + longest_publish > lease_ends:
-                lease_ends = monotonic() + LEASE
-                owned = self.database.run(lifecycle.renew, _ids(rows), self.owner, LEASE)
-                if not (rows := [row for row in rows if row.id in owned]):
-                    return
-            start_by = lease_ends - longest_publish
-            report = self.publisher.publish([row.message for row in rows], start_by, True)
-            batch, rows = rows, self._settle(rows, report)
-            if report.await_late and self.background:
-                return self.await_in_background(batch, rows, report.await_late)
-            if report.await_late:
-                return self._await_late(batch, rows, report.await_late)
-            if report.outage:
-                # A message can itself break the connection, and must not block the rest for ever.
-                if rows and self.is_relay and self.publisher.is_proven_up():
-                    return self._retry_later([(row, report.outage) for row in rows])
-                break
-        return self._give_back(rows)
-
-    def _give_back(self, rows: list[Row]) -> None:
-        # The queue in hand goes to the back: on SQS, it may be the only one that fails.
-        others = [row for row in rows if row.message.queue != rows[0].message.queue]
-        in_hand = [row for row in rows if row.message.queue == rows[0].message.queue]
-        for part in filter(None, (others, in_hand)):
-            self.database.run(lifecycle.give_back, _ids(part), self.owner)
-
-    def await_in_background(self, batch: list[Row], unsettled: list[Row], wait: AwaitLate) -> None:
-        courier = replace(self, database=self.background or self.database)
-
-        def await_late() -> None:
-            with suppress(Error):  # The lease will end, and a relay will send them.
-                courier._await_late(batch, unsettled, wait)
-
-        # No daemon: a script that exits now would leave rows of tasks that the broker has.
-        with suppress(RuntimeError):
-            Thread(target=await_late, name="safeguards-late-answer", daemon=False).start()
-
-    def _await_late(self, batch: list[Row], unsettled: list[Row], wait: AwaitLate) -> None:
-        """A broker that is only slow has these messages: given back now, they would go twice."""
+    def _send_batch(self, rows: list[Row], lent: Connection | None) -> None:
+        lease_ends = self._first_lease_ends
+        if lease_ends - monotonic() <= LEASE_MARGIN:
+            lease_ends = monotonic() + LEASE
+            if not (rows := self.renew(rows)):
+                return
+        attempt = Attempt(self.publisher, [row.message for row in rows], lent)
+        attempt.result.deadline = lease_ends - 1
+        is_settled = False
         try:
-            self.database.run(lifecycle.renew, _ids(unsettled), self.owner, LEASE)
-        except BaseException:
-            wait(0)
-            raise
-        self._settle(batch, Report(sent=wait(LATE_ANSWER_WITHIN)))
-        self.database.run(lifecycle.give_back, _ids(unsettled), self.owner)
+            if self._await(attempt.start(), rows, may_leave=not (self.is_relay or attempt.lent)):
+                self._settle(rows, attempt.result)
+                is_settled = True
+        finally:
+            # Also after a signal's exception: a row that is sent and not deleted goes twice.
+            if not is_settled and self.may_finish_later(rows):
+                Job(partial(self._finish, attempt, rows)).start(delays_exit=True)
 
-    def _settle(self, rows: list[Row], report: Report) -> list[Row]:
-        """Record a report. Returns the rows that it leaves open."""
-        if sent := [rows[position] for position in report.sent]:
+    def _await(
+        self, attempt: Attempt, rows: list[Row], may_leave: bool, until: float = inf
+    ) -> bool:
+        """Keep the lease while the broker works. False if the wait ended before the attempt."""
+        result = attempt.result
+        while not attempt.wait(LOOK_EVERY):
+            if 0 < result.deadline < monotonic() + LEASE_MARGIN:
+                with suppress(Error):
+                    renewed_at = monotonic()
+                    is_ours = len(self.renew(rows)) == len(rows)
+                    result.deadline = renewed_at + LEASE - 1 if is_ours else 0
+            is_stalled = attempt.is_stalled()
+            if monotonic() > until or (is_stalled and may_leave and self.may_leave(rows, result)):
+                return False
+        return True
+
+    def _finish(self, attempt: Attempt, rows: list[Row]) -> None:
+        """A broker that is only slow has these messages: released now, they would go twice."""
+        size = sum(map(lifecycle.size_of, rows))
+        until = monotonic() + LEASE + size / MIN_BYTES_PER_SECOND
+        if not self._await(attempt, rows, may_leave=False, until=until):
+            attempt.result.deadline = 0
+        with suppress(Error):  # The lease will end, and a relay will send them.
+            self._settle(rows, attempt.result)
+
+    def may_leave(self, rows: list[Row], result: PublishResult) -> bool:
+        """Whether the caller can leave a slow attempt, since the rows are safe in the table."""
+        return True
+
+    def may_finish_later(self, rows: list[Row]) -> bool:
+        return not self.is_relay
+
+    def _settle(self, rows: list[Row], result: PublishResult) -> None:
+        """Record what became of a batch. After an interruption it can be called again."""
+        unsettled = result.unsettled(len(rows))
+        if sent := [rows[position] for position in list(result.sent)]:
             try:
-                self.database.run(lifecycle.delete, _ids(sent))
+                self.delete(sent)
             finally:
                 self._announce(sent)
-        if report.refused:
-            self._retry_later([(rows[position], error) for position, error in report.refused])
-        return report.left_open(rows)
+        failures = [(rows[position], error) for position, error in result.refused]
+        # A message can itself break the connection, and must not block the rest for ever.
+        if (
+            unsettled
+            and result.outage
+            and self.is_relay
+            and self.publisher.recover(needs_proof=True)
+        ):
+            failures += [(rows[position], result.outage) for position in unsettled]
+        elif unsettled:
+            self.release([rows[position] for position in unsettled])
+        if failures:
+            self.retry_later(failures)
 
     def _announce(self, rows: list[Row]) -> None:
         for row in rows:
@@ -112,9 +135,27 @@ class Courier:
                 event = signals.sent
             else:
                 event = signals.relayed if message.header.kept_at is None else signals.requeued
-            event.emit(message.task, task_id=message.task_id, queue=message.queue)
+            if not row.is_announced:
+                row.is_announced = True
+                event.emit(message.task, task_id=message.task_id, queue=message.queue)
 
-    def _retry_later(self, failures: list[tuple[Row, Exception]]) -> None:
+    def renew(self, rows: list[Row]) -> list[Row]:
+        """Returns the rows that are still ours."""
+        owned = self.database.run(lifecycle.renew, _ids(rows), self.owner, LEASE)
+        return [row for row in rows if row.id in owned or not row.is_stored]
+
+    def delete(self, rows: list[Row]) -> None:
+        if ids := _ids(rows):
+            self.database.run(lifecycle.delete, ids)
+
+    def release(self, rows: list[Row]) -> None:
+        # The queue in hand goes to the back: on SQS, it may be the only one that fails.
+        others = [row for row in rows if row.message.queue != rows[0].message.queue]
+        in_hand = [row for row in rows if row.message.queue == rows[0].message.queue]
+        for part in filter(None, (others, in_hand)):
+            self.database.run(lifecycle.give_back, _ids(part), self.owner)
+
+    def retry_later(self, failures: list[tuple[Row, Exception]]) -> None:
         alike = defaultdict(list)
         for row, error in failures:
             alike[row.attempts, f"could not be sent ({describe(error)})"].append(row)
@@ -130,10 +171,14 @@ class Courier:
                     log.will_retry(row.message.task, reason)
 
 
+class RelayPublisher(OutboxPublisher):
+    is_relay = True
+
+
 def back_off(attempts: int) -> float | None:
     """Seconds until a row is tried again, after `attempts` earlier failures. None: give up."""
     settings = conf.settings()
-    if attempts >= max(settings.max_requeues, FEWEST_RETRIES):
+    if attempts >= max(settings.max_requeues, MIN_RETRIES):
         return None
     return float(min(2 ** min(attempts, 20), settings.requeue_delay))
 
@@ -148,4 +193,4 @@ def _batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
 
 
 def _ids(rows: Sequence[Row]) -> list[int]:
-    return [row.id for row in rows]
+    return [row.id for row in rows if row.is_stored]

@@ -1,38 +1,48 @@
-"""A pool of links to one broker, which stops trying while the broker is away."""
+"""Publishing to one broker with the user's own settings, from a thread that a caller can leave.
+
+The connections are those of a kombu pool, with its limit and its time-outs. So a publish takes as
+long as stock Celery's would, and it is the wait for it that is short.
+"""
 
 import logging
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from math import inf
-from threading import BoundedSemaphore, Event, Lock, Thread
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from socket import getdefaulttimeout
 from time import monotonic
+from typing import TypeVar
 
-from celery import Celery
-from celery.exceptions import SoftTimeLimitExceeded
 from kombu import Connection
+from kombu.connection import ConnectionPool
+from kombu.exceptions import LimitExceeded
 from kombu.utils.imports import symbol_by_name
 
+from celery_safeguards.compat.kombu import forget_sockets
 from celery_safeguards.message import Message
-from celery_safeguards.relay.transport import Link, Report, Unanswered
-from celery_safeguards.utils import log
+from celery_safeguards.relay.transport import PublishResult, Transport
+from celery_safeguards.utils import log, threads
+from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
+from celery_safeguards.utils.threads import Job, PerProcess
 
-CALLER_TIMEOUT = 1
-BACKGROUND_TIMEOUT = 3
+R = TypeVar("R")
+
+#: Seconds with no progress after which the broker counts as away. A login gets one more.
+ANSWER_WITHIN = 1
 PROBE_EVERY = 0.5
-PROBE_PATIENCE = 60
-MOST_LINKS = 10
-#: Companions go one by one, between the publishing of a batch and the deletion of its rows.
-MOST_WITH_COMPANIONS = 100
+#: Seconds within which a failure means an idle connection that was dropped, and not an outage.
+STALE_WITHIN = 0.5
 
 # Two apps with one URL and a different value for one of these do not see each other's queues.
 _PARTITIONS = ("global_keyprefix", "master_name", "queue_name_prefix", "region", "data_folder_out")
 
-_LINKS = {
-    "redis": "celery_safeguards.relay.redis:RedisLink",
-    "amqp": "celery_safeguards.relay.rabbitmq:RabbitMQLink",
-    "sqs": "celery_safeguards.relay.sqs:SQSLink",
+# By the module of the channel's class: a third party's may store its queues in a way of its own.
+_TRANSPORTS = {
+    "kombu.transport.pyamqp": "celery_safeguards.relay.rabbitmq:RabbitMQTransport",
+    "kombu.transport.redis": "celery_safeguards.relay.redis:RedisTransport",
+    "kombu.transport.SQS": "celery_safeguards.relay.sqs:SQSTransport",
 }
 
 
@@ -42,200 +52,201 @@ def address_of(connection: Connection) -> tuple[str, ...]:
     return (*urls, *(str(connection.transport_options.get(name) or "") for name in _PARTITIONS))
 
 
-def _link_class(connection: Connection) -> type[Link]:
-    driver = connection.get_transport_cls().driver_type
-    return symbol_by_name(_LINKS.get(driver, Link))  # type: ignore[no-any-return]
-
-
-def publish_once(connection: Connection, message: Message) -> None:
-    """Publish on a link of its own, or raise."""
-    link, report = _link_class(connection)(connection, BACKGROUND_TIMEOUT), Report()
-    try:
-        link.send([message], report)
-        for _, error in report.refused:
-            raise error
-        _send_companions(link, [message])
-    finally:
-        link.close()
-
-
-def _send_companions(link: Link, messages: Iterable[Message]) -> bool:
-    """False if the link is of no further use."""
-    try:
-        for message in messages:
-            for companion in message.companions:
-                link.announce(Message(**companion))
-    except SoftTimeLimitExceeded:
-        raise
-    except Exception as error:
-        log.once(logging.WARNING, "event", "Lost a task-sent event: %s", describe(error))
-        return False
-    return True
+def transport_class(connection: Connection) -> type[Transport]:
+    theirs = connection.get_transport_cls()
+    channel = getattr(theirs, "Channel", None) or getattr(theirs, "Connection", theirs)
+    modules = [base.__module__ for base in channel.__mro__]
+    # Subclasses of Redis's channel may push in other ways. The others' only add to theirs.
+    known = [m for m in modules if m in _TRANSPORTS and (m == modules[0] or "redis" not in m)]
+    found: type[Transport] = symbol_by_name(_TRANSPORTS[known[0]]) if known else Transport
+    return found
 
 
 class Publisher:
-    def __init__(self, template: Connection, timeout: float) -> None:
-        self.template = template
-        self.address: str = template.as_uri()
-        self.identity = address_of(template)
-        self.timeout = timeout
+    def __init__(self, pool: ConnectionPool) -> None:
+        self._pool = pool
+        self.template: Connection = pool.connection
+        self.url: str = self.template.as_uri()
+        self.address = address_of(self.template)
+        self.transport_class = transport_class(self.template)
         #: Set while the broker is away. A thread clears it, so that no caller waits to find out.
         self.outage: Exception | None = None
-        self.link_class = _link_class(template)
-        self._idle: list[Link] = []
-        self._slots = BoundedSemaphore(MOST_LINKS)
-        self._watching = Lock()
-        self._closed = Event()
+        self._probing = threading.Lock()
+        self._closed = threading.Event()
 
-    def publish(
-        self, messages: Sequence[Message], start_by: float = inf, is_patient: bool = False
-    ) -> Report:
-        """Publish some or all of the messages.
+    def publish(self, messages: Sequence[Message]) -> PublishResult:
+        """Publish, and wait for as long as stock Celery would. In an outage, nothing is tried."""
+        if outage := self.outage:
+            return PublishResult(outage=outage)
+        attempt = Attempt(self, messages).start()
+        attempt.wait()
+        return attempt.result
 
-        At least one is tried, unless there is an outage, or no link is free before `start_by`.
-        A caller that `is_patient` has to call the report's `await_late`, if it has one.
-        """
-        report = Report()
-        if messages and messages[0].companions:
-            messages = messages[:MOST_WITH_COMPANIONS]
-        with self._slots:
-            report.outage = self.outage
-            if report.outage is None and monotonic() <= start_by:
-                try:
-                    self._send(messages, report, start_by)
-                except SoftTimeLimitExceeded:
-                    raise
-                except Exception as error:
-                    report.outage = error
-                    self._note_outage(error)
-                    if report.await_late and not is_patient:
-                        report.await_late(0)
-                        report.await_late = None
-        return report
-
-    def _send(self, messages: Sequence[Message], report: Report, start_by: float) -> None:
+    def send(
+        self, messages: Sequence[Message], result: PublishResult, lent: Connection | None = None
+    ) -> None:
+        """Publish in this thread. A failure of the broker ends up in the result, and no more."""
         try:
-            reused = self._idle.pop()
-        except IndexError:
-            pass
-        else:
-            started = monotonic()
+            self.on_transport(partial(_send, messages, result), result, lent)
+        except Exception as error:
+            result.outage = error
+
+    def on_transport(
+        self, work: Callable[[Transport], R], result: PublishResult, lent: Connection | None = None
+    ) -> R:
+        """Run `work` on a connection of the pool, and once more if that had been dropped."""
+        with self._acquire(lent) as connection:
+            was_connected, started = connection.connected, monotonic()
             try:
-                return self._send_on(reused, messages, report)
-            except (SoftTimeLimitExceeded, Unanswered):
-                raise
+                return self._on_connection(connection, work, result)
             except Exception:
-                # A quick failure is an idle link that was dropped. A slow one is an outage.
-                if monotonic() - started > self.timeout / 2:
+                is_stale = was_connected and monotonic() - started < STALE_WITHIN
+                if not is_stale or result.sent or result.refused:
                     raise
-                if report.sent or report.refused:
-                    return None
-        link = self.link_class(self.template, self.timeout)
-        if monotonic() > start_by:  # Connecting was slow, and the rows may be a relay's by now.
-            return self._idle.append(link)
-        return self._send_on(link, messages, report)
+            return self._on_connection(connection, work, result)
 
-    def _send_on(self, link: Link, messages: Sequence[Message], report: Report) -> None:
+    @contextmanager
+    def _acquire(self, lent: Connection | None) -> Iterator[Connection]:
+        connection = lent or self._pool.acquire(block=True)
         try:
-            link.send(messages, report)
-            is_usable = _send_companions(link, (messages[position] for position in report.sent))
-        except Unanswered:
-            report.await_late = link.finish_late
-            raise
-        except BaseException:
-            link.close()
-            raise
-        if is_usable:
-            self._idle.append(link)
-        else:
-            link.close()
+            if vars(connection).setdefault("safeguards_pid", os.getpid()) != os.getpid():
+                forget_sockets(connection)
+                connection.safeguards_pid = os.getpid()
+            yield connection
+        finally:
+            if not lent:
+                self._pool.release(connection)
 
-    def is_proven_up(self) -> bool:
-        """Whether the broker takes messages now, so that a batch failed by a fault of its own."""
-        return self.recover(needs_proof=True)
-
-    def _note_outage(self, error: Exception) -> None:
-        self.outage = error
-        log.once(
-            logging.WARNING,
-            self,
-            "Cannot publish to %s (%s). Tasks wait in the database until it is back.",
-            self.address,
-            describe(error),
-        )
-        if self._watching.acquire(blocking=False):
-            try:
-                Thread(target=self._watch, name="safeguards-probe", daemon=True).start()
-            except RuntimeError:  # With no thread to find out, the next caller has to.
-                self.outage = None
-                self._watching.release()
-
-    def _watch(self) -> None:
-        # Not `time.sleep`, which blocks every greenlet if it was imported before gevent's patch.
-        while not self._closed.wait(PROBE_EVERY):
-            if self.recover(PROBE_PATIENCE):
-                self._watching.release()
-                # A new outage may have begun since the probe, and found this thread still here.
-                if self.outage is None or not self._watching.acquire(blocking=False):
-                    return
-
-    def recover(self, patience: float = 0, *, needs_proof: bool = False) -> bool:
-        """End the outage, if the broker is back."""
-        self._close_idle()
-        try:
-            link = self.link_class(self.template, self.timeout)
-        except Exception:
-            return False
-        is_back = False
-        with suppress(Exception):
-            is_back = link.probe(patience) or not needs_proof
-        if not is_back:
-            link.close()
-            return False
-        self._idle.append(link)
-        self.outage = None
-        if log.resolved(self):
-            log.logger.info("Publishing to %s again.", self.address)
+    def is_exhausted(self) -> bool:
+        """Whether the pool has no connection to give that is open already or will be kept."""
+        with suppress(LimitExceeded):
+            if self._pool.limit:
+                self._pool.release(self._pool.acquire())
+                return False
         return True
 
-    def _close_idle(self) -> None:
-        with suppress(IndexError):
-            while True:
-                self._idle.pop().close()
+    def _on_connection(
+        self, connection: Connection, work: Callable[[Transport], R], result: PublishResult
+    ) -> R:
+        try:
+            if not connection.connected:
+                result.progressed_at = monotonic() + ANSWER_WITHIN
+                failovers = max(len(connection.alt) - 1, 0)
+                connection.ensure_connection(max_retries=failovers, interval_start=0)
+            transport = vars(connection).get("safeguards_transport")
+            if transport is None or transport.channel is not connection.default_channel:
+                transport = connection.safeguards_transport = self.transport_class(connection)
+            return work(transport)
+        except BaseException:
+            vars(connection).pop("safeguards_transport", None)
+            with suppress(Exception):
+                connection.collect(getdefaulttimeout())  # It sets that for the whole process.
+            raise
+
+    def note_outage(self, error: Exception) -> None:
+        template = "Cannot publish to %s (%s). Tasks wait in the database until it is back."
+        log.once(logging.WARNING, self, template, self.url, describe(error))
+        if threads.are_available():  # With no thread to find out, the next caller has to.
+            self.outage = error
+            if self._probing.acquire(blocking=False):
+                Job(self._probe_until_back).start()
+
+    def end_outage(self) -> None:
+        self.outage = None
+        if log.resolved(self):
+            log.logger.info("Publishing to %s again.", self.url)
+
+    def _probe_until_back(self) -> None:
+        while not self._closed.wait(PROBE_EVERY):
+            if self.outage is None or self.recover():
+                self._probing.release()
+                # A new outage may have begun since the probe, and found this thread still here.
+                if self.outage is None or not self._probing.acquire(blocking=False):
+                    return
+
+    def recover(self, *, needs_proof: bool = False) -> bool:
+        """End the outage if the broker is back. Not every broker can prove to take messages."""
+        try:
+            is_proven = self.on_transport(self.transport_class.probe, PublishResult())
+        except Exception:
+            return False
+        if is_back := is_proven or not needs_proof:
+            self.end_outage()
+        return is_back
 
     def close(self) -> None:
+        """For a publisher with a pool of its own. A publish that is under way goes on."""
         self._closed.set()
-        self._close_idle()
+        with suppress(LimitExceeded):
+            connection = self._pool.acquire()
+            with suppress(Exception):
+                connection.collect(getdefaulttimeout())
+            self._pool.release(connection)
 
 
-_publishers: dict[Celery, Publisher] = {}
-_parents_publishers: list[Publisher] = []
+def _send(messages: Sequence[Message], result: PublishResult, transport: Transport) -> None:
+    transport.send(messages, result)
+    try:
+        for position in result.sent:
+            for companion in messages[position].companions:
+                transport.announce(Message(**companion))
+                result.progressed_at = monotonic()
+    except Exception as error:
+        log.once(logging.WARNING, "event", "Lost a task-sent event: %s", describe(error))
 
 
-def for_callers(app: Celery) -> Publisher:
-    """The process's shared publisher, which never holds a request up for long."""
-    if app not in _publishers:
-        _publishers.setdefault(app, Publisher(app.connection_for_write(), CALLER_TIMEOUT))
-    return _publishers[app]
+class Attempt:
+    """One batch on its way to the broker.
+
+    `lent` is a connection that the caller holds. It is used if the pool has no other to give.
+    """
+
+    def __init__(
+        self, publisher: Publisher, messages: Sequence[Message], lent: Connection | None = None
+    ) -> None:
+        self.result = PublishResult()
+        self._publisher, self._messages = publisher, messages
+        self.lent = lent if lent and publisher.is_exhausted() else None
+        self._job = Job(self._run)
+
+    def start(self) -> "Attempt":
+        self._job.start()
+        return self
+
+    def _run(self) -> None:
+        self._publisher.send(self._messages, self.result, self.lent)
+        if self.result.outage:
+            self._publisher.note_outage(self.result.outage)
+        elif self.result.sent:
+            self._publisher.end_outage()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self._job.wait(timeout)
+
+    def is_stalled(self) -> bool:
+        """Whether the broker has been silent for too long, which then counts as an outage."""
+        if monotonic() - self.result.progressed_at <= ANSWER_WITHIN:
+            return False
+        self._publisher.note_outage(TimeoutError("the broker did not answer in time"))
+        return True
 
 
-def for_background(app: Celery) -> Publisher:
-    """A new, more patient publisher. Its owner closes it."""
-    return Publisher(app.connection_for_write(), BACKGROUND_TIMEOUT)
+def for_callers(app: App) -> Publisher:
+    """The publisher on the app's own pool, which stock Celery's calls use too.
+
+    kombu gives apps with the same settings the same pool, so short-lived apps open nothing more.
+    """
+    pool = app.pool
+    if "safeguards_publisher" not in vars(pool):
+        vars(pool).setdefault("safeguards_publisher", PerProcess(partial(Publisher, pool)))
+    shared: Publisher = pool.safeguards_publisher()
+    return shared
 
 
-def for_returns(app: Celery, usual: Publisher) -> Publisher:
-    """For putting a message back on its queue, which is on the broker that workers read."""
-    template = app.connection_for_read()
-    is_same = address_of(template) == usual.identity
-    return usual if is_same else Publisher(template, BACKGROUND_TIMEOUT)
+class _PrivatePool(ConnectionPool):  # type: ignore[misc]
+    close_after_fork = False  # A pool process would shut down the socket of its worker's relay.
 
 
-def _after_fork_in_child() -> None:
-    # Kept, not closed: the sockets are still the parent's.
-    _parents_publishers.extend(_publishers.values())
-    _publishers.clear()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork_in_child)
+def for_background(connection: Connection) -> Publisher:
+    """A new publisher on one connection, which takes none from the app. Its owner closes it."""
+    return Publisher(_PrivatePool(connection, limit=1))

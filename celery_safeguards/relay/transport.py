@@ -1,24 +1,20 @@
-"""One connection to a broker of any kind."""
+"""Publishing on one connection, through kombu's producer. Each kind of broker has a subclass."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from socket import getdefaulttimeout
+from decimal import Decimal
+from inspect import signature
+from math import inf
 from time import monotonic
-from typing import Any, TypeAlias, TypeVar
 
-from celery.exceptions import SoftTimeLimitExceeded
-from kombu import Connection
+from kombu import Connection, Exchange, Producer, Queue
 
+from celery_safeguards.compat.kombu import has_route
 from celery_safeguards.db.rows import random_id
 from celery_safeguards.message import HEADER, Message, load_declaration
 
-T = TypeVar("T")
-#: Waits for so many seconds at most, and gives the further positions that were sent.
-AwaitLate: TypeAlias = Callable[[float], list[int]]
-
-#: Seconds after which a link starts on no further message, so that a lease is not outlasted.
-TIME_PER_BATCH = 1
+# As a message's properties, these names would be taken for options of `publish`.
+_OPTIONS = signature(Producer.publish).parameters.keys() - {"delivery_mode"}
 
 
 class Unroutable(Exception):
@@ -28,111 +24,85 @@ class Unroutable(Exception):
         )
 
 
-class Unanswered(TimeoutError):
-    """The broker has been sent whole messages, and may yet say that it took them."""
-
-    def __init__(self) -> None:
-        super().__init__("the broker did not answer in time")
-
-
 @dataclass(slots=True)
-class Report:
-    """What became of a batch, by position. A message in neither list may be tried again."""
+class PublishResult:
+    """What has become of a batch so far, by position. One thread fills it while another watches."""
 
     sent: list[int] = field(default_factory=list)
     refused: list[tuple[int, Exception]] = field(default_factory=list)
+    #: The positions that were handed to kombu. Of those with no outcome, the broker may have any.
+    tried: set[int] = field(default_factory=set)
     #: Why the broker could not be reached, if so.
     outage: Exception | None = None
-    #: Set if the outage began with answers outstanding.
-    await_late: AwaitLate | None = None
+    #: On the monotonic clock: when the last step was made, and after when no message is tried.
+    progressed_at: float = field(default_factory=monotonic)
+    deadline: float = inf
 
-    def left_open(self, batch: Sequence[T]) -> list[T]:
-        if len(self.sent) == len(batch):
+    def unsettled(self, count: int) -> list[int]:
+        """The positions, in a batch of this many, that were neither sent nor refused."""
+        if len(self.sent) == count:
             return []
         settled = {*self.sent, *(position for position, _ in self.refused)}
-        return [item for position, item in enumerate(batch) if position not in settled]
+        return [position for position in range(count) if position not in settled]
+
+    def until_deadline(self, positions: Sequence[int]) -> Iterator[int]:
+        for position in positions:
+            self.progressed_at = monotonic()
+            self.tried.add(position)  # First, or a thread that moves the deadline could miss it.
+            if self.progressed_at > self.deadline:
+                self.tried.remove(position)
+                return
+            yield position
 
 
-class Link:
-    def __init__(self, template: Connection, timeout: float) -> None:
-        options = {**template.transport_options, **self.options(template, timeout)}
-        self.connection = template.clone(connect_timeout=timeout, transport_options=options)
-        self.timeout = timeout
+class Transport:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.channel = connection.default_channel
+        self.producer = Producer(self.channel, auto_declare=False)
         self.declared: set[str] = set()
-        try:
-            failovers = max(len(self.connection.alt) - 1, 0)
-            self.connection.ensure_connection(max_retries=failovers, interval_start=0)
-            self.open()
-        except BaseException:
-            self.close()
-            raise
 
     @staticmethod
     def check(message: Message) -> None:
         """Raise, with no connection, if the broker's protocol cannot carry the message."""
 
-    def ends_link(self, error: Exception) -> bool:
+    def is_outage(self, error: Exception) -> bool:
         """Whether an error is no fault of the message in hand."""
-        return isinstance(
-            error, (OSError, SoftTimeLimitExceeded, *self.connection.connection_errors)
-        )
+        return isinstance(error, (OSError, *self.connection.connection_errors))
 
-    def refuse(self, position: int, error: Exception, report: Report) -> None:
-        if self.ends_link(error):
-            raise error
-        report.refused.append((position, error))
-
-    def options(self, template: Connection, timeout: float) -> dict[str, Any]:
-        """The transport options that make calls time out."""
-        return {}
-
-    def open(self) -> None:
-        self.channel = self.connection.default_channel
-
-    def close(self) -> None:
-        with suppress(Exception):
-            self.connection.collect(getdefaulttimeout())  # It sets that for the whole process.
-
-    def probe(self, patience: float) -> bool:
-        """Raise if the broker takes no message, and return False if there is no telling.
-
-        If it says "later", wait `patience` seconds.
-        """
+    def probe(self) -> bool:
+        """Raise if the broker takes no message, and return False if there is no telling."""
         return False
 
-    def send(self, messages: Sequence[Message], report: Report) -> None:
-        """Publish in order, noting each outcome. Raises only if the link is of no further use."""
-        deadline = monotonic() + TIME_PER_BATCH
-        for position, message in enumerate(messages):
+    def send(self, messages: Sequence[Message], result: PublishResult) -> None:
+        """Publish in order, and note each outcome. Raises only for an outage."""
+        self.send_each(messages, range(len(messages)), result)
+
+    def send_each(
+        self, messages: Sequence[Message], positions: Sequence[int], result: PublishResult
+    ) -> None:
+        for position in result.until_deadline(positions):
+            message = messages[position]
             try:
                 self.declare(message)
-                self._require_route(message)
-                self.publish(message, self.prepare(message))
+                if not has_route(self.channel, message.exchange, message.routing_key):
+                    self.declared.clear()
+                    raise Unroutable(message)
+                self.publish(message, headers_of(message))
             except Exception as error:
-                self.refuse(position, error, report)
+                self.refuse(position, error, result)
             else:
-                report.sent.append(position)
-            if monotonic() > deadline:
-                return
+                result.sent.append(position)
 
-    def await_answers(self, report: Report, timeout: float) -> None:
-        """Note the outcomes that are outstanding. May be called again after `Unanswered`."""
-
-    def finish_late(self, patience: float) -> list[int]:
-        """Wait for what is `Unanswered`, and close. Returns the positions that were sent."""
-        report = Report()
-        try:
-            with suppress(Exception):
-                if patience:
-                    self.await_answers(report, patience)
-        finally:
-            self.close()
-        return report.sent
+    def refuse(self, position: int, error: Exception, result: PublishResult) -> None:
+        if self.is_outage(error):
+            raise error
+        result.refused.append((position, error))
 
     def announce(self, event: Message) -> None:
         """Publish a monitoring event, which nobody need be listening for."""
         self.declare(event)
-        self.publish(event, self._encode(event, event.headers))
+        self.publish(event, event.headers)
 
     def declare(self, message: Message) -> None:
         for declaration in message.declare:
@@ -142,35 +112,34 @@ class Link:
                 if entity.can_cache_declaration:
                     self.declared.add(declaration)
 
-    def declare_entity(self, entity: Any) -> None:
+    def declare_entity(self, entity: Queue | Exchange) -> None:
         entity.declare(channel=self.channel)
 
-    def prepare(self, message: Message) -> Any:
-        if message.header.once is not None:
-            message.header.copy = random_id()
-        return self._encode(message, {**message.headers, HEADER: message.header.dump()})
-
-    def _encode(self, message: Message, headers: dict[str, Any]) -> Any:
-        return self.channel.prepare_message(
+    def publish(
+        self,
+        message: Message,
+        headers: dict[str, object],
+        producer: Producer | None = None,
+        mandatory: bool = False,
+    ) -> None:
+        properties = {k: v for k, v in message.properties.items() if k not in _OPTIONS}
+        if (milliseconds := message.properties.get("expiration")) is not None:
+            properties["expiration"] = Decimal(milliseconds) / 1000
+        (producer or self.producer).publish(
             message.body,
-            message.priority,
-            message.content_type,
-            message.content_encoding,
-            headers,
-            dict(message.properties),
+            content_type=message.content_type,
+            content_encoding=message.content_encoding,
+            headers=headers,
+            priority=message.priority,
+            exchange=message.exchange,
+            routing_key=message.routing_key,
+            mandatory=mandatory,
+            **properties,
         )
 
-    def publish(self, message: Message, prepared: Any) -> None:
-        self.channel.basic_publish(
-            prepared, exchange=message.exchange, routing_key=message.routing_key
-        )
 
-    def _require_route(self, message: Message) -> None:
-        # kombu's virtual transports drop a message that matches no binding, without a word.
-        if (
-            message.exchange
-            and self.channel.typeof(message.exchange).type != "fanout"
-            and not self.channel._lookup(message.exchange, message.routing_key)
-        ):
-            self.declared.clear()
-            raise Unroutable(message)
+def headers_of(message: Message) -> dict[str, object]:
+    """Celery's headers and ours, for one publication of the message."""
+    if message.header.once is not None:
+        message.header.copy = random_id()
+    return {**message.headers, HEADER: message.header.dump()}

@@ -18,7 +18,7 @@ from celery import current_app
 from celery_safeguards import conf, running, signals
 from celery_safeguards.db import connections, revocations, schema, transactions
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.hooks import Waiter
+from celery_safeguards.db.hooks import CommitHook
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.db.transactions import Transaction
@@ -93,7 +93,7 @@ def _read_clock() -> int:
 
 
 @dataclass(eq=False)
-class _Revocation(Waiter):
+class _Revocation(CommitHook):
     """Written at the commit, with the transaction's others, so that no two can deadlock."""
 
     namespace: str
@@ -137,13 +137,13 @@ class _Revocation(Waiter):
             self.undo.pop()()
 
     @classmethod
-    def before_commit(cls, connection: Connection, waiters: Sequence["_Revocation"]) -> None:
+    def before_commit(cls, connection: Connection, hooks: Sequence["_Revocation"]) -> None:
         if connection.alias == conf.settings().database:
-            _write(connection, waiters)
+            _write(connection, hooks)
 
     @classmethod
-    def after_commit(cls, database: Database, waiters: Sequence["_Revocation"]) -> None:
-        _finish(Database(outlives_rollback=True), waiters)
+    def after_commit(cls, alias: str, hooks: Sequence["_Revocation"]) -> None:
+        _finish(Database(outlives_rollback=True), hooks)
 
 
 class _Reach(NamedTuple):
@@ -172,17 +172,17 @@ def _put_back(instants: dict[str, int], scope: str, earlier: int | None) -> None
         instants[scope] = earlier
 
 
-def _finish(database: Database, waiters: Sequence[_Revocation]) -> None:
-    if not waiters[0].is_written:
-        database.run(_write, waiters)
-    for revocation in waiters:
+def _finish(database: Database, hooks: Sequence[_Revocation]) -> None:
+    if not hooks[0].is_written:
+        database.run(_write, hooks)
+    for revocation in hooks:
         for scope in revocation.scopes:
             signals.revoked.emit(None, scope=scope, cutoff=to_datetime(revocation.cutoff.instant))
 
 
-def _write(connection: Connection, waiters: Sequence[_Revocation]) -> None:
+def _write(connection: Connection, hooks: Sequence[_Revocation]) -> None:
     latest: dict[tuple[str, str], Cutoff] = defaultdict(lambda: Cutoff(0, False))
-    for revocation in waiters:
+    for revocation in hooks:
         for scope in revocation.scopes:
             name = (revocation.namespace, scope)
             latest[name] = latest[name].merged(revocation.cutoff)

@@ -18,7 +18,7 @@ from kombu.transport import memory, virtual
 from kombu.utils import json
 from kombu.utils.functional import LRUCache
 
-from celery_safeguards.relay import publisher
+from celery_safeguards.utils import threads
 
 #: Takes the app, the queue's name, and the message as a worker would get it.
 Receiver = Callable[[Celery, str, virtual.Message], None]
@@ -33,7 +33,7 @@ def offline(receive: Receiver) -> Iterator[None]:
         (Celery, "_connection", lambda app, *_, **__: Connection(transport=transport_of(app))),
         (Celery, "pool", property(pool_of)),
         (AMQP, "producer_pool", property(lambda amqp: producers_of(amqp.app))),
-        (publisher, "for_callers", cache(publisher.for_background)),
+        (threads, "are_available", lambda: False),  # Messages arrive in the test's own thread.
         (Celery, "backend", property(cache(_backend))),
     ]
     with ExitStack() as stack:

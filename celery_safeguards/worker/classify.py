@@ -60,4 +60,4 @@ class Verdicts:
 
     def store(self, rows: Sequence[Row], before_commit: Callable[[], None]) -> None:
         if rows:
-            self._database.run(lifecycle.park, self._namespace, rows, before_commit)
+            self._database.run(lifecycle.keep, self._namespace, rows, before_commit)

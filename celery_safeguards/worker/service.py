@@ -23,8 +23,10 @@ class Services:
     def __init__(
         self, app: Celery, hostname: str, capabilities: Callable[[], Capabilities]
     ) -> None:
-        self.publisher = publisher.for_background(app)
-        self.returns = publisher.for_returns(app, self.publisher)
+        self.publisher = self.returns = publisher.for_background(app.connection_for_write())
+        # A parked message goes back to the broker that workers read.
+        if publisher.address_of(for_read := app.connection_for_read()) != self.publisher.address:
+            self.returns = publisher.for_background(for_read)
         # A thread for each database, so that one that hangs holds up no other.
         self._relays = [
             Background(

@@ -20,8 +20,6 @@ TIMEOUT = 10
 def connect(app: Celery) -> Connection:
     broker = app.connection_for_write()
     if is_redis(broker):
-        from celery_safeguards.relay.redis import timeout_options  # redis-py is optional.
-
         timeouts = timeout_options(broker, TIMEOUT)
         broker.transport_options = {**broker.transport_options, **timeouts, "max_retries": 1}
     return broker
@@ -52,3 +50,11 @@ def known_work(connection: sql.Connection, app: Celery) -> tuple[list[str], set[
             queues += worker.queues
             names.update(worker.tasks)
     return sorted({getattr(queue, "name", queue) for queue in queues if queue}), names
+
+
+def timeout_options(connection: Connection, timeout: float) -> dict[str, object]:
+    options: dict[str, object] = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+    # Sentinels get these only if they have no options of their own.
+    if (own := connection.transport_options.get("sentinel_kwargs")) is not None:
+        options["sentinel_kwargs"] = {**own, **options}
+    return options

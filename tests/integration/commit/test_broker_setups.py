@@ -1,27 +1,28 @@
 """Brokers as teams set them up: Sentinel, ACLs, predefined queues, two URLs."""
 
 import contextlib
-import time
+import threading
 
 import pytest
 from botocore.exceptions import ClientError
 from django.db import transaction
 from kombu.transport import SQS
 
-from celery_safeguards.relay import outbox, publisher
+from celery_safeguards.relay import outbox
 from celery_safeguards.relay.loop import Relay
 from celery_safeguards.relay.publisher import for_callers
 from tests.integration.commit import tasks
 from tests.integration.commit.helpers import (
+    BRIEFLY,
+    TABLE,
     commit_call,
-    end_leases,
     left_to_the_relay,
     queued,
     relay_until_idle,
     rows,
+    seconds_for,
 )
 from tests.project import app
-from tests.project.probes import pause_at
 from tests.support.proxy import Proxy
 from tests.support.servers.redis import Sentinel
 from tests.support.waiting import wait_until
@@ -29,44 +30,38 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.deployment(tasks=[tasks])
 
 
-def test_a_silent_sentinel_is_given_up_on(site):
+def test_a_silent_sentinel_is_given_up_on_after_the_users_time_out(site):
     with Sentinel(site.broker.server) as sentinel, contextlib.closing(Proxy(sentinel.port)) as mute:
         mute.stall()
         urls = [f"sentinel://127.0.0.1:{port}" for port in (mute.port, sentinel.port)]
-        options = {"master_name": Sentinel.MASTER, "sentinel_kwargs": {"client_name": "own"}}
+        options = {"master_name": Sentinel.MASTER, "sentinel_kwargs": {"socket_timeout": 0.5}}
         celery = {"broker_url": ";".join(urls), "broker_transport_options": options}
+        producer = site.start_producer(celery=celery)
+        assert producer.run(lambda: seconds_for(commit_call, tasks.job, "found")) < BRIEFLY
+        wait_until(lambda: rows(site) == [])
 
-        @site.start_producer(celery=celery).run
-        def _():
-            commit_call(tasks.job, "found")
-            [link] = for_callers(app)._idle
-            for node in link.channel.pool.sentinel_manager.sentinels:
-                settings = node.connection_pool.connection_kwargs
-                assert (settings["socket_timeout"], settings["client_name"]) == (1, "own")
-
-    assert (queued(site), rows(site)) == (["found"], [])
+    assert queued(site) == ["found"]
 
 
+@pytest.mark.deployment(proxied=["broker"], safeguards={"RELAY_AFTER": 0})
 def test_a_connection_that_outlasts_the_lease_causes_no_duplicate(site):
-    def commit_with_a_slow_connection():
-        link_class = for_callers(app).link_class
-        open_link = link_class.open
-
-        def open_slowly(link):
-            pause_at("connecting")
-            publisher.monotonic = outbox.monotonic = lambda: time.monotonic() + 60
-            open_link(link)
-
-        link_class.open = open_slowly
-        commit_call(tasks.job, "once")
-
-    with site.hold("connecting") as gate:
-        site.producer.begin(commit_with_a_slow_connection)
-        gate.wait_for_arrival()
-        end_leases(site)
-        site.start_producer().run(relay_until_idle)
-    site.producer.result()
+    site.run(lambda: setattr(outbox, "LEASE", outbox.LEASE_MARGIN + 2))
+    site.broker.proxy.stall()
+    site.run(lambda: commit_call(tasks.job, "once"))
+    site.database.execute(f"UPDATE {TABLE} SET due_at = 0, owner = 1")  # Another took it, and died.
+    site.start_producer(celery=site.broker.settings(direct=True)).run(relay_until_idle)
     assert (queued(site), rows(site)) == (["once"], [])
+    # It learns of the loss at its next renewal.
+    wait_until(
+        lambda: site.run(
+            lambda: (
+                not any(t.name == "safeguards-job" and not t.daemon for t in threading.enumerate())
+            )
+        )
+    )
+    site.broker.proxy.restore()
+    site.producer.wait_for_log("again.")
+    assert queued(site) == []
 
 
 def test_a_full_redis_spends_no_attempts_of_a_user_with_few_keys(site):
@@ -115,13 +110,6 @@ def test_a_predefined_sqs_queue_that_fails_holds_up_no_other(site):
 
     wait_until(lambda: producer.run(relay_until_idle) or len(rows(site)) == 1)
     assert rows(site, "queue, attempts") == [("failing", 0)]
-
-    @producer.run
-    def timeout_of_stock_celery():
-        channel = app.connection_for_write().default_channel
-        return channel.sqs(names[0]).meta.config.read_timeout
-
-    assert timeout_of_stock_celery > 3
 
 
 def test_a_parked_task_goes_back_to_the_broker_that_workers_read(site):

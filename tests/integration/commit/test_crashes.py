@@ -28,7 +28,7 @@ def die_at(step):
         "write": (lifecycle, "insert"),
         "commit": (connection, "_commit"),
         "claim": (lifecycle, "claim_due"),
-        "publish": (Publisher, "publish"),
+        "publish": (Publisher, "send"),
         "delete": (lifecycle, "delete"),
     }[what]
     stock = getattr(owner, name)

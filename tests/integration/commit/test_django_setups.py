@@ -89,7 +89,7 @@ def test_autocommit_off(site, database):
         @producer.run
         def _():
             tasks.job.delay("orphan")
-            for_callers(app).publish = die
+            for_callers(app).send = die
             transaction.commit()
 
     assert rows(site) == ["waiting"]

@@ -10,7 +10,6 @@ from amqp.exceptions import FrameSyntaxError
 from django.db import transaction
 from kombu import Exchange, Queue
 
-from celery_safeguards.relay.publisher import for_callers
 from tests.integration.commit import tasks
 from tests.integration.commit.helpers import (
     BRIEFLY,
@@ -225,8 +224,8 @@ def test_a_broker_that_stops_reading_in_a_large_batch_gets_no_duplicate(site):
     def _():
         tasks.job.apply_async(queue="earlier")
         commit_large([1000])
-        [link] = for_callers(app)._idle
-        link.connection.connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
+        with app.pool.acquire() as used:
+            used.connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
 
     assert queued(site) == [1000]
     site.broker.proxy.stall()

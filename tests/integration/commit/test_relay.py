@@ -1,7 +1,7 @@
 """Relays share the table with producers and with each other."""
 
 import json
-import threading
+import signal
 import time
 
 import pytest
@@ -20,7 +20,6 @@ from tests.integration.commit.helpers import (
     relay_until_idle,
     rows,
 )
-from tests.project import app
 from tests.project.probes import pause_at
 from tests.support.waiting import wait_until
 
@@ -50,8 +49,8 @@ def test_producers_and_relays_that_race_send_each_task_once(site, database):
 
     def in_slow_batches():
         sql.BATCH_ROWS = 10
-        stock = publisher.Publisher.publish
-        publisher.Publisher.publish = lambda *args: pause_at("publish") or stock(*args)
+        stock = publisher.Publisher.send
+        publisher.Publisher.send = lambda *args: pause_at("publish") or stock(*args)
         with transaction.atomic():
             for number in range(30):
                 tasks.job.delay(number)
@@ -95,22 +94,23 @@ def test_workers_relay_a_busy_producers_rows_with_no_duplicate(site):
 
 
 @pytest.mark.deployment(safeguards={"RELAY_AFTER": 5.5})
-def test_a_lease_that_ends_during_the_wait_for_a_link_is_not_relied_on(site):
-    def with_every_link_busy():
-        class Busy(threading.Semaphore):
-            def __enter__(self):
-                pause_at("link")
-
-        publisher.for_callers(app)._slots = Busy()
+def test_a_publisher_that_is_frozen_past_its_lease_does_not_rely_on_it(site):
+    def with_a_pause_before_publishing():
+        stock = publisher.Publisher.send
+        publisher.Publisher.send = lambda *args: pause_at("publish") or stock(*args)
         commit_call(tasks.job, "once")
 
     relay = site.start_producer()
-    with site.hold("link") as gate:
-        site.producer.begin(with_every_link_busy)
+    with site.hold("publish") as gate:
+        site.producer.begin(with_a_pause_before_publishing)
         gate.wait_for_arrival()
+        site.producer.send_signal(signal.SIGSTOP)
         wait_until(lambda: relay.run(relay_until_idle) or rows(site) == [])
+    site.producer.send_signal(signal.SIGCONT)
     site.producer.result()
-    assert queued(site) == ["once"]
+    site.run(lambda: tasks.job.delay("later"))
+    wait_until(lambda: site.run(relay_until_idle) or rows(site) == [])
+    assert queued(site) == ["once", "later"]
 
 
 @pytest.mark.deployment(safeguards={"MAX_REQUEUES": 2, "REQUEUE_DELAY": 0.5})

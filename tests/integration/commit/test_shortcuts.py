@@ -8,7 +8,6 @@ from django.db import Error, IntegrityError, close_old_connections, connection, 
 from django.test import override_settings
 
 from celery_safeguards.models import StoredMessage
-from celery_safeguards.producer import quick_settings
 from tests.integration.end_to_end import tasks
 from tests.project.celery import app
 from tests.project.models import Item
@@ -59,13 +58,11 @@ def test_a_commit_inside_a_psycopg_pipeline_sends_its_task(site):
 def test_a_changed_celery_setting_applies_to_the_next_call(site):
     @site.run
     def _():
-        quick_settings.TRUSTED_FOR = 3600
         commit_tasks(1)
         with override_settings(CELERY_TASK_DEFAULT_QUEUE="overridden"):
             commit_tasks(2)
         app.conf.CELERY_TASK_DEFAULT_QUEUE = "assigned"
         commit_tasks(3)
-        assert not vars(app.conf).keys() & quick_settings.NAMES
 
     queues = ("celery", "overridden", "assigned")
     assert [site.client.queue_length(queue) for queue in queues] == [1, 2, 3]

@@ -71,9 +71,10 @@ def test_until_the_broker_confirms_it_too_it_waits_in_the_worker(site):
         gate.wait_for_arrival()
         site.database.proxy.refuse()
         site.broker.proxy.stall()
+    worker.wait_for_log("Cannot read cutoffs")
+    site.broker.proxy.refuse()  # What was in flight is lost.
     worker.wait_for_log("Cannot send tasks back")
     assert "sent" not in site.ledger.values("sent")
-    site.broker.proxy.refuse()  # What was in flight is lost.
     site.database.proxy.restore()
     site.client.wait_for_state(task_id, "SUCCESS")
 
