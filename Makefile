@@ -8,7 +8,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: test corners matrix lint format servers demo bench chaos docs
+.PHONY: test corners bare matrix lint format servers demo bench chaos docs
 
 # Four at a time even on two cores: the tests spend half of their time waiting.
 test: lint servers
@@ -17,6 +17,10 @@ test: lint servers
 # The oldest and the newest supported versions, against the built wheel.
 corners: servers
 	$(BIN)/tox run -e oldest,newest --discover $$($(BIN)/python -m tests.support.pythons 3.10 3.13)
+
+# The built wheel with no extras, on RabbitMQ.
+bare: servers
+	$(BIN)/tox run -e bare
 
 matrix: servers
 	$(BIN)/tox run --discover $$($(BIN)/python -m tests.support.pythons 3.10 3.11 3.12 3.13) -- $(PYTEST_ARGS)

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from celery import Celery, states
-from celery.backends.redis import RedisBackend, SentinelBackend
 from celery.exceptions import TaskRevokedError
 from kombu import Connection
 
@@ -18,7 +17,8 @@ from celery_safeguards.policy import find_task
 from celery_safeguards.revocation.sweep.victims import Victim
 
 # Not their subclasses, which may store results in a way of their own.
-_PIPELINED = (RedisBackend, SentinelBackend)
+# By name, since importing them needs redis-py, which is optional.
+_PIPELINED = ("celery.backends.redis.RedisBackend", "celery.backends.redis.SentinelBackend")
 
 
 class Ending:
@@ -61,12 +61,13 @@ class Ending:
         for victim in victims:
             task = find_task(self._app, victim.request.task)
             backend = (task or self._app).backend
-            if type(backend) in _PIPELINED and endings.stores_errors(task, victim.request):
+            kind = f"{type(backend).__module__}.{type(backend).__name__}"
+            if kind in _PIPELINED and endings.stores_errors(task, victim.request):
                 by_backend[backend].append(victim)
         return {place for item in by_backend.items() for place in _store_pipelined(*item)}
 
 
-def _store_pipelined(backend: RedisBackend, victims: Sequence[Victim]) -> list[int]:
+def _store_pipelined(backend: Any, victims: Sequence[Victim]) -> list[int]:
     """Celery's own `store_result`, on a twin of the backend that batches reads and writes."""
     keys = [backend.get_key_for_task(victim.request.id) for victim in victims]
     stored = []
