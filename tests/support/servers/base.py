@@ -5,6 +5,7 @@ import os
 import pwd
 import shutil
 import signal
+import stat
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,7 @@ from typing import Any
 from tests.support import reaper
 from tests.support.ports import HOST, Port, is_listening
 from tests.support.process import START_TIMEOUT, Process
-from tests.support.servers.programs import find_program
-
-
-class ServerMissing(Exception):
-    """The server is not installed."""
+from tests.support.servers.programs import ServerMissing, find_program
 
 
 class Server:
@@ -24,14 +21,14 @@ class Server:
 
     program: str
     debian_package: str
-    conda_package: str | None = None
+    conda_package: str
     refuses_root = False
     stop_signal = signal.SIGTERM
     host = HOST
 
     def __init__(self) -> None:
-        if not self.is_installed():
-            raise ServerMissing(self.how_to_install())
+        if reason := self.why_unavailable():
+            raise ServerMissing(reason)
         self._cleanup = contextlib.ExitStack()
         self._process: Process | None = None
         self.port = self._reserve_port()
@@ -51,10 +48,23 @@ class Server:
 
     @classmethod
     def how_to_install(cls) -> str:
-        advice = f"{cls.__name__} is not installed: `sudo apt-get install {cls.debian_package}`"
-        if cls.conda_package:
-            advice += ", or install micromamba and run `make servers`"
-        return advice
+        return (
+            f"{cls.__name__} is not installed: install micromamba and run `make servers`, "
+            f"or `sudo apt-get install {cls.debian_package}`"
+        )
+
+    @classmethod
+    def why_unavailable(cls) -> str | None:
+        if not cls.is_installed():
+            return cls.how_to_install()
+        if cls.refuses_root and os.geteuid() == 0:
+            for directory in find_program(cls.program).parents:
+                if not directory.stat().st_mode & stat.S_IXOTH:
+                    return (
+                        f"{cls.__name__} refuses root, and `nobody` cannot enter {directory}: "
+                        "set TEST_SERVERS_PREFIX to a public directory and run `make servers`"
+                    )
+        return None
 
     @property
     def running(self) -> bool:

@@ -2,9 +2,10 @@ import getpass
 from typing import Any
 
 from tests.support.servers.base import Server
-from tests.support.servers.programs import CONDA_PREFIXES
+from tests.support.servers.programs import CONDA_PREFIXES, find_program
 
-IS_ORACLES = (CONDA_PREFIXES / "mysql-server").exists()
+ORACLES = CONDA_PREFIXES / "mysql-server" / "bin" / "mysqld"
+IS_ORACLES = ORACLES.exists()
 
 
 class MariaDB(Server):
@@ -15,6 +16,7 @@ class MariaDB(Server):
 
     program = "mysqld" if IS_ORACLES else "mariadbd"
     debian_package = "mariadb-server"
+    conda_package = "mysql-server"  # conda-forge's `mariadb` is only a driver.
     user = "root"
 
     def __init__(self, *, durable: bool = False) -> None:
@@ -28,6 +30,11 @@ class MariaDB(Server):
             *([] if durable else ["--innodb-flush-log-at-trx-commit=2", "--loose-debug-no-sync"]),
             *(["--mysqlx=OFF", "--skip-log-bin"] if IS_ORACLES else []),
         ]
+
+    @classmethod
+    def is_installed(cls) -> bool:
+        # Not `IS_ORACLES`: the installer asks again after it has added that.
+        return ORACLES.exists() or find_program("mariadbd") is not None
 
     def execute(self, sql: str, database: str | None = None) -> list[tuple[Any, ...]]:
         with self._connect(database) as connection, connection.cursor() as cursor:
