@@ -16,14 +16,14 @@ test: lint servers
 
 # The oldest and the newest supported versions, against the built wheel.
 corners: servers
-	$(BIN)/tox run -e oldest,newest --discover $$($(BIN)/python -m tests.support.pythons 3.10 3.13)
+	$(BIN)/tox run -e oldest,newest --discover $$($(BIN)/python -m tests.support.pythons 3.10 3.14)
 
 # The built wheel with no extras, on RabbitMQ.
 bare: servers
 	$(BIN)/tox run -e bare
 
 matrix: servers
-	$(BIN)/tox run --discover $$($(BIN)/python -m tests.support.pythons 3.10 3.11 3.12 3.13) -- $(PYTEST_ARGS)
+	$(BIN)/tox run --discover $$($(BIN)/python -m tests.support.pythons 3.10 3.11 3.12 3.13 3.14) -- $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .
