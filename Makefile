@@ -41,10 +41,10 @@ demo: $(VENV)/.demo-installed
 	$(BIN)/python examples/campaigns/demo.py $(ARGS)
 
 bench: servers
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m tools.benchmarks $(ARGS)
 
 chaos: servers
-	$(BIN)/python -m chaos $(ARGS)
+	$(BIN)/python -m tools.chaos $(ARGS)
 
 docs: $(VENV)/.docs-installed
 	$(BIN)/python -m sphinx -W --keep-going docs docs/_build/html

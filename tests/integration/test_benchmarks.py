@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from benchmarks.queues import WrongResult, verify
 from tests.support.environment import ROOT
+from tools.benchmarks.queues import WrongResult, verify
 
 
 @pytest.mark.postgres
@@ -15,7 +15,7 @@ def test_a_quick_run_measures_us_and_stock(tmp_path):
     options = ["--quick", "--no-rivals", f"--json={path}"]
 
     run = subprocess.run(
-        [sys.executable, "-m", "benchmarks", "bulk", "relay", "worker", *options],
+        [sys.executable, "-m", "tools.benchmarks", "bulk", "relay", "worker", *options],
         cwd=ROOT,
         capture_output=True,
         text=True,

@@ -2,9 +2,9 @@
 
 import pytest
 
-from chaos.checker import Count, Violation, check
-from chaos.evidence import CLEAN_UP, Call, Evidence
 from tests.support.ledger import Entry
+from tools.chaos.checker import Count, Violation, check
+from tools.chaos.evidence import CLEAN_UP, Call, Evidence
 
 
 def send(epoch):

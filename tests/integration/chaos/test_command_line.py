@@ -2,9 +2,9 @@ from collections import Counter
 
 import pytest
 
-from chaos import __main__ as command
-from chaos.checker import Verdict, Violation
-from chaos.run import Report
+from tools.chaos import __main__ as command
+from tools.chaos.checker import Verdict, Violation
+from tools.chaos.run import Report
 
 
 @pytest.mark.parametrize(

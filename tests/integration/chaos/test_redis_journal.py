@@ -1,7 +1,7 @@
 import pytest
 from kombu import Connection
 
-from chaos.brokers import ChaosRedis
+from tools.chaos.brokers import ChaosRedis
 
 
 @pytest.mark.redis

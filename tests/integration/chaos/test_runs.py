@@ -2,9 +2,9 @@
 
 import pytest
 
-from chaos.checker import Count, Violation
-from chaos.options import Options
-from chaos.run import run
+from tools.chaos.checker import Count, Violation
+from tools.chaos.options import Options
+from tools.chaos.run import run
 
 pytestmark = [pytest.mark.postgres, pytest.mark.timeout(600)]
 

@@ -1,0 +1,1 @@
+"""Benchmarks, chaos runs and Celery's own tests. They share the harness of `tests/support`."""

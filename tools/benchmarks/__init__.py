@@ -1,0 +1,1 @@
+"""Speed beside stock Celery and other outboxes. `python -m tools.benchmarks --help` says how."""

@@ -1,0 +1,87 @@
+from functools import cache
+
+from celery import group
+from django.db import connection, models, transaction
+
+from celery_safeguards import revoke, safe_task
+from celery_safeguards.models import Revocation, StoredMessage
+from celery_safeguards.relay import publisher
+from celery_safeguards.relay.loop import Relay
+from tools.benchmarks.project.celery import app
+from tools.benchmarks.project.tasks import no_op, plain
+
+unscoped = safe_task(name="unscoped")(no_op)
+scoped = safe_task(name="scoped", scope="campaign:{serial}")(no_op)
+once = safe_task(name="once", once=True)(no_op)
+
+
+def send_group(serials: range) -> None:
+    group([unscoped.s(serial) for serial in serials]).delay()
+
+
+def send_unknown(serial: int) -> None:
+    app.send_task("unknown", [serial])
+
+
+SENDERS = {
+    "task": unscoped.delay,
+    "scoped": scoped.delay,
+    "once": once.delay,
+    "undecorated": plain.delay,
+    "delay_on_commit": plain.delay_on_commit,
+    "unknown": send_unknown,
+}
+
+
+def waiting() -> int:
+    return count_rows("waiting")
+
+
+def relay(count: int) -> None:
+    while _relay().turn() == 0:
+        pass
+
+
+@cache
+def _relay() -> Relay:
+    return Relay(app, "default", publisher.for_background(app))
+
+
+def count_rows(state: str) -> int:
+    return StoredMessage.objects.filter(namespace=app.main, state=state).count()
+
+
+def count_scopes() -> int:
+    return Revocation.objects.count()
+
+
+def revoke_each(serials: range) -> None:
+    for serial in serials:
+        with transaction.atomic():
+            revoke(f"campaign:{serial}")
+
+
+def store_messages(count: int, state: str) -> None:
+    """Copy the one stored message, as rows that failed or are held for a day or more."""
+    due_at = "NULL" if state == "failed" else "due_at + 86400000000 + n"
+    columns = {"id": "n", "task_id": "gen_random_uuid()", "owner": "NULL", "due_at": due_at}
+    _copy_row(StoredMessage, count, state=f"'{state}'", **columns)
+
+
+def store_scopes(count: int) -> None:
+    """Copy the one stored revocation, under other names."""
+    _copy_row(Revocation, count, id="md5(n::text)", scope="'other:' || n", cutoff="cutoff - n")
+
+
+def _copy_row(model: type[models.Model], count: int, **expressions: str) -> None:
+    table = model._meta.db_table
+    columns = [field.column for field in model._meta.concrete_fields]
+    values = [expressions.get(column, column) for column in columns]
+    with connection.cursor() as cursor:
+        cursor.execute(
+            f"INSERT INTO {table} ({', '.join(columns)}) "
+            f"SELECT {', '.join(values)} FROM {table}, generate_series(1, {count:d}) AS n"
+        )
+        # Now, or PostgreSQL would do both in the middle of a round.
+        cursor.execute(f"VACUUM ANALYZE {table}")
+        cursor.execute("CHECKPOINT")

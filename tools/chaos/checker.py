@@ -1,0 +1,139 @@
+"""The judge. It reads the evidence alone: no table, header, stamp or cutoff of the plugin's."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+
+from tools.chaos.evidence import CLEAN_UP, PREVIEW, Call, Evidence
+
+
+class Violation(Enum):
+    LOST = "committed, not revoked, and never ran"
+    ROLLED_BACK = "ran, though rolled back"
+    EARLY = "ran before its commit"
+    WRONGLY_SKIPPED = "skipped, though no pause covered it"
+    OUTLIVED_PAUSE = "started after a pause that covered it"
+    STRANDED = "campaigns left running with nothing queued"
+    DUPLICATED = "duplicates of our making, in spite of once=True"
+    UNREST = "failures to drain"
+
+
+class Count(Enum):
+    COMMITTED = "tasks committed"
+    RETRIES = "retries, and calls outside a transaction"
+    PAUSES = "pauses and cancels"
+    FINISHED = "calls that ran to their end"
+    REVOKED = "calls that a pause or a cancel stopped"
+    OUR_DUPLICATES = "duplicates of our making"
+    REPEATED_CLEAN_UPS = "the same of revoke_scope, which is safe to repeat and has no once=True"
+    REDELIVERED = "duplicates that the broker redelivered"
+    REFUSED_COPIES = "copies that once=True stopped"
+    DROPPED = "dropped by Celery as a worker took them"
+    FAILED = "ran and failed, with no retry"
+
+
+@dataclass
+class Verdict:
+    violations: dict[Violation, list[object]] = field(default_factory=lambda: defaultdict(list))
+    counts: Counter[Count] = field(default_factory=Counter)
+
+
+def check(evidence: Evidence, *, once: bool) -> Verdict:
+    return _Checker(evidence, once).verdict
+
+
+class _Checker:
+    def __init__(self, evidence: Evidence, once: bool) -> None:
+        self.verdict = Verdict()
+        self._evidence, self._events = evidence, evidence.events
+        self._calls = {call.call: call for call in evidence.calls}
+        self._pauses: dict[int, list[Call]] = defaultdict(list)
+        for call in evidence.calls:
+            self._count(Count.RETRIES if call.committed_at is None else Count.COMMITTED)
+            if call.name == CLEAN_UP and call.committed_at is not None:
+                self._pauses[call.campaign].append(call)
+                self._count(Count.PAUSES)
+        self._check_starts()
+        self._check_skips()
+        self._check_duplicates(once)
+        excused_campaigns = self._check_endings()
+        self._report(Violation.STRANDED, sorted(evidence.unfinished - excused_campaigns))
+        self._report(Violation.UNREST, evidence.unrest)
+
+    def _check_starts(self) -> None:
+        # Noted once the commit had returned, so every worker could see the pause by then.
+        seen_at = {entry.call: entry.time for entry in self._events["paused"]}
+        for start in self._events["started"]:
+            call = self._calls.get(start.call)
+            if call is None:
+                # Outside a transaction, the caller may have died before it could note the call.
+                self._report(Violation.ROLLED_BACK, [start] if start.is_atomic else [])
+            elif call.committed_at and start.time < call.committed_at:
+                self._report(Violation.EARLY, [call])
+            elif self._is_covered(call, start.taken_at, lambda pause: seen_at.get(pause.call)):
+                self._report(Violation.OUTLIVED_PAUSE, [call])
+
+    def _check_skips(self) -> None:
+        by_task_id = {call.task_id: call for call in self._calls.values()}
+        for skip in self._events["skipped"]:
+            call = by_task_id.get(skip.task_id)
+            if skip.cause == "duplicate":
+                self._count(Count.REFUSED_COPIES)
+            elif call is None or not self._is_covered(call, skip.time):
+                self._report(Violation.WRONGLY_SKIPPED, [call or skip])
+
+    def _check_duplicates(self, once: bool) -> None:
+        deliveries = Counter(entry.publication for entry in self._events["delivered"])
+        starts: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for start in self._events["started"]:
+            starts[start.call, start.name][start.origin].append(start.publication)
+        for (call, name), by_origin in starts.items():
+            # Each redelivery of a publication that started accounts for one more start.
+            brokers = sum(
+                min(len(started) - 1, sum(deliveries[one] - 1 for one in set(started)))
+                for started in by_origin.values()
+            )
+            ours = sum(map(len, by_origin.values())) - 1 - brokers
+            is_apps = name != CLEAN_UP
+            self._count(Count.OUR_DUPLICATES if is_apps else Count.REPEATED_CLEAN_UPS, ours)
+            self._count(Count.REDELIVERED, brokers)
+            if once and ours and is_apps:
+                self._report(Violation.DUPLICATED, [self._calls.get(call, call)])
+
+    def _check_endings(self) -> set[int]:
+        """Returns the campaigns that lost a task through no fault of the plugin's."""
+        finished = {entry.call for entry in self._events["finished"] + self._events["retried"]}
+        failed = {entry.call for entry in self._events["failed"]}
+        excused = set()
+        for call in self._calls.values():
+            if call.call in finished:
+                self._count(Count.FINISHED)
+            elif self._is_covered(call, float("inf")):
+                self._count(Count.REVOKED)
+            elif call.call in failed or call.call in self._evidence.dropped:
+                self._count(Count.FAILED if call.call in failed else Count.DROPPED)
+                if call.name not in (CLEAN_UP, PREVIEW):
+                    excused.add(call.campaign)
+            else:
+                self._report(Violation.LOST, [call])
+        return excused
+
+    def _is_covered(
+        self,
+        call: Call,
+        moment: float,
+        time_of: Callable[[Call], float | None] = lambda pause: pause.committed_at,
+    ) -> bool:
+        """Whether a pause that came after the call had taken effect by that moment."""
+        if call.epoch is None or call.name == CLEAN_UP:
+            return False
+        later = (pause for pause in self._pauses[call.campaign] if pause.epoch >= call.epoch)
+        return any(time is not None and time < moment for time in map(time_of, later))
+
+    def _count(self, count: Count, number: int = 1) -> None:
+        self.verdict.counts[count] += number
+
+    def _report(self, violation: Violation, cases: Iterable[object]) -> None:
+        for case in cases:
+            self.verdict.violations[violation].append(case)
