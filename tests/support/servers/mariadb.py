@@ -26,7 +26,7 @@ class MariaDB(Server):
             f"--datadir={self.directory}/data",
             f"--tmpdir={self.directory}",
             f"--user={getpass.getuser()}",
-            "--innodb-log-file-size=32M",
+            "--loose-innodb-log-file-size=32M",  # MySQL 9 no longer has it.
             *([] if durable else ["--innodb-flush-log-at-trx-commit=2", "--loose-debug-no-sync"]),
             *(["--mysqlx=OFF", "--skip-log-bin"] if IS_ORACLES else []),
         ]
