@@ -1,13 +1,13 @@
 import os
 
-from celery import Celery
 from celery.signals import worker_ready
+from django.utils.module_loading import import_string
 
 from tests.project.config import config
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tests.project.settings")
 
-app = Celery("project", **config.app_options)
+app = import_string(config.app_class)("project", **config.app_options)
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.autodiscover_tasks()
 

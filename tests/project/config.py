@@ -32,6 +32,7 @@ class Config:
     celery: dict[str, Any] = field(
         default_factory=lambda: {"broker_url": "memory://", "result_backend": "cache+memory://"}
     )
+    app_class: str = "celery.Celery"
     app_options: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
 

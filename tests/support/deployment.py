@@ -68,7 +68,8 @@ class Deployment:
         options = self.options.but(**changes)
         name = self._new_name(f"worker-{options.release}")
         command = [
-            *(*CELERY, "worker", *QUICK_START, "--loglevel=INFO", f"--hostname={name}@localhost"),
+            *(options.python, *CELERY[1:], "worker", *QUICK_START),
+            *("--loglevel=INFO", f"--hostname={name}@localhost"),
             *(f"--pool={pool}", f"--concurrency={concurrency}", f"--queues={','.join(queues)}"),
             *arguments,
         ]
@@ -79,7 +80,8 @@ class Deployment:
 
     def start_producer(self, *, gevent: bool = False, **changes: Any) -> Producer:
         name, options = self._new_name("producer"), self.options.but(**changes)
-        producer = Producer(self._log(name), gevent=gevent, **self._popen_options(name, options))
+        popen_options = self._popen_options(name, options)
+        producer = Producer(self._log(name), gevent=gevent, python=options.python, **popen_options)
         self._adopt(producer).start()
         return producer
 
@@ -118,7 +120,7 @@ class Deployment:
     ) -> subprocess.CompletedProcess[str]:
         __tracebackhide__ = True
         done = subprocess.run(
-            [*MANAGE, *arguments],
+            [options.python, *MANAGE[1:], *arguments],
             input=input,
             capture_output=True,
             text=True,
@@ -158,6 +160,7 @@ class Deployment:
                 for alias, settings in self.database.settings().items()
             },
             celery=merge(celery, options.celery),
+            app_class=options.app_class,
             app_options=options.app_options,
             settings=options.settings,
         )
@@ -168,6 +171,7 @@ class Deployment:
             plugin=self.options.plugin and self.options.migrated,
             admin=self.options.admin,
             apps=self.options.apps,
+            python=self.options.python,
             settings={"DATABASES": {"default": database}},
         )
         self._manage(["migrate", "--run-syncdb", "--skip-checks"], options)

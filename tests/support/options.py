@@ -1,6 +1,7 @@
 """All that a test can choose about a deployment."""
 
 import dataclasses
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -27,10 +28,12 @@ class Options:
     apps: Sequence[str] = ()  # further INSTALLED_APPS
     safeguards: dict[str, Any] = field(default_factory=dict)  # CELERY_SAFEGUARDS
     celery: dict[str, Any] = field(default_factory=dict)  # by their lower-case names
+    app_class: str = "celery.Celery"
     app_options: dict[str, Any] = field(default_factory=dict)  # for Celery(): amqp, task_cls
     database_settings: dict[str, Any] = field(default_factory=dict)  # into each of DATABASES
     settings: dict[str, Any] = field(default_factory=dict)  # any Django setting
     env: dict[str, str] = field(default_factory=dict)
+    python: str = sys.executable  # of workers, producers and `manage`
 
     def but(self, **changes: Any) -> "Options":
         """A copy with these changes. Dictionaries are merged."""

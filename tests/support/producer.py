@@ -23,9 +23,11 @@ class ProducerTraceback(Exception):
 
 
 class Producer(Process):
-    def __init__(self, log: Path, *, gevent: bool = False, **popen_options: Any) -> None:
+    def __init__(
+        self, log: Path, *, gevent: bool = False, python: str = sys.executable, **popen_options: Any
+    ) -> None:
         patch = ["-m", "gevent.monkey", "--module"] if gevent else ["-m"]
-        super().__init__([sys.executable, *patch, "tests.project.producer"], log, **popen_options)
+        super().__init__([python, *patch, "tests.project.producer"], log, **popen_options)
         self._connection: Connection | None = None
         self._busy = False
 

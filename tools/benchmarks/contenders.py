@@ -25,6 +25,7 @@ class Contender:
     needs_relay: bool = False
     #: The kind of task that it sends: a key of its adapter's `SENDERS`, or "group".
     kind: str = "task"
+    app_class: str = "celery.Celery"
 
     @property
     def is_ours(self) -> bool:
@@ -48,19 +49,19 @@ _PYTHON = Path(sys.executable)
 STOCK = Contender("stock", "stock")
 #: A second stock process. Its distance from 1 is the noise of the run.
 CONTROL = STOCK.but("again")
-OURS = Contender("safeguards", "safeguards", ("celery_safeguards",))
+OURS = Contender("safeguards", "safeguards")
 OUTBOX = Contender(
     "django-celery-outbox",
     "outbox",
     ("django_celery_outbox",),
     {
-        "APP_CLASS": "django_celery_outbox.OutboxCelery",
-        "CELERY_OUTBOX_APP": "tools.benchmarks.project.celery.app",
+        "CELERY_OUTBOX_APP": "tests.project.celery.app",
         "MONITORING_METRICS_ENABLED": False,  # Or it would send to StatsD for each task.
         "RELAY_BATCH_SIZE": 100,  # Its default.
     },
     ("django-celery-outbox==0.4.3", "sentry-sdk<3"),
     needs_relay=True,
+    app_class="django_celery_outbox.OutboxCelery",
 )
 TUNED_OUTBOX = OUTBOX.but("tuned", RELAY_BATCH_SIZE=1000, CONN_MAX_AGE=None)
 JAIMINHO = Contender(

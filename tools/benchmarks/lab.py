@@ -1,18 +1,16 @@
 """The private servers of a run, and its way of taking turns."""
 
-import itertools
 import random
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from tests.support.databases import KINDS
-from tests.support.servers import MariaDB, Postgres, RabbitMQ, Redis
+from tests.support.deployment import Deployment
+from tests.support.options import Options
+from tests.support.servers import MariaDB, Postgres, SharedServers
 from tools.benchmarks.contenders import Contender
 from tools.benchmarks.profiling import Profiler
 from tools.benchmarks.queues import RabbitQueue, RedisQueue
@@ -28,6 +26,8 @@ class Stack:
 
 
 DEFAULT_STACK = Stack()
+#: The tests' producers log at INFO, which would slow the contenders that log each task.
+ONLY_WARNINGS = {"version": 1, "disable_existing_loggers": False, "root": {"level": "WARNING"}}
 
 
 class Lab(ExitStack):
@@ -42,19 +42,13 @@ class Lab(ExitStack):
         super().__init__()
         self.report = Report()
         self._scale, self._rounds, self._rivals, self._profiler = scale, rounds, rivals, profiler
-        self._names = (f"site_{number}" for number in itertools.count())
+        durable = {kind: {"durable": True} for kind in (Postgres, MariaDB)}
+        self._servers = self.enter_context(SharedServers(durable))
+        self._directory = self.enter_context(tempfile.TemporaryDirectory(prefix="benchmarks-"))
 
-    @cached_property
+    @property
     def postgres(self) -> Postgres:
-        return self.enter_context(Postgres(durable=True))
-
-    @cached_property
-    def mariadb(self) -> MariaDB:
-        return self.enter_context(MariaDB(durable=True))
-
-    @cached_property
-    def rabbitmq(self) -> RabbitMQ:
-        return self.enter_context(RabbitMQ())
+        return self._servers.get(Postgres)
 
     def scaled(self, count: int) -> int:
         return max(round(count * self._scale), 2)
@@ -70,19 +64,11 @@ class Lab(ExitStack):
     ) -> Iterator[list[Site]]:
         """A fresh site for each contender in this run. With a `pool`, each has a worker."""
         with ExitStack() as cleanup:
-            redis = cleanup.enter_context(Redis())
-            sites = [
-                self._site(contender, stack, f"redis://{redis.host}:{redis.port}/{number}", cleanup)
-                for number, contender in enumerate(contenders)
-                if self._takes_part(contender)
-            ]
+            sites = [self._site(one, stack, cleanup) for one in contenders if self._takes_part(one)]
             for site in sites:
-                site.add_agent().begin("migrate")
-            for site in sites:
-                site.agent.result()
                 site.worker = Worker(site, pool) if pool else None
-                for agent in [site.agent, *(site.add_agent() for _ in range(agents - 1))]:
-                    agent.call("prepare")
+                for _ in range(agents):
+                    site.add_agent().call("prepare")
             yield sites
             for site in sites:
                 site.verify_plugin(site.agent.call("has_plugin"))
@@ -114,36 +100,23 @@ class Lab(ExitStack):
             return contender.is_ours
         return self._rivals or not contender.requirements
 
-    def _site(self, contender: Contender, stack: Stack, redis_url: str, cleanup: ExitStack) -> Site:
-        name = next(self._names)
-        directory = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="benchmarks-")))
-        if stack.broker == "rabbitmq":
-            self.rabbitmq.create_vhost(name)
-            cleanup.callback(self.rabbitmq.drop_vhost, name)
-            queue = RabbitQueue(self.rabbitmq.url.removesuffix("/") + name)
-        else:
-            queue = RedisQueue(redis_url)
-        database = self._database(stack.database, name, directory, cleanup)
-        database["CONN_MAX_AGE"] = contender.settings.get("CONN_MAX_AGE", 0)
-        settings = {
-            "ADAPTER": f"tools.benchmarks.project.adapters.{contender.adapter}",
-            "APP_CLASS": "celery.Celery",
-            "CELERY_BROKER_URL": queue.url,
-            "CELERY_RESULT_BACKEND": redis_url if stack.result_backend else None,
-            "DATABASES": {"default": database},
-            "INSTALLED_APPS": ["tools.benchmarks.project", *contender.apps],
-            "USE_PSYCOPG2": stack.database == "psycopg2",
-            **contender.settings,
-        }
-        return cleanup.enter_context(Site(contender, queue, settings, directory))
-
-    def _database(
-        self, kind: str, name: str, directory: Path, cleanup: ExitStack
-    ) -> dict[str, Any]:
-        if kind == "sqlite":
-            return {**KINDS[kind], "NAME": str(directory / "db.sqlite3")}
-        server = self.mariadb if kind == "mysql" else self.postgres
-        server.create_database(name)
-        cleanup.callback(server.drop_database, name)
-        address = {"HOST": server.host, "PORT": server.port, "USER": server.user}
-        return {**KINDS[kind], "NAME": name, **address}
+    def _site(self, contender: Contender, stack: Stack, cleanup: ExitStack) -> Site:
+        adapter = f"tools.benchmarks.project.adapters.{contender.adapter}"
+        options = Options(
+            database=stack.database,
+            broker=stack.broker,
+            backend="redis" if stack.result_backend else None,
+            python=str(contender.python()),
+            plugin=contender.is_ours,
+            apps=contender.apps,
+            app_class=contender.app_class,
+            tasks=["tools.benchmarks.project.tasks", adapter],
+            database_settings={"CONN_MAX_AGE": contender.settings.get("CONN_MAX_AGE", 0)},
+            settings={"ADAPTER": adapter, "LOGGING": ONLY_WARNINGS, **contender.settings},
+        )
+        directory = Path(tempfile.mkdtemp(dir=self._directory))
+        deployment = Deployment(options, self._servers, directory, cleanup)
+        url = deployment.broker.settings()["broker_url"]
+        queue = RabbitQueue(url) if stack.broker == "rabbitmq" else RedisQueue(url)
+        cleanup.callback(queue.close)
+        return Site(contender, deployment, queue)

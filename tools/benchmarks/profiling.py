@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.support.process import Process
 from tools.benchmarks.contenders import OUTPUT
 from tools.benchmarks.sites import Site
 
@@ -51,12 +50,9 @@ def _sample_worker(site: Site, stem: Path) -> Iterator[None]:
         raise SystemExit("To profile a worker, `pip install py-spy`.")
     path = stem.with_suffix(".folded")
     options = ["--format=raw", "--function", "--nonblocking", "--subprocesses", "--rate=250"]
-    spy = Process(
-        [program, "record", *options, f"--output={path}", f"--pid={site.worker.process.pid}"],
-        site.directory / "py-spy.log",
+    spy = site.deployment.start_process(
+        program, "record", *options, f"--output={path}", f"--pid={site.worker.process.pid}"
     )
-    site.callback(spy.kill)
-    spy.start()
     spy.wait_until_ready(lambda: "Sampling" in spy.logs())
     yield
     spy.stop(signal.SIGINT)

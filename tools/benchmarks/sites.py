@@ -1,47 +1,36 @@
 """One contender's database, queue and processes."""
 
-import json
-import multiprocessing
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
 
-from tests.support.environment import child_environment
-from tests.support.process import Process
+from tests.support.deployment import CELERY, Deployment
+from tests.support.producer import Producer
 from tests.support.waiting import wait_until
 from tools.benchmarks.contenders import Contender
+from tools.benchmarks.project import run_job
 from tools.benchmarks.queues import RabbitQueue, RedisQueue, WrongResult, verify
 
 MAX_JOB_SECONDS = 900
 
 
 class Agent:
-    """A process that runs the functions of `project.jobs`."""
+    """A producer that runs the functions of `project.jobs` by their names."""
 
-    def __init__(self, site: "Site") -> None:
-        self._pipe, theirs = multiprocessing.Pipe()
-        with theirs:
-            descriptor = theirs.fileno()
-            self._process = site.start(
-                "tools.benchmarks.project.agent", descriptor, pass_fds=[descriptor]
-            )
+    def __init__(self, producer: Producer) -> None:
+        self._producer = producer
 
     def begin(self, job: str, *arguments: Any, **options: Any) -> None:
-        self._pipe.send((job, arguments, options))
+        self._producer.begin(run_job, job, *arguments, **options)
 
     def result(self) -> Any:
         try:
-            answered = self._pipe.poll(MAX_JOB_SECONDS)
-            value, error = self._pipe.recv() if answered else (None, "It took too long.")
-        except (EOFError, ConnectionError):
-            value, error = None, "It exited."
-        if error:
-            raise RuntimeError(f"{self._process.name} failed: {error}\n{self._process.logs()}")
-        return value
+            return self._producer.result(MAX_JOB_SECONDS)
+        except Exception as error:
+            raise RuntimeError(f"{self._producer.name} failed:\n{self._producer.logs()}") from error
 
     def call(self, job: str, *arguments: Any, **options: Any) -> Any:
         self.begin(job, *arguments, **options)
@@ -55,9 +44,10 @@ class Agent:
 
 class Worker:
     def __init__(self, site: "Site", pool: str) -> None:
+        # Not `start_worker`, which logs each task and turns off gossip and heartbeats.
         options = [f"--pool={pool}", "--concurrency=1", "--without-mingle"]
-        self.process = site.start(
-            "celery", "--app=tools.benchmarks.project.celery", "worker", *options
+        self.process = site.deployment.start_process(
+            site.deployment.options.python, *CELERY[1:], "worker", *options
         )
 
     @contextmanager
@@ -77,50 +67,24 @@ class Worker:
         return psutil.Process(self.process.pid).memory_info().rss
 
 
-class Site(ExitStack):
+class Site:
     def __init__(
-        self,
-        contender: Contender,
-        queue: RedisQueue | RabbitQueue,
-        settings: dict[str, Any],
-        directory: Path,
+        self, contender: Contender, deployment: Deployment, queue: RedisQueue | RabbitQueue
     ) -> None:
-        super().__init__()
         self.contender, self.label = contender, contender.label
-        self.queue, self.directory = queue, directory
-        self.database_name = settings["DATABASES"]["default"]["NAME"]
+        self.deployment, self.directory = deployment, deployment.directory
+        self.queue = queue
         self.agents: list[Agent] = []
         self.worker: Worker | None = None
-        self._settings = settings
         self._serials = range(0)
-        self._processes: list[Process] = []
-        self.callback(queue.close)
 
     @property
     def agent(self) -> Agent:
         return self.agents[0]
 
     def add_agent(self) -> Agent:
-        self.agents.append(Agent(self))
+        self.agents.append(Agent(self.deployment.start_producer()))
         return self.agents[-1]
-
-    def start(self, module: str, *arguments: object, **popen_options: Any) -> Process:
-        environment = {
-            **child_environment(),
-            "DJANGO_SETTINGS_MODULE": "tools.benchmarks.project.settings",
-            "BENCHMARK_SETTINGS": json.dumps(self._settings),
-        }
-        process = Process(
-            [self.contender.python(), "-m", module, *arguments],
-            self.directory / f"{self.contender.adapter}-{len(self._processes)}.log",
-            cwd=self.directory,
-            env=environment,
-            **popen_options,
-        )
-        self._processes.append(process)
-        self.callback(process.kill)
-        process.start()
-        return process
 
     def serials(self, count: int) -> range:
         """Numbers for the next tasks."""
@@ -141,4 +105,4 @@ class Site(ExitStack):
             raise WrongResult(f"{self.label}: celery_safeguards imported is {is_imported}.")
 
     def logs(self) -> str:
-        return "\n".join(process.logs()[-4000:] for process in self._processes)
+        return "\n".join(process.logs()[-4000:] for process in self.deployment.processes)

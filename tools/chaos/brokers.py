@@ -15,9 +15,6 @@ VISIBILITY_TIMEOUT = 5
 
 
 class ChaosRabbitMQ(RabbitMQ):
-    def url_at(self, port: int) -> str:
-        return f"amqp://guest:guest@{self.host}:{port}//"
-
     def ready_messages(self) -> int:
         return sum(queue.message_count for queue in self._queues())
 
@@ -39,9 +36,6 @@ class ChaosRabbitMQ(RabbitMQ):
 class ChaosRedis(Redis):
     def __init__(self) -> None:
         super().__init__(append_only=True)
-
-    def url_at(self, port: int) -> str:
-        return f"redis://{self.host}:{port}/0"
 
     def ready_messages(self) -> int:
         """Also those that a worker has taken and not acknowledged."""

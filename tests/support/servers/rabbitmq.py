@@ -39,7 +39,11 @@ class RabbitMQ(Server):
 
     @property
     def url(self) -> str:
-        return f"amqp://guest:guest@{self.host}:{self.port}//"
+        return self.url_at(self.port)
+
+    def url_at(self, port: int) -> str:
+        """Through a proxy on this port."""
+        return f"amqp://guest:guest@{self.host}:{port}//"
 
     def create_vhost(self, name: str) -> None:
         self.api("PUT", f"vhosts/{name}")

@@ -16,7 +16,11 @@ class Redis(Server):
 
     @property
     def url(self) -> str:
-        return f"redis://{self.host}:{self.port}/0"
+        return self.url_at(self.port)
+
+    def url_at(self, port: int) -> str:
+        """Through a proxy on this port."""
+        return f"redis://{self.host}:{port}/0"
 
     def client(self):
         import redis

@@ -69,7 +69,8 @@ def idle(lab: Lab) -> None:
         return {"rate": len(logged) / seconds}
 
     with lab.sites([OURS]) as [site]:
-        lab.postgres.execute(f"ALTER DATABASE {site.database_name} SET log_statement = 'all'")
+        name = site.deployment.database.names["default"]
+        lab.postgres.execute(f"ALTER DATABASE {name} SET log_statement = 'all'")
         site.worker = Worker(site, "prefork")
         rates = lab.interleave([site], measure, 1, lambda site: _run(site, 2))["rate"]
     title = f"Statements in the server's log, over {seconds} idle seconds"

@@ -11,26 +11,26 @@ from pathlib import Path
 from time import monotonic, sleep
 
 from django.conf import settings
-from django.core.management import call_command
 from django.db import connections, transaction
 from django.db.models import F
 
+from tests.project.models import Item
 from tools.benchmarks.project import tasks
-from tools.benchmarks.project.models import Counter
 
 adapter = import_module(settings.ADAPTER)
 
-_counter = Counter.objects.none()
+_counter = Item.objects.none()
 _profile: cProfile.Profile | None = None
 
 
-def migrate() -> None:
-    call_command("migrate", run_syncdb=True, verbosity=0)
+def find(name: str) -> Callable[..., object]:
+    return globals().get(name) or getattr(adapter, name)
 
 
 def prepare() -> None:
+    """Give this producer a row of its own to update, so that none waits for a lock."""
     global _counter
-    _counter = Counter.objects.filter(pk=Counter.objects.create().pk)
+    _counter = Item.objects.filter(pk=Item.objects.create().pk)
 
 
 def has_plugin() -> bool:
@@ -52,7 +52,7 @@ def save_profile(path: str) -> bool:
 
 def timed(name: str, *arguments: object, **options: object) -> tuple[float, float]:
     """Run another job. Returns when it started and ended."""
-    job = globals().get(name) or getattr(adapter, name)
+    job = find(name)
     started_at = monotonic()
     if _profile:
         _profile.runcall(job, *arguments, **options)

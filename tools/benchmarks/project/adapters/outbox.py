@@ -8,7 +8,7 @@ from django.conf import settings
 from django_celery_outbox.models import CeleryOutbox
 from django_celery_outbox.relay import Relay, RelayConfig
 
-from tools.benchmarks.project.celery import app
+from tests.project.celery import app
 from tools.benchmarks.project.tasks import plain
 
 # Like the others, it logs only warnings.

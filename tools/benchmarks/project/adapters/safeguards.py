@@ -7,7 +7,7 @@ from celery_safeguards import revoke, safe_task
 from celery_safeguards.models import Revocation, StoredMessage
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.loop import Relay
-from tools.benchmarks.project.celery import app
+from tests.project.celery import app
 from tools.benchmarks.project.tasks import no_op, plain
 
 unscoped = safe_task(name="unscoped")(no_op)
