@@ -8,11 +8,15 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: test corners bare matrix lint format servers demo bench chaos docs
+.PHONY: test quick corners bare matrix lint format servers demo bench chaos docs
 
 # Four at a time even on two cores: the tests spend half of their time waiting.
 test: lint servers
 	$(BIN)/python -m pytest --numprocesses=4 --dist=worksteal $(PYTEST_ARGS)
+
+# All that needs no server.
+quick: lint
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal tests/unit $(PYTEST_ARGS)
 
 # The oldest and the newest supported versions, against the built wheel.
 corners: servers

@@ -18,4 +18,4 @@ settings.register_profile(
 )
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
-pytest_plugins = ["tests.support.fixtures", "tests.support.skips"]
+pytest_plugins = ["tests.support.example", "tests.support.fixtures", "tests.support.skips"]

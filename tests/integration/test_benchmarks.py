@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from tests.support.environment import ROOT
-from tools.benchmarks.queues import WrongResult, verify
 
 
 @pytest.mark.postgres
@@ -36,8 +35,3 @@ def test_a_quick_run_measures_us_and_stock(tmp_path):
         ("worker", "safeguards"): 2,
         ("worker", "safeguards, scoped"): 2,
     }
-
-
-def test_a_duplicate_does_not_make_up_for_a_lost_task():
-    with pytest.raises(WrongResult, match="of 3 tasks, 1 are missing, and there are 1 too many"):
-        verify("stock", range(3), [0, 1, 1])

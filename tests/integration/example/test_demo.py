@@ -1,5 +1,4 @@
 import contextlib
-import importlib
 import re
 import sys
 
@@ -67,13 +66,3 @@ def test_an_interrupted_demo_leaves_nothing_behind(demo, scratch):
     assert "Traceback" not in demo.logs()
     assert list(scratch.iterdir()) == []
     wait_until(lambda: not processes_using(scratch))
-
-
-@pytest.mark.parametrize("counts", [(19, 1, 0), (20, 0, 1)], ids=["lost", "twice"])
-def test_the_demo_fails_if_a_safeguarded_run_does(example, monkeypatch, capsys, counts):
-    script = importlib.import_module("demo")
-    monkeypatch.setattr(script, "play", lambda scene, safeguards: script.Outcome(*counts))
-    monkeypatch.setattr(sys, "argv", ["demo.py"])
-
-    assert script.main() == 1
-    assert "FAILED" in capsys.readouterr().out

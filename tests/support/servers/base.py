@@ -15,6 +15,10 @@ from tests.support.ports import HOST, Port, is_listening
 from tests.support.process import START_TIMEOUT, Process
 from tests.support.servers.programs import ServerMissing, find_program
 
+#: Set during a unit test. It is in the environment so that the test's child processes obey it too.
+FORBIDDEN_VARIABLE = "TEST_SERVERS_FORBIDDEN"
+FORBIDDEN = "A test under tests/unit cannot use a server or a site: move it to tests/integration."
+
 
 class Server:
     """Keeps its port and its data across `stop`, `kill` and `start`, until `close`."""
@@ -27,6 +31,8 @@ class Server:
     host = HOST
 
     def __init__(self) -> None:
+        if os.environ.get(FORBIDDEN_VARIABLE):
+            raise RuntimeError(FORBIDDEN)
         if reason := self.why_unavailable():
             raise ServerMissing(reason)
         self._cleanup = contextlib.ExitStack()

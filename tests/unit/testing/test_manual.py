@@ -2,8 +2,8 @@ import re
 import subprocess
 import sys
 
-from tests.integration.manual.pages import ROOT, samples
 from tests.support.environment import child_environment
+from tests.unit.manual.pages import ROOT, samples
 
 
 def test_the_samples_of_the_testing_page_pass(tmp_path):

@@ -10,8 +10,8 @@ from django.db import connection, models
 from django.test import override_settings
 from django.utils.log import configure_logging
 
-from tests.integration.manual.pages import samples
 from tests.project import app
+from tests.unit.manual.pages import samples
 
 
 def given_names():

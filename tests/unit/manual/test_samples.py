@@ -8,15 +8,15 @@ import sys
 import pytest
 
 from celery_safeguards.management.commands.safeguards import SUBCOMMANDS, Command
-from tests.integration.manual.pages import PAGES, ROOT, samples
 from tests.support.environment import child_environment
+from tests.unit.manual.pages import PAGES, ROOT, samples
 
 SHELLS = {"sh", "console"}
 NOT_CODE = {"text", "{eval-rst}", "{literalinclude}", "{toctree}"}
 
 #: Their samples are the files of a project, which these tests build and run.
 PROJECTS = {
-    "getting-started.md": "tests/integration/manual/test_new_user.py",
+    "getting-started.md": "tests/integration/test_new_user.py",
     "testing.md": "tests/unit/testing/test_manual.py",
 }
 #: Calls for the samples that only define something.
@@ -68,7 +68,7 @@ def test_python_samples_run(page, tmp_path):
         [
             sys.executable,
             "-m",
-            "tests.integration.manual.prelude",
+            "tests.unit.manual.prelude",
             page,
             AFTERWARDS.get(page.name, ""),
         ],

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import celery_safeguards
-from tests.integration.manual.pages import ROOT, samples
 from tests.support.environment import child_environment
 from tests.support.process import Process
+from tests.unit.manual.pages import ROOT, samples
 
 SOURCE = Path(celery_safeguards.__file__).parent
 PROGRAMS = {"python": [], "django-admin": ["-m", "django"], "celery": ["-m", "celery"]}

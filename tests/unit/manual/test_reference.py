@@ -8,8 +8,8 @@ import sys
 import celery_safeguards
 from celery_safeguards.conf import Settings
 from celery_safeguards.message import Header
-from tests.integration.manual.pages import ROOT
 from tests.support.environment import child_environment
+from tests.unit.manual.pages import ROOT
 
 DOCS = ROOT / "docs"
 
