@@ -94,7 +94,9 @@ class OutboxPublisher:
         """A broker that is only slow has these messages: released now, they would go twice."""
         size = sum(map(lifecycle.size_of, rows))
         until = monotonic() + LEASE + size / MIN_BYTES_PER_SECOND
-        if not self._await(attempt, rows, may_leave=False, until=until):
+        if attempt.cancel_unless_started() or not self._await(
+            attempt, rows, may_leave=False, until=until
+        ):
             attempt.result.deadline = 0
         with suppress(Error):  # The lease will end, and a relay will send them.
             self._settle(rows, attempt.result)

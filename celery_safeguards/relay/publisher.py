@@ -208,6 +208,7 @@ class Attempt:
         self._publisher, self._messages = publisher, messages
         self.lent = lent if lent and publisher.is_exhausted() else None
         self._job = Job(self._run)
+        self._has_stalled = False
 
     def start(self) -> "Attempt":
         self._job.start()
@@ -225,10 +226,16 @@ class Attempt:
 
     def is_stalled(self) -> bool:
         """Whether the broker has been silent for too long, which then counts as an outage."""
-        if monotonic() - self.result.progressed_at <= ANSWER_WITHIN:
-            return False
-        self._publisher.note_outage(TimeoutError("the broker did not answer in time"))
-        return True
+        if not self._has_stalled and monotonic() - self.result.progressed_at > ANSWER_WITHIN:
+            self._has_stalled = True
+            self._publisher.note_outage(TimeoutError("the broker did not answer in time"))
+        return self._has_stalled
+
+    def cancel_unless_started(self) -> bool:
+        """A signal's exception may have cut `start` short. True if nothing will be sent."""
+        if not self._job.is_started:
+            self.result.deadline = 0
+        return not self._job.is_started
 
 
 def for_callers(app: App) -> Publisher:

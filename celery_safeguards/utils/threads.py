@@ -68,7 +68,7 @@ class Job(Generic[R]):
         self._work, self._context = work, copy_context()
         self._value: R | None = None
         self._error: BaseException | None = None
-        self._is_started = self.is_done = False
+        self.is_started = self.is_done = False
         # Not an Event, whose Python code a signal handler's exception can leave locked.
         self._running = threading.Lock()
         self._running.acquire()
@@ -83,7 +83,7 @@ class Job(Generic[R]):
 
     @property
     def is_running(self) -> bool:
-        return self._is_started and not self.is_done
+        return self.is_started and not self.is_done
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether it is done. One thread at a time may wait."""
@@ -98,7 +98,7 @@ class Job(Generic[R]):
         return cast(R, self._value)
 
     def _run(self) -> None:
-        self._is_started = True
+        self.is_started = True
         try:
             self._value = self._context.run(self._work)
         except BaseException as error:
@@ -139,7 +139,7 @@ def _hand_to_idle_thread(job: Job[object]) -> bool:
         thread = _idle_threads().pop()
     except IndexError:
         return False
-    thread.next_job, job._is_started = job, True
+    thread.next_job, job.is_started = job, True
     thread.woken.release()
     return True
 

@@ -31,7 +31,6 @@ pytestmark = pytest.mark.deployment(
 
 #: The modules that are loaded only where their library is in use.
 NEED_A_LIBRARY = {
-    "celery_safeguards.db.libpq",
     "celery_safeguards.metrics",
     "celery_safeguards.relay.redis",
     "celery_safeguards.relay.sqs",

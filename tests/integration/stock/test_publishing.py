@@ -209,7 +209,7 @@ def test_a_signals_exception_reaches_the_caller_and_neither_loses_nor_doubles_a_
     assert site.producer.result(120) == []
     site.run(lambda: wait_until(lambda: all(t.daemon for t in threading.enumerate()[1:])))
     end_leases(site)
-    site.run(relay_until_idle)
+    wait_until(lambda: site.run(relay_until_idle) or rows(site) == [])
     committed = [value for (value,) in site.database.execute("SELECT value FROM project_item")]
     assert len(committed) > 20
     assert Counter(queued(site)) == Counter([1, *committed])

@@ -44,7 +44,7 @@ def relay(count: int) -> None:
 
 @cache
 def _relay() -> Relay:
-    return Relay(app, "default", publisher.for_background(app))
+    return Relay(app, "default", publisher.for_background(app.connection_for_write()))
 
 
 def count_rows(state: str) -> int:
