@@ -38,7 +38,6 @@ def install() -> None:
         _wrap(_apply_workflow, workflow, "apply_async")
     _wrap(_wait, AsyncResult, "get", "wait")
     _wrap(_wait, ResultSet, "join", "iter_native")
-    _wrap(_then, AsyncResult, "then")
     _wrap(partial(_on_commit, "delay"), DjangoTask, "delay_on_commit")
     _wrap(partial(_on_commit, "apply_async"), DjangoTask, "apply_async_on_commit")
     _wrap(_enter_async, AsyncToSync, "__call__")
@@ -115,16 +114,6 @@ def _wait(stock: Method) -> Method:
         return stock(result, *args, **kwargs)
 
     return wait
-
-
-def _then(stock: Method) -> Method:
-    def then(result: Any, callback: Any, on_error: Any = None, weak: bool = False) -> Any:
-        promise = stock(result, callback, on_error, weak)
-        if not weak:  # Groups are weak, and catch up when they are joined.
-            results.catch_up(result)
-        return promise
-
-    return then
 
 
 def _on_commit(plain_name: str, stock: Method) -> Method:

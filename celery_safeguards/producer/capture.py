@@ -1,5 +1,6 @@
 """`send_task` with the safeguards. Every way of calling a task comes through it."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -63,6 +64,8 @@ def send_task(
     if options.get("headers") and not elsewhere:
         broker.transport_class.check(message)
     outgoing = Outgoing(app, message, plan, elsewhere)
+    if result.backend.is_async and not (result.ignored or hasattr(result.backend, "binding")):
+        outgoing.listener = weakref.ref(result)
     if plan.awaited:
         # Only `apply_async` takes a lock, and it alone names the task's type.
         release = locks.releaser(options.get("task_type"), message.task_id, args, kwargs)

@@ -4,7 +4,7 @@ import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from time import monotonic
 from typing import Any
 
@@ -22,6 +22,7 @@ from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Message
 from celery_safeguards.producer import direct, holding, results
 from celery_safeguards.producer.plans import Plan, read_stamp
+from celery_safeguards.producer.subscriptions import subscribed
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.outbox import OutboxPublisher
 from celery_safeguards.utils import log
@@ -31,6 +32,8 @@ from celery_safeguards.utils.text import describe, printable
 class Outgoing(Call):
     #: Set once its row is written: when the relays may take it, on the monotonic clock.
     lease_ends: float | None = None
+    #: Gives its result, if the caller still has that and its backend pushes states.
+    listener: Callable[[], Any] = staticmethod(lambda: None)
 
     def __init__(
         self, app: Celery, message: Message, plan: Plan, elsewhere: kombu.Connection | None
@@ -76,14 +79,22 @@ class Outgoing(Call):
     @classmethod
     def after_commit(cls, alias: str, hooks: Sequence["Outgoing"]) -> None:
         for app, its_own in _by_app([w for w in hooks if w.lease_ends is not None]):
-            _deliver(Database(alias, outlives_rollback=True), app, its_own)
+            with _subscribed(app, its_own):
+                _deliver(Database(alias, outlives_rollback=True), app, its_own)
         if rowless := [outgoing for outgoing in hooks if outgoing.lease_ends is None]:
             send_now(rowless)
+
+
+def _subscribed(app: Celery, outgoings: Sequence[Outgoing]) -> AbstractContextManager[None]:
+    listeners = [each.listener() for each in outgoings if each.row.state != State.HELD]
+    return subscribed([each for each in listeners if each is not None], publisher.for_callers(app))
 
 
 def send_now(outgoings: Sequence[Outgoing], lent: kombu.Connection | None = None) -> None:
     """Publish messages that have no row. What the broker does not take gets one."""
     with ExitStack() as each:  # One that fails does not stop the others.
+        for app, its_own in _by_app(outgoings):
+            each.enter_context(_subscribed(app, its_own))
         for app, its_own in _by_app([o for o in outgoings if o.elsewhere is None]):
             if rows := [o.row for o in its_own if not _held(o)]:
                 each.callback(direct.DirectPublisher(app).send, rows, lent)

@@ -75,12 +75,6 @@ def end_with_rollback(result: Any) -> None:
             transaction.add(_Workflow(tasks, result) if held == first else _Workflow(held))
 
 
-def catch_up(result: Any) -> None:
-    """For `then`. Redis was not subscribed to at the call, so the task may have ended unheard."""
-    if hasattr(getattr(result.backend, "result_consumer", None), "subscribed_to"):
-        result.ready()
-
-
 def _nodes(result: Any) -> Iterator[Any]:
     seen, unread = set(), [result]
     while unread:

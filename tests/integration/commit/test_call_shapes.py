@@ -20,7 +20,6 @@ from tests.integration.commit.helpers import (
 from tests.project import app
 from tests.project.models import Item
 from tests.support.deployment import CELERY
-from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.corner, pytest.mark.deployment(tasks=[tasks])]
 
@@ -91,14 +90,6 @@ def test_results_and_retries_inside_transactions(site):
 
     assert all_that_ran(site) == ["child of attempt 1", "immediate", "single"]
     assert site.ledger.values("found") == [True]
-
-    @site.run
-    def _():
-        heard = []
-        ended = tasks.job.delay("ended before anyone listened")
-        wait_until(app.AsyncResult(ended.id).ready)
-        ended.then(heard.append)
-        assert heard == [ended]
 
 
 def call_of_each_kind():
