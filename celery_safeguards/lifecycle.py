@@ -9,7 +9,7 @@ from typing import Any
 
 from celery_safeguards.db import schema, sql, starts
 from celery_safeguards.db.rows import FORMAT, RawRow, Row, State
-from celery_safeguards.db.schema import MESSAGES, REVOCATIONS
+from celery_safeguards.db.schema import REVOCATIONS
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.utils.text import printable
 from celery_safeguards.utils.timestamps import SECOND, span
@@ -27,21 +27,16 @@ _TYPES = {
     "created_at": "int8",
     "due_at": "int8",
 }
-_NOW = sql._CLOCKS["postgresql"]
 _COLUMNS = ", ".join(_TYPES)
-_COPY = f"COPY {MESSAGES} ({_COLUMNS}) FROM STDIN (FORMAT BINARY)"
-_INSERT = f"INSERT INTO {MESSAGES} ({_COLUMNS})"
 _VALUES = f"({sql.placeholders(len(_TYPES))})"
-_INSERT_READING_CLOCK = (
-    f"{_INSERT} VALUES ({sql.placeholders(len(_TYPES) - 2)}, {_NOW}, "
-    f"{_NOW} + %s) RETURNING created_at"
-)
-_DELETE = f"DELETE FROM {MESSAGES} WHERE"
 # No need to wait for the disk: if a crash undoes a DELETE, the task is sent twice, not lost.
 _UNHURRIED = "AND set_config('synchronous_commit', 'off', true) = 'off'"
-_DELETE_ONE = f"{_DELETE} id = %s {_UNHURRIED}"
 # A row of a newer format is left for a newer worker.
 _OURS = f"namespace = %s AND format <= {FORMAT}"
+
+
+def _table(connection: Connection) -> str:
+    return schema.table(connection, schema.MESSAGES)
 
 
 def size_of(row: Row) -> int:
@@ -86,20 +81,26 @@ def _values(namespace: str, row: Row, now: int) -> list[Any]:
 def insert(connection: Connection, namespace: str, rows: Sequence[Row]) -> int:
     """Write new rows in the open transaction. Returns the instant of writing."""
     if connection.vendor == "postgresql" and len(rows) == 1:
-        params = _timed(namespace, rows[0])
-        return int(sql.fetch(connection, _INSERT_READING_CLOCK, params)[0][0])
-    now = sql.clock(connection)
+        now = sql.now(connection)
+        statement = (
+            f"INSERT INTO {_table(connection)} ({_COLUMNS}) VALUES "
+            f"({sql.placeholders(len(_TYPES) - 2)}, {now}, {now} + %s) RETURNING created_at"
+        )
+        return int(sql.fetch(connection, statement, _timed(namespace, rows[0]))[0][0])
+    at = sql.clock(connection)
     if sql.has_psycopg3(connection) and not sql.in_pipeline(connection):
         with (
             connection.wrap_database_errors,
-            sql.cursor(connection).copy(_COPY) as copy,
+            sql.cursor(connection).copy(
+                f"COPY {_table(connection)} ({_COLUMNS}) FROM STDIN (FORMAT BINARY)"
+            ) as copy,
         ):
             copy.set_types(list(_TYPES.values()))
             for row in rows:
-                copy.write_row(_values(namespace, row, now))
+                copy.write_row(_values(namespace, row, at))
     else:
-        _insert_batches(connection, namespace, rows, now, "")
-    return now
+        _insert_batches(connection, namespace, rows, at, "")
+    return at
 
 
 def _timed(namespace: str, row: Row) -> list[Any]:
@@ -108,7 +109,7 @@ def _timed(namespace: str, row: Row) -> list[Any]:
 
 def clock_once_unlocked(connection: Connection) -> int:
     """Read the clock. If the table is locked, as by a migration, wait here and not in a write."""
-    statement = f"SELECT {sql.now(connection)}, COUNT(*) FROM {MESSAGES} WHERE id = 0"
+    statement = f"SELECT {sql.now(connection)}, COUNT(*) FROM {_table(connection)} WHERE id = 0"
     return int(sql.fetch(connection, statement)[0][0])
 
 
@@ -135,7 +136,10 @@ def _insert_batches(
     connection: Connection, namespace: str, rows: Sequence[Row], now: int, ending: str
 ) -> None:
     for batch in sql.batches((row, size_of(row)) for row in rows):
-        statement = f"{_INSERT} VALUES {', '.join([_VALUES] * len(batch))} {ending}"
+        statement = (
+            f"INSERT INTO {_table(connection)} "
+            f"({_COLUMNS}) VALUES {', '.join([_VALUES] * len(batch))} {ending}"
+        )
         params = [value for row in batch for value in _values(namespace, row, now)]
         sql.execute(connection, statement, params)
 
@@ -143,7 +147,7 @@ def _insert_batches(
 def seconds_until_due(connection: Connection, namespace: str) -> float | None:
     first = sql.fetch(
         connection,
-        f"SELECT due_at - {sql.now(connection)} FROM {MESSAGES} "
+        f"SELECT due_at - {sql.now(connection)} FROM {_table(connection)} "
         f"WHERE {_OURS} AND due_at IS NOT NULL ORDER BY due_at LIMIT 1",
         [namespace],
     )
@@ -155,7 +159,7 @@ def claim_due(connection: Connection, namespace: str, owner: int, lease: float) 
     is_due = f"due_at <= {sql.now(connection)}"
     due = sql.fetch(
         connection,
-        f"SELECT id, size FROM {MESSAGES} WHERE {_OURS} AND {is_due} "
+        f"SELECT id, size FROM {_table(connection)} WHERE {_OURS} AND {is_due} "
         f"ORDER BY due_at, id LIMIT {sql.BATCH_ROWS}",
         [namespace],
     )
@@ -177,7 +181,8 @@ def _claim(
     # The condition is tested again under the row's lock, so only one claimant wins.
     # Its own rows count too, for a second try after a lost answer.
     take = (
-        f"UPDATE {MESSAGES} SET owner = {owner:d}, due_at = {sql.now(connection)} + {span(lease)} "
+        f"UPDATE {_table(connection)} "
+        f"SET owner = {owner:d}, due_at = {sql.now(connection)} + {span(lease)} "
         f"WHERE {among} AND ({condition} OR owner = {owner:d})"
     )
     columns = "id, state, task, task_id, queue, attempts, created_at, marks, envelope, body"
@@ -186,7 +191,8 @@ def _claim(
     else:
         sql.execute(connection, take)
         won = sql.fetch(
-            connection, f"SELECT {columns} FROM {MESSAGES} WHERE {among} AND owner = {owner:d}"
+            connection,
+            f"SELECT {columns} FROM {_table(connection)} WHERE {among} AND owner = {owner:d}",
         )
     by_id = {values[0]: RawRow(*values) for values in won}
     return [by_id[row_id] for row_id in ids if row_id in by_id]
@@ -195,25 +201,26 @@ def _claim(
 def renew(connection: Connection, ids: Sequence[int], owner: int, lease: float) -> set[int]:
     """Extend a lease. Returns the rows that nobody else has taken meanwhile."""
     owned = f"id IN ({sql.integers(ids)}) AND owner = {owner:d}"
-    statement = f"UPDATE {MESSAGES} SET due_at = {sql.now(connection)} + %s WHERE {owned}"
+    statement = f"UPDATE {_table(connection)} SET due_at = {sql.now(connection)} + %s WHERE {owned}"
     if sql.execute(connection, statement, [span(lease)]) == len(ids):
         return set(ids)
-    return {row[0] for row in sql.fetch(connection, f"SELECT id FROM {MESSAGES} WHERE {owned}")}
+    return {
+        row[0]
+        for row in sql.fetch(connection, f"SELECT id FROM {_table(connection)} WHERE {owned}")
+    }
 
 
 def delete(connection: Connection, ids: Sequence[int]) -> None:
-    if connection.vendor == "postgresql" and len(ids) == 1:
-        sql.execute(connection, _DELETE_ONE, ids)
-    else:
-        unhurried = _UNHURRIED if connection.vendor == "postgresql" else ""
-        sql.execute(connection, f"{_DELETE} {sql.id_among(connection, ids)} {unhurried}")
+    unhurried = _UNHURRIED if connection.vendor == "postgresql" else ""
+    among = sql.id_among(connection, ids)
+    sql.execute(connection, f"DELETE FROM {_table(connection)} WHERE {among} {unhurried}")
 
 
 def give_back(connection: Connection, ids: Sequence[int], owner: int) -> None:
     """End a lease. Failed rows rest again, and the others are due at once."""
     sql.execute(
         connection,
-        f"UPDATE {MESSAGES} SET owner = NULL, "
+        f"UPDATE {_table(connection)} SET owner = NULL, "
         f"due_at = CASE WHEN state = '{State.FAILED}' THEN NULL ELSE {sql.now(connection)} END "
         f"WHERE id IN ({sql.integers(ids)}) AND owner = %s",
         [owner],
@@ -230,7 +237,8 @@ def postpone(
         outcome = f"due_at = {sql.now(connection)} + {span(delay)}"
     sql.execute(
         connection,
-        f"UPDATE {MESSAGES} SET owner = NULL, attempts = attempts + 1, reason = %s, {outcome} "
+        f"UPDATE {_table(connection)} "
+        f"SET owner = NULL, attempts = attempts + 1, reason = %s, {outcome} "
         f"WHERE id IN ({sql.integers(ids)}) AND owner = %s",
         [reason, owner],
     )
@@ -240,7 +248,7 @@ def parked_kinds(connection: Connection, namespace: str) -> Sequence[tuple[str, 
     """Each (task, queue, shape) that is parked."""
     return sql.fetch(
         connection,
-        f"SELECT DISTINCT task, queue, shape FROM {MESSAGES} "
+        f"SELECT DISTINCT task, queue, shape FROM {_table(connection)} "
         f"WHERE {_OURS} AND state = '{State.PARKED}'",
         [namespace],
     )
@@ -251,7 +259,8 @@ def release_parked(connection: Connection, namespace: str, kind: tuple[str, str,
     now = sql.now(connection)
     return sql.execute(
         connection,
-        f"UPDATE {MESSAGES} SET due_at = {now} WHERE {_OURS} AND state = '{State.PARKED}' "
+        f"UPDATE {_table(connection)} "
+        f"SET due_at = {now} WHERE {_OURS} AND state = '{State.PARKED}' "
         f"AND task = %s AND queue = %s AND shape = %s AND owner IS NULL AND due_at > {now}",
         [namespace, *kind],
     )
@@ -263,7 +272,8 @@ def overdue_elsewhere(
     """Other namespaces, each with its count of rows that have been due for this long."""
     return sql.fetch(
         connection,
-        f"SELECT namespace, COUNT(*) FROM {MESSAGES} WHERE (namespace < %s OR namespace > %s) "
+        f"SELECT namespace, COUNT(*) FROM {_table(connection)} "
+        f"WHERE (namespace < %s OR namespace > %s) "
         f"AND due_at < {sql.now(connection)} - %s GROUP BY namespace",
         [namespace, namespace, span(seconds)],
     )
@@ -275,7 +285,8 @@ def restart(connection: Connection, header: Mapping[int, str], owner: int) -> in
     stays_parked = f"WHEN state = '{State.PARKED}' THEN"
     return sql.execute(
         connection,
-        f"UPDATE {MESSAGES} SET owner = NULL, attempts = 0, due_at = {sql.now(connection)}, "
+        f"UPDATE {_table(connection)} "
+        f"SET owner = NULL, attempts = 0, due_at = {sql.now(connection)}, "
         f"marks = CASE id {cases} END, reason = CASE {stays_parked} reason ELSE '' END, "
         f"state = CASE {stays_parked} state ELSE '{State.WAITING}' END "
         f"WHERE id IN ({sql.integers(header)}) AND owner = %s",
@@ -287,7 +298,7 @@ def delete_failed(connection: Connection, ids: Sequence[int]) -> int:
     """Leaves a row that someone has replayed meanwhile, or is replaying."""
     return sql.execute(
         connection,
-        f"DELETE FROM {MESSAGES} WHERE id IN ({sql.integers(ids)}) "
+        f"DELETE FROM {_table(connection)} WHERE id IN ({sql.integers(ids)}) "
         f"AND state = '{State.FAILED}' AND owner IS NULL",
     )
 

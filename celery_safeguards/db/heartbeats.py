@@ -1,7 +1,6 @@
 """Which workers and relays are alive."""
 
-from celery_safeguards.db import sql
-from celery_safeguards.db.schema import HEARTBEATS
+from celery_safeguards.db import schema, sql
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.utils.text import printable
 from celery_safeguards.utils.timestamps import span
@@ -10,37 +9,44 @@ BEAT_EVERY = 10
 ALIVE_FOR = 3 * BEAT_EVERY
 
 
+def _table(connection: Connection) -> str:
+    return schema.table(connection, schema.HEARTBEATS)
+
+
 def beat(
     connection: Connection, worker: int, namespace: str, hostname: str, capabilities: str
 ) -> None:
-    """A worker whose abilities change takes a new id, so readers can cache them by id."""
-    now = sql.now(connection)
-    if sql.execute(connection, f"UPDATE {HEARTBEATS} SET seen_at = {now} WHERE id = %s", [worker]):
+    """A worker whose capabilities change takes a new id, so readers can cache them by id."""
+    table, now = _table(connection), sql.now(connection)
+    if sql.execute(connection, f"UPDATE {table} SET seen_at = {now} WHERE id = %s", [worker]):
         return
     sql.execute(
         connection,
-        f"INSERT INTO {HEARTBEATS} (id, namespace, hostname, abilities, seen_at) "
+        f"INSERT INTO {table} (id, namespace, hostname, abilities, seen_at) "
         f"VALUES (%s, %s, %s, %s, {now}) {sql.unless_present(connection)}",
         [worker, namespace, printable(hostname), capabilities],
     )
 
 
 def leave(connection: Connection, worker: int) -> None:
-    sql.execute(connection, f"DELETE FROM {HEARTBEATS} WHERE id = %s", [worker])
+    sql.execute(connection, f"DELETE FROM {_table(connection)} WHERE id = %s", [worker])
 
 
 def forget_dead(connection: Connection) -> None:
-    statement = f"DELETE FROM {HEARTBEATS} WHERE seen_at < {sql.now(connection)} - %s"
+    statement = f"DELETE FROM {_table(connection)} WHERE seen_at < {sql.now(connection)} - %s"
     sql.execute(connection, statement, [span(10 * ALIVE_FOR)])
 
 
 def alive(connection: Connection, namespace: str) -> list[int]:
     statement = (
-        f"SELECT id FROM {HEARTBEATS} WHERE namespace = %s AND seen_at > {sql.now(connection)} - %s"
+        f"SELECT id FROM {_table(connection)} "
+        f"WHERE namespace = %s AND seen_at > {sql.now(connection)} - %s"
     )
     return [row[0] for row in sql.fetch(connection, statement, [namespace, span(ALIVE_FOR)])]
 
 
 def capabilities(connection: Connection, workers: list[int]) -> dict[int, str]:
-    statement = f"SELECT id, abilities FROM {HEARTBEATS} WHERE id IN ({sql.integers(workers)})"
-    return dict(sql.fetch(connection, statement))
+    among = sql.id_among(connection, workers)
+    return dict(
+        sql.fetch(connection, f"SELECT id, abilities FROM {_table(connection)} WHERE {among}")
+    )

@@ -47,7 +47,8 @@ def advance(connection: Connection, cutoffs: Mapping[tuple[str, str], Cutoff]) -
     for batch in sql.batches((row, 0) for row in rows):
         sql.execute(
             connection,
-            f"INSERT INTO {REVOCATIONS} (id, namespace, scope, cutoff, covers_unstamped) "
+            f"INSERT INTO {schema.table(connection, REVOCATIONS)} "
+            f"(id, namespace, scope, cutoff, covers_unstamped) "
             f"VALUES {', '.join(['(%s, %s, %s, %s, %s)'] * len(batch))} "
             f"{_ON_CONFLICT[connection.vendor]}",
             [value for row in batch for value in row],
@@ -64,7 +65,7 @@ def cutoffs(connection: Connection, namespace: str, scopes: Iterable[str]) -> di
         for keys in sql.batches((scope_key, 0) for scope_key in by_key)
         for found, instant, covers_unstamped in sql.fetch(
             connection,
-            f"SELECT id, cutoff, covers_unstamped FROM {REVOCATIONS} "
+            f"SELECT id, cutoff, covers_unstamped FROM {schema.table(connection, REVOCATIONS)} "
             f"WHERE id IN ({sql.placeholders(len(keys))})",
             keys,
         )

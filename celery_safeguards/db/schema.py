@@ -1,7 +1,7 @@
-"""Whether a database has our tables. Asked beforehand: a failed INSERT aborts its transaction."""
+"""Whether a database has our tables, where they are, and what our queries must run in there."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from dataclasses import dataclass
 
 from django.db import router
 from django.db.models.signals import post_migrate
@@ -16,18 +16,35 @@ REVOCATIONS = "celery_safeguards_revocation"
 HEARTBEATS = "celery_safeguards_heartbeat"
 STARTS = "celery_safeguards_start"
 
-_EXISTS = {
-    "postgresql": "SELECT 1 WHERE to_regclass(%s) IS NOT NULL",
-    "mysql": "SELECT 1 FROM information_schema.tables "
+# Each gives the schema's prefix, whether statements are stricter than READ COMMITTED, and whether
+# the database is read-only. The first migration creates the table of messages last.
+_DESCRIBE = {
+    # The caller may have set the search path for one transaction, so the session's counts too.
+    "postgresql": r"""
+        SELECT quote_ident(nspname) || '.',
+            current_setting('default_transaction_isolation') <> 'read committed',
+            current_setting('transaction_read_only') = 'on'
+        FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+        WHERE relname = %s AND (pg_table_is_visible(pg_class.oid) OR nspname IN (
+            SELECT replace(regexp_split_to_table(replace(reset_val, '"', ''), '\s*,\s*'),
+                '$user', session_user)
+            FROM pg_settings WHERE name = 'search_path'))
+        ORDER BY pg_table_is_visible(pg_class.oid) DESC LIMIT 1""",
+    "mysql": "SELECT '', 0, @@read_only FROM information_schema.tables "
     "WHERE table_schema = DATABASE() AND table_name = %s",
-    "sqlite": "SELECT 1 FROM sqlite_master WHERE name = %s",
+    "sqlite": "SELECT '', 0, (SELECT * FROM pragma_query_only) FROM sqlite_master WHERE name = %s",
 }
-_READ_ONLY = {
-    "postgresql": "SELECT current_setting('transaction_read_only') = 'on'",
-    "mysql": "SELECT @@read_only",
-    "sqlite": "PRAGMA query_only",
-}
-_ready: set[tuple[str, str]] = set()
+
+
+@dataclass(frozen=True)
+class Schema:
+    #: What goes before a table's name.
+    prefix: str
+    #: Whether a statement outside a transaction is stricter than READ COMMITTED.
+    is_strict: bool
+
+
+_known: dict[tuple[str, ...], Schema] = {}
 
 
 class NotMigrated(RuntimeError):
@@ -37,7 +54,7 @@ class NotMigrated(RuntimeError):
             f"Run `manage.py migrate celery_safeguards --database {alias}`."
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RuntimeError, self.args
 
 
@@ -51,34 +68,43 @@ def may_hold_rows(connection: Connection) -> bool:
     )
 
 
+def find(connection: Connection) -> Schema | None:
+    """None if we can keep no rows in this database. Only a schema that is found is remembered."""
+    key = (connection.alias, connection.settings_dict["NAME"])
+    if key not in _known and may_hold_rows(connection):
+        for prefix, is_strict, is_read_only in sql.fetch(
+            connection, _DESCRIBE[connection.vendor], [MESSAGES]
+        ):
+            if not is_read_only or connection.alias == conf.settings().database:
+                _known[key] = Schema(prefix.replace("%", "%%"), bool(is_strict))
+    return _known.get(key)
+
+
 def is_ready(connection: Connection) -> bool:
-    """Whether we can keep rows in this database. Only a yes is remembered."""
-    database = (connection.alias, connection.settings_dict["NAME"])
-    if database in _ready:
-        return True
-    # The migration creates this table last.
-    if not (
-        may_hold_rows(connection) and sql.fetch(connection, _EXISTS[connection.vendor], [MESSAGES])
-    ):
-        return False
-    is_main = connection.alias == conf.settings().database
-    if not is_main and sql.fetch(connection, _READ_ONLY[connection.vendor])[0][0]:
-        return False
-    _ready.add(database)
-    return True
+    return find(connection) is not None
 
 
-def require(connection: Connection) -> None:
-    if not is_ready(connection):
+def require(connection: Connection) -> Schema:
+    if (found := find(connection)) is None:
         raise NotMigrated(connection.alias)
+    return found
 
 
-@receiver(post_migrate)
-def forget(**_: Any) -> None:
-    _ready.clear()
+def table(connection: Connection, name: str) -> str:
+    """A table's name with its schema, so that the caller's search path does not matter."""
+    return require(connection).prefix + name
 
 
 def isolation(connection: Connection) -> AbstractContextManager[None]:
-    """What our queries run in, so that they leave no transaction open."""
-    is_manual = sql.is_idle(connection) and sql.in_transaction(connection)
-    return sql.transaction(connection) if is_manual else nullcontext()
+    """What our queries run in, so that they harm no transaction of the user's."""
+    is_postgresql = connection.vendor == "postgresql"
+    if not sql.is_idle(connection):  # Elsewhere, a failed statement aborts nothing.
+        return sql.savepoint(connection) if is_postgresql else nullcontext()
+    if sql.in_transaction(connection) or ((found := find(connection)) and found.is_strict):
+        return sql.transaction(connection)
+    return nullcontext()
+
+
+@receiver(post_migrate)
+def forget(**_: object) -> None:
+    _known.clear()

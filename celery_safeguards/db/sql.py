@@ -143,6 +143,10 @@ def may_have_written(connection: Connection) -> bool:
 class TransactionLost(Error):
     """A statement of ours has failed, and the caller's transaction has ended with it."""
 
+    def __init__(self, error: Error) -> None:
+        super().__init__(*error.args)
+        self.error = error
+
 
 @contextmanager
 def savepoint(connection: Connection, *, release: bool = True) -> Iterator[None]:
@@ -150,15 +154,15 @@ def savepoint(connection: Connection, *, release: bool = True) -> Iterator[None]
 
     Just before a COMMIT, `release=False` saves a round trip.
     """
-    execute(connection, "SAVEPOINT safeguards")
     try:
+        execute(connection, "SAVEPOINT safeguards")
         yield
     except Error as error:
         try:
             execute(connection, "ROLLBACK TO SAVEPOINT safeguards")
             execute(connection, "RELEASE SAVEPOINT safeguards")
         except Error:
-            raise TransactionLost from error
+            raise TransactionLost(error) from error
         raise
     if release:
         execute(connection, "RELEASE SAVEPOINT safeguards")

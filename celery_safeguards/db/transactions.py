@@ -9,12 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from typing import Concatenate, ParamSpec, TypeVar
 
 from django.core.signals import request_finished
 from django.db import DEFAULT_DB_ALIAS, Error
 
 from celery_safeguards.compat import django as compat
-from celery_safeguards.db import sql
+from celery_safeguards.db import schema, sql
 from celery_safeguards.db.callers import connections_in_use
 from celery_safeguards.db.hooks import Call, CommitHook, by_kind
 from celery_safeguards.db.sql import Connection
@@ -22,7 +23,32 @@ from celery_safeguards.utils import log
 from celery_safeguards.utils.calls import call_each, raise_if_interrupt
 from celery_safeguards.utils.text import describe
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
 _ATTRIBUTE = "safeguards_transaction"
+
+
+class NotWritten(Exception):
+    """The transaction cannot hold our rows, and is as it was."""
+
+
+def write_before_commit(
+    connection: Connection,
+    write: Callable[Concatenate[Connection, P], R],
+    *a: P.args,
+    **kw: P.kwargs,
+) -> R:
+    """Write in the caller's transaction, whose role or mode may forbid it. Its commit goes on."""
+    is_open = sql.in_transaction(connection)
+    try:
+        with sql.savepoint(connection, release=False) if is_open else sql.transaction(connection):
+            return write(connection, *a, **kw)
+    except sql.TransactionLost as lost:
+        raise lost.error from None
+    except Error as error:
+        schema.forget()  # The table may be gone, and then the next transaction does without.
+        raise NotWritten(describe(error)) from None
 
 
 class _Callback:

@@ -14,7 +14,7 @@ from celery.backends.base import Backend
 from django.db import Error
 
 from celery_safeguards import conf, lifecycle
-from celery_safeguards.db import schema, sql
+from celery_safeguards.db import schema, sql, transactions
 from celery_safeguards.db.connections import CALL_TIMEOUT, Database
 from celery_safeguards.db.hooks import Call
 from celery_safeguards.db.rows import Row, State, random_id
@@ -153,13 +153,19 @@ def _lease(connection: Connection, outgoings: Sequence[Outgoing]) -> float:
 def _write(connection: Connection, app: Celery, outgoings: Sequence[Outgoing]) -> int | None:
     """Returns the instant of writing, or None if the messages are to go with no row."""
     namespace, lease_ends = conf.namespace(app), _lease(connection, outgoings)
+    rows = [outgoing.row for outgoing in outgoings]
     try:
-        written_at = lifecycle.insert(connection, namespace, [o.row for o in outgoings])
-    except Error as error:
-        # SQLite refuses a first write after a stale read. Then nothing else was written either.
+        written_at = transactions.write_before_commit(connection, lifecycle.insert, namespace, rows)
+    except transactions.NotWritten as error:
+        # SQLite refuses a first write after a stale read, and then the caller wrote nothing.
         if connection.vendor != "sqlite" or "locked" not in str(error):
-            schema.forget()  # The table may be gone, and then the next transaction does without.
-            raise
+            template = (
+                "A transaction of database %r cannot hold a task's row (%s). Such tasks are sent "
+                "after the commit, but a crash can lose them."
+            )
+            log.once(logging.ERROR, (connection.alias, "row"), template, connection.alias, error)
+        for row in rows:
+            row.state, row.owner = State.WAITING, None
         return None
     for outgoing in outgoings:
         outgoing.lease_ends, outgoing.row.is_stored = lease_ends, True

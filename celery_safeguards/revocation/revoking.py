@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import Enum
@@ -139,7 +140,8 @@ class _Revocation(CommitHook):
     @classmethod
     def before_commit(cls, connection: Connection, hooks: Sequence["_Revocation"]) -> None:
         if connection.alias == conf.settings().database:
-            _write(connection, hooks)
+            with suppress(transactions.NotWritten):  # Then just after the commit.
+                transactions.write_before_commit(connection, _write, hooks)
 
     @classmethod
     def after_commit(cls, alias: str, hooks: Sequence["_Revocation"]) -> None:
@@ -186,5 +188,6 @@ def _write(connection: Connection, hooks: Sequence[_Revocation]) -> None:
         for scope in revocation.scopes:
             name = (revocation.namespace, scope)
             latest[name] = latest[name].merged(revocation.cutoff)
-        revocation.is_written = True
     revocations.advance(connection, latest)
+    for revocation in hooks:
+        revocation.is_written = True

@@ -1,7 +1,7 @@
 """Several databases, replicas, missing tables, and SQLite's single writer."""
 
 import pytest
-from django.db import ProgrammingError, connections, transaction
+from django.db import connections, transaction
 
 from tests.integration.commit import tasks
 from tests.integration.commit.helpers import (
@@ -127,13 +127,11 @@ def test_code_deployed_before_migrate_still_sends(site, database):
     assert rows(site) == ["waiting"]
 
 
-def test_a_dropped_table_fails_one_transaction_and_no_more(site):
+def test_a_dropped_table_fails_no_transaction(site):
     site.run(lambda: commit_call(tasks.job, "before"))
     site.database.execute(f"DROP TABLE {TABLE}")
-    with pytest.raises(ProgrammingError):
-        site.run(lambda: commit_call(tasks.job, "rolled back"))
-    site.run(lambda: commit_call(tasks.job, "after"))
-    assert queued(site) == ["before", "after"]
+    site.run(lambda: [commit_call(tasks.job, "after") for _ in range(2)])
+    assert queued(site) == ["before", "after", "after"]
 
 
 @pytest.mark.deployment(database="sqlite")

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from celery.exceptions import SoftTimeLimitExceeded
-from django.db import Error, IntegrityError, close_old_connections, connection, transaction
+from django.db import Error, close_old_connections, connection, transaction
 from django.test import override_settings
 
 from celery_safeguards.models import StoredMessage
@@ -66,27 +66,6 @@ def test_a_changed_celery_setting_applies_to_the_next_call(site):
 
     queues = ("celery", "overridden", "assigned")
     assert [site.client.queue_length(queue) for queue in queues] == [1, 2, 3]
-
-
-@pytest.mark.parametrize("database", ["postgres", "pgbouncer"])
-def test_a_lone_row_and_its_commit_fail_together_and_leave_the_connection_usable(site, database):
-    site.database.execute("CREATE TABLE late (id int UNIQUE DEFERRABLE INITIALLY DEFERRED)")
-    site.database.execute(
-        "ALTER TABLE celery_safeguards_message ADD CONSTRAINT picky CHECK (queue <> 'refused')"
-    )
-
-    @site.run
-    def _():
-        for ids, queue, cause in [("(1), (1)", "celery", "late_id"), ("(2)", "refused", "picky")]:
-            with pytest.raises(IntegrityError, match=cause), transaction.atomic():
-                connection.cursor().execute(f"INSERT INTO late VALUES {ids}")
-                tasks.send.apply_async([1, "failed"], queue=queue)
-        with transaction.atomic():
-            connection.cursor().execute("INSERT INTO late VALUES (3)")
-            tasks.send.delay(1, "x" * 5_000_000)
-
-    assert site.database.execute("SELECT id FROM late") == [(3,)]
-    assert (site.client.queue_length(), site.client.queue_length("refused")) == (1, 0)
 
 
 @pytest.mark.deployment(proxied=["database"])
