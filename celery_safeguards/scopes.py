@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from inspect import Parameter, signature
+from inspect import Parameter
 from string import Formatter
 from typing import Any, TypeAlias
 
 from kombu.utils import json
 
+from celery_safeguards.utils.signatures import signature
 from celery_safeguards.utils.text import describe, suggest
 
 ScopeSpec: TypeAlias = str | Callable[..., Any]

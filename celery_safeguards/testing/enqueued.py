@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from inspect import Parameter, signature
+from inspect import Parameter
 from reprlib import Repr
 from typing import Any
 
@@ -14,6 +14,7 @@ from kombu import Message, serialization
 
 from celery_safeguards.message import accepted_content
 from celery_safeguards.policy import find_task
+from celery_safeguards.utils.signatures import signature
 from celery_safeguards.utils.text import suggest
 
 _short = Repr()

@@ -4,7 +4,7 @@ import logging
 from datetime import datetime
 from shlex import quote
 from time import monotonic
-from traceback import format_tb
+from traceback import extract_tb
 from typing import Any
 
 from django.dispatch import receiver
@@ -30,6 +30,17 @@ def once(level: int, topic: object, template: str, *args: object) -> None:
     logger.log(level, template, *args)
 
 
+def unexpected(what: str, error: BaseException) -> None:
+    """Log an error of ours in `what`, once in ten minutes for each line that raises one.
+
+    It shows the frames and the error's type. The error's text may quote a task's arguments.
+    """
+    frames = extract_tb(error.__traceback__)
+    place = (what, *((frame.filename, frame.lineno) for frame in frames[-1:]))
+    template = "Unexpected %s in %s.\nTraceback (most recent call last):\n%s"
+    once(logging.ERROR, place, template, type(error).__name__, what, "".join(frames.format()))
+
+
 def resolved(topic: object) -> bool:
     """Note that a condition has passed. True if it had been logged."""
     return _said.pop(topic, None) is not None
@@ -39,13 +50,6 @@ def conditions() -> list[str]:
     """What `once` has logged in the last ten minutes and is not resolved, the latest first."""
     recent = [said for said in _said.copy().values() if monotonic() - said[0] < REPEAT_AFTER]
     return [text for _, text in sorted(recent, reverse=True)[:MOST_CONDITIONS_SHOWN]]
-
-
-def unexpected(what: str, error: BaseException) -> None:
-    """Log a fault of ours with its traceback. The error's text may quote a task's arguments."""
-    frames = "".join(format_tb(error.__traceback__))
-    template = "Unexpected %s in %s. Please report it.\n%s"
-    once(logging.ERROR, (what, frames), template, type(error).__name__, what, frames)
 
 
 def label(task: str, task_id: str) -> str:

@@ -124,3 +124,4 @@ class Consumer(Protocol):
     hub: Any
     qos: Any
     task_consumer: Any
+    timer: Any

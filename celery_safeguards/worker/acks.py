@@ -5,93 +5,119 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from threading import Lock
-from typing import Any
 
-from celery_safeguards.worker.arrival import Arrival
+import kombu
 
-MOST_HELD = 1000
-MOST_HELD_BYTES = 8 * 2**20
+from celery_safeguards.compat import consumer as compat
+from celery_safeguards.utils.protocols import Consumer
+
+#: How far the prefetch count is raised, at most, to make up for held messages.
+MAX_EXTRA = 1000
+MAX_EXTRA_BYTES = 8 * 2**20
+#: Seconds. Long, since brokers count each such return towards their delivery limit.
+REQUEUE_AFTER = 30
 
 
 class Acks:
-    def __init__(self, consumer: Any) -> None:
+    """For one connection to the broker."""
+
+    def __init__(self, consumer: Consumer) -> None:
         self._consumer, self._qos, self._hub = consumer, consumer.qos, consumer.hub
-        self._is_pushed = consumer.connection.transport.driver_type == "amqp"
-        # With quorum queues, a consumer's window is fixed once it has started.
-        self._can_widen = not self._is_pushed or getattr(consumer, "qos_global", None) is not False
-        self._ready: deque[Arrival] = deque()
-        self._counting = Lock()
-        self._credited = self._credited_bytes = self._uncredited = 0
+        self._is_amqp = compat.is_amqp(consumer)
+        self._can_raise_prefetch = not compat.has_fixed_prefetch(consumer)
+        self._to_ack: deque[kombu.Message] = deque()
+        self._is_closed = False
+        self._lock = Lock()
+        # A held message has either an extra place in the prefetch window, or one of the worker's.
+        self._extra: dict[kombu.Message, int] = {}
+        self._extra_bytes = 0
+        self._in_the_way: set[kombu.Message] = set()
         if self._hub:
             # Before kombu 5.7, `call_soon` does not wake the loop.
-            self._bell, self._ear = socket.socketpair()
-            self._bell.setblocking(False)
-            self._hub.add_reader(self._ear, self._on_bell)
+            self._wake_writer, self._wake_reader = socket.socketpair()
+            self._wake_writer.setblocking(False)
+            self._hub.add_reader(self._wake_reader, self._on_wake)
 
-    def hold(self, arrival: Arrival) -> None:
+    def hold(self, delivery: kombu.Message) -> None:
         """Unacked messages fill the prefetch window, so widen it for known tasks."""
-        with self._counting:
-            has_room = self._credited < MOST_HELD and self._credited_bytes < MOST_HELD_BYTES
-            if self._can_widen and has_room:
-                before = self._qos.value
-                arrival.has_credit = self._qos.increment_eventually() > before
-            self._count(arrival, 1)
+        with self._lock:
+            if delivery in self._extra or delivery in self._in_the_way:
+                return
+            if self._raise_prefetch():
+                self._extra[delivery] = len(delivery.body)
+                self._extra_bytes += len(delivery.body)
+            else:
+                self._in_the_way.add(delivery)
+
+    def _raise_prefetch(self) -> bool:
+        is_at_limit = len(self._extra) >= MAX_EXTRA or self._extra_bytes >= MAX_EXTRA_BYTES
+        if is_at_limit or not self._can_raise_prefetch:
+            return False
+        before = self._qos.value
+        return bool(self._qos.increment_eventually() > before)
 
     def has_room(self) -> bool:
         """Whether more messages can arrive while these are held."""
-        return not self._uncredited
+        return not self._in_the_way
 
     def is_crowded(self) -> bool:
         """Whether the messages that we hold keep known tasks from the worker."""
-        return bool(2 * self._uncredited >= max(self._consumer.initial_prefetch_count, 1))
+        return 2 * len(self._in_the_way) >= max(compat.configured_prefetch(self._consumer), 1)
 
-    def settle(self, arrivals: Iterable[Arrival]) -> None:
-        """Ack soon. Any thread may call this."""
-        self._ready.extend(arrivals)
+    def ack_soon(self, deliveries: Iterable[kombu.Message]) -> None:
+        """Any thread may call this."""
+        self._to_ack.extend(deliveries)
         if self._hub:
             with suppress(OSError):
-                self._bell.send(b"!")
+                self._wake_writer.send(b"!")
         else:
             self.flush()  # With no event loop, Celery too acks from whichever thread it is in.
 
-    def _on_bell(self) -> None:
-        self._ear.recv(4096)
+    def _on_wake(self) -> None:
+        self._wake_reader.recv(4096)
         self.flush(on_loop=True)
 
     def flush(self, *, on_loop: bool = False) -> None:
-        arrivals: list[Arrival] = []
+        deliveries: list[kombu.Message] = []
         with suppress(IndexError):
             while True:
-                arrivals.append(self._ready.popleft())
-        self._narrow(arrivals)
+                deliveries.append(self._to_ack.popleft())
+        self._release(deliveries)
         try:
             # First, or RabbitMQ would fill each freed place with a task that others could run.
-            if on_loop and self._is_pushed:
+            if on_loop and self._is_amqp:
                 self._qos.update()
         finally:
-            for arrival in arrivals:
+            for delivery in deliveries:
                 # If the connection is gone, it is delivered again, and storing twice is harmless.
                 with suppress(Exception):
-                    arrival.delivery.ack()
+                    delivery.ack()
 
-    def _narrow(self, arrivals: Sequence[Arrival]) -> None:
-        with self._counting:
-            for arrival in arrivals:
-                self._count(arrival, -1)
-            # After a reconnect Celery resets the window, and our credit is gone already.
-            surplus = self._qos.value - self._consumer.initial_prefetch_count
-            credit = sum(arrival.has_credit for arrival in arrivals)
-            self._qos.decrement_eventually(max(min(credit, surplus), 0))
+    def requeue_later(self, delivery: kombu.Message) -> None:
+        """Hold a message for a while, and then give it back to the broker untouched."""
+        self._consumer.timer.call_after(REQUEUE_AFTER, self._requeue, (delivery,))
+        self.hold(delivery)
 
-    def _count(self, arrival: Arrival, sign: int) -> None:
-        if arrival.has_credit:
-            self._credited += sign
-            self._credited_bytes += sign * len(arrival.message.body)
-        else:
-            self._uncredited += sign
+    def _requeue(self, delivery: kombu.Message) -> None:
+        # After a reconnect the broker has it back already, and it would be doubled.
+        if not self._is_closed:
+            self._release([delivery])
+            with suppress(Exception):  # A lost connection returns it too.
+                delivery.requeue()
+
+    def _release(self, deliveries: Sequence[kombu.Message]) -> None:
+        """Undo `hold`."""
+        with self._lock:
+            self._in_the_way.difference_update(deliveries)
+            sizes = [self._extra.pop(each) for each in deliveries if each in self._extra]
+            self._extra_bytes -= sum(sizes)
+            # After a reconnect Celery resets the count, and the extra places are gone already.
+            surplus = self._qos.value - compat.configured_prefetch(self._consumer)
+            self._qos.decrement_eventually(max(min(len(sizes), surplus), 0))
 
     def close(self) -> None:
-        if self._hub and self._ear.fileno() >= 0:
-            self._hub.remove(self._ear)
-            self._bell.close()
-            self._ear.close()
+        if self._hub and not self._is_closed:
+            self._hub.remove(self._wake_reader)
+            self._wake_writer.close()
+            self._wake_reader.close()
+        self._is_closed = True

@@ -1,88 +1,124 @@
-"""Unacked messages in line for a thread, which may get stuck on a server."""
+"""Messages that this worker cannot run, unacked and in line for a thread that may get stuck."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
+from random import uniform
 from threading import Lock
 from time import monotonic
+from typing import NamedTuple
 
-from celery import Celery
+import kombu
 
+from celery_safeguards.compat import consumer as compat
+from celery_safeguards.message import Message
+from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.threads import Background
-from celery_safeguards.worker.arrival import Arrival
 
 STALLED_AFTER = 2
-RECALL_AFTER = 4
+ABANDON_WRITE_AFTER = 4
+# Redis serves the worker that has waited longest, and each asks anew every second. After a delay of
+# fixed length, a bounced message would reach the same worker every time.
+BOUNCE_DELAY_RANGE = (1, 2)
 
 
-class Recalled(Exception):
+class Skip(NamedTuple):
+    """Why a message is not to run on any worker."""
+
+    cause: str
+    reason: str
+
+
+@dataclass(slots=True)
+class KeptMessage:
+    delivery: kombu.Message
+    message: Message
+    #: `NotRegistered`, the `TypeError` that its arguments would raise, or a reason to skip it.
+    problem: Exception | Skip
+    #: If it cannot be stored, when it goes back on its queue.
+    bounce_at: float = field(default_factory=lambda: monotonic() + uniform(*BOUNCE_DELAY_RANGE))
+    #: Whether a write with it has failed, in which case it may be the cause.
+    was_in_failed_write: bool = False
+    #: Why no database would take it, if so.
+    storage_error: Exception | None = None
+
+    def may_hold_claim(self) -> bool:
+        """Whether a `once` task may have started as this copy, which then shuts out a new one."""
+        return self.message.header.once is not None and compat.may_be_redelivery(self.delivery)
+
+
+class WriteAbandoned(Exception):
     def __init__(self) -> None:
         super().__init__("a write took too long, and its messages are the broker's again")
 
 
 class Backlog:
-    """`work` is called for as long as messages wait, and again after it has raised."""
+    """`work` is called on a thread for as long as messages wait, and again after it has raised."""
 
-    def __init__(self, app: Celery, name: str, work: Callable[[], None]) -> None:
+    def __init__(self, app: App, name: str, work: Callable[[], None]) -> None:
         self.name, self._work = name, work
-        self.waiting: deque[Arrival] = deque()
-        self.thread = Background(app, name, self._turn)
+        self.waiting: deque[KeptMessage] = deque()
+        self.thread = Background(app, name, self._run_once)
         self._trying_since: float | None = None
-        self._lending = Lock()
-        self._lent: list[Arrival] = []
-        self._lent_at = 0.0
-        self._is_recalled = self._is_closed = False
+        self._write_lock = Lock()
+        self._being_written: list[KeptMessage] = []
+        self._write_began = 0.0
+        self._is_write_abandoned = self._is_closed = False
 
-    def add(self, arrivals: Iterable[Arrival]) -> None:
-        self.waiting.extend(arrivals)
+    def add(self, messages: Iterable[KeptMessage]) -> None:
+        self.waiting.extend(messages)
         self.thread.wake()
 
-    def take(self, most: int) -> list[Arrival]:
-        """The next batch. A suspect ends its batch, so that it is soon tried alone."""
-        batch: list[Arrival] = []
+    def put_back(self, batch: list[KeptMessage]) -> None:
+        self.waiting.extendleft(reversed(batch))
+
+    def first(self) -> KeptMessage | None:
         with suppress(IndexError):
-            while len(batch) < most and not (batch and batch[-1].is_suspect):
+            return self.waiting[0]
+        return None
+
+    def take(self, limit: int) -> list[KeptMessage]:
+        """The next batch. A message from a failed write ends it, and so is soon tried alone."""
+        batch: list[KeptMessage] = []
+        with suppress(IndexError):
+            while len(batch) < limit and not (batch and batch[-1].was_in_failed_write):
                 batch.append(self.waiting.popleft())
         return batch
 
-    def lend(self, batch: list[Arrival]) -> None:
-        """Note the batch that is being written. Until `end_loan`, it can be recalled."""
-        with self._lending:
-            self._lent, self._lent_at, self._is_recalled = batch, monotonic(), False
+    def begin_write(self, batch: list[KeptMessage]) -> None:
+        """Until `end_write`, another thread may take the batch away with `abandon_hung_write`."""
+        with self._write_lock:
+            self._being_written, self._write_began = batch, monotonic()
+            self._is_write_abandoned = False
 
-    def end_loan(self) -> None:
-        with self._lending:
-            self._lent = []
-            if self._is_recalled:
-                raise Recalled
+    def end_write(self) -> None:
+        with self._write_lock:
+            self._being_written = []
+            if self._is_write_abandoned:
+                raise WriteAbandoned
 
-    def secure(self) -> None:
-        """Call before a commit. A message both stored and left to the broker would run twice."""
-        self.end_loan()
+    def before_commit(self) -> None:
+        """Raise if the batch is no longer ours: stored and also requeued, it would run twice."""
+        self.end_write()
         if self._is_closed:
-            raise Recalled
+            raise WriteAbandoned
 
-    def recall(self) -> None:
-        """Put back in line a batch whose write hangs."""
-        with self._lending:
-            if self._lent and monotonic() - self._lent_at > RECALL_AFTER:
-                self.waiting.extendleft(reversed(self._lent))
-                self._lent, self._is_recalled = [], True
+    def abandon_hung_write(self) -> None:
+        with self._write_lock:
+            if self._being_written and monotonic() - self._write_began > ABANDON_WRITE_AFTER:
+                self.put_back(self._being_written)
+                self._being_written, self._is_write_abandoned = [], True
 
     def close(self) -> None:
         """The worker can no longer ack, so nothing more may be committed."""
         self._is_closed = True
 
-    def first(self) -> Arrival | None:
-        with suppress(IndexError):
-            return self.waiting[0]
-        return None
-
     def is_stalled(self) -> bool:
         since = self._trying_since
         return since is not None and monotonic() - since > STALLED_AFTER
 
-    def _turn(self) -> float | None:
+    def _run_once(self) -> float | None:
         if not self.waiting and self._trying_since is None:
             return None
         self._trying_since = self._trying_since or monotonic()

@@ -1,17 +1,17 @@
-"""The consumer bootstep: wiring only."""
+"""The consumer bootstep and the `inspect` command: wiring only.
 
-from collections.abc import Callable
+Web processes import this module too, so it imports the rest of `worker` only in a worker.
+"""
+
 from typing import Any
 
 from celery import bootsteps
+from celery.worker.control import inspect_command
 
 from celery_safeguards import conf
+from celery_safeguards.compat import consumer as compat
 from celery_safeguards.db.pool import close_pools
-from celery_safeguards.worker.acks import Acks
-from celery_safeguards.worker.capabilities import OwnCapabilities
-from celery_safeguards.worker.consumer import Intake
-from celery_safeguards.worker.parking import Parker
-from celery_safeguards.worker.service import Services
+from celery_safeguards.utils.protocols import Consumer
 
 
 class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
@@ -22,43 +22,59 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
 
-    def __init__(self, consumer: Any, **options: Any) -> None:
+    def __init__(self, consumer: Consumer, **options: object) -> None:
+        from celery_safeguards.worker import inspection
+        from celery_safeguards.worker.consumer import ConsumerHook
+
         super().__init__(consumer, **options)
         conf.settings()  # A wrong setting stops the worker here.
-        self._is_running = False
-        self._acks: Acks | None = None
-        create_stock_handler = consumer.create_task_handler
+        self._has_started = self._is_running = False
+        inspection.start_counting()
 
-        def create_task_handler(*args: Any, **kwargs: Any) -> Callable[[Any], Any]:
-            stock_handler = create_stock_handler(*args, **kwargs)
-            return Intake(consumer, stock_handler, self.parker.keep).on_message
+        def wrap(run: compat.StockHandler) -> compat.Handler:
+            hook = ConsumerHook(consumer, run, self._parker.keep, self._acks.requeue_later)
+            return hook.on_message
 
-        consumer.create_task_handler = create_task_handler
+        compat.wrap_task_handler(consumer, wrap)
 
-    def start(self, consumer: Any) -> None:
+    def start(self, consumer: Consumer) -> None:
         """Called again after each reconnect to the broker."""
+        from celery_safeguards.worker.acks import Acks
+        from celery_safeguards.worker.capabilities import OwnCapabilities
+        from celery_safeguards.worker.parking import Parker
+        from celery_safeguards.worker.service import Services
+
         capabilities = OwnCapabilities(consumer).current
         self._services = Services(consumer.app, consumer.hostname, capabilities)
-        self._acks = Acks(consumer)
-        self.parker = Parker(
+        self._acks: Acks = Acks(consumer)
+        self._parker: Parker = Parker(
             consumer, self._acks, capabilities, self._services.returns, self._services.wake_relays
         )
         self._services.start()
-        self.parker.start()
-        self._is_running = True
+        self._parker.start()
+        self._has_started = self._is_running = True
 
-    def stop(self, consumer: Any) -> None:
-        if self._is_running and self._acks:
+    def stop(self, consumer: Consumer) -> None:
+        if self._is_running:
             self._is_running = False
-            self.parker.stop()
+            self._parker.stop()
             self._acks.flush()
             self._acks.close()
             self._services.stop()
 
     terminate = stop
 
-    def shutdown(self, consumer: Any) -> None:
+    def shutdown(self, consumer: Consumer) -> None:
         self.stop(consumer)
-        if self._acks:
-            self._acks.flush()  # A slow ending may have ended while the pool finished its tasks.
+        if self._has_started:
+            self._acks.flush()  # A slow errback may have returned while the pool finished.
         close_pools()
+
+
+@inspect_command()  # type: ignore[untyped-decorator]
+def safeguards(state: Any, **_: object) -> dict[str, object]:
+    """What the safeguards see and have done."""
+    from celery_safeguards.worker import inspection
+
+    consumer = state.consumer
+    return {"enabled": compat.has_step(consumer, SafeguardsStep), **inspection.report(consumer)}

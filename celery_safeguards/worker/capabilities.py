@@ -4,63 +4,83 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ContextDecorator
 from dataclasses import dataclass, field
-from inspect import Parameter, Signature, getattr_static, ismethod, signature
+from inspect import Parameter, Signature, getattr_static, ismethod
 from threading import Lock
 from types import MethodType
-from typing import Any
-
-from celery import Task
 
 from celery_safeguards import conf
+from celery_safeguards.compat import consumer as compat
 from celery_safeguards.db import heartbeats
 from celery_safeguards.db.sql import Connection
+from celery_safeguards.utils.protocols import Args, Consumer, Kwargs, Task
+from celery_safeguards.utils.signatures import signature
 
-LONGEST_SHAPE = 2000
+MAX_CALL_SIGNATURE = 2000
 
 # The wrapper that `@transaction.atomic` and its kind make. It passes arguments on untouched.
 _CONTEXT_DECORATOR = ContextDecorator()(lambda: None).__code__
 
 
-def argument_check(task: Any) -> Callable[..., Any] | None:
+def argument_check(task: Task | None) -> Callable[..., object] | None:
     """A function that raises TypeError for arguments that do not fit. None if we cannot tell."""
     # People turn `typing` off when a hook changes the arguments on their way to the body.
-    if task is None or not task.typing or task.Strategy != Task.Strategy:
+    if task is None or not task.typing or compat.has_own_strategy(task):
         return None
-    header: Callable[..., Any] | None = getattr(task, "__header__", None)
-    # `delay` holds callers to the header. Any other check is wrong if the class rewrites calls.
+    celerys_check = compat.argument_check_of_delay(task)
+    # `delay` holds callers to Celery's check. Any other is wrong if the class rewrites calls.
     if any(_is_overridden(task, hook) for hook in ("__call__", "before_start")):
-        return header
+        return celerys_check
     try:
         # Not `task.run`, which `autoretry_for` and tracers replace on the instance.
-        run = declared = getattr_static(type(task), "run").__get__(task, type(task))
-        while getattr(run, "__code__", None) is _CONTEXT_DECORATOR:
-            run = run.__wrapped__
-        if run is declared and header:
-            return header
-        if ismethod(declared) and not ismethod(run):
-            run = MethodType(run, task)
-        return signature(run, follow_wrapped=False).bind
+        declared = getattr_static(type(task), "run").__get__(task, type(task))
+        body = _under_context_decorators(declared, task)
+        if body is declared and celerys_check:
+            return celerys_check
+        return signature(body, follow_wrapped=False).bind
     except (AttributeError, TypeError, ValueError):
-        return header
+        return celerys_check
 
 
-def _is_overridden(task: Any, method: str) -> bool:
+def _under_context_decorators(run: Callable[..., object], task: Task) -> Callable[..., object]:
+    body = run
+    while getattr(body, "__code__", None) is _CONTEXT_DECORATOR:
+        body = body.__wrapped__  # type: ignore[attr-defined]
+    return MethodType(body, task) if ismethod(run) and not ismethod(body) else body
+
+
+def _is_overridden(task: Task, method: str) -> bool:
     # Not Celery's `task_has_custom`: in a worker, it finds a `__call__` on every task.
     module = getattr(getattr(type(task), method), "__module__", None) or ""
     return not module.startswith(("celery.", "celery_safeguards."))
 
 
-def parameters_of(task: Any) -> list[tuple[str, int, bool]] | None:
+def parameters_of(task: Task | None) -> list[tuple[str, int, bool]] | None:
+    """Each parameter as (name, kind, has a default). None if we cannot tell."""
     if (check := argument_check(task)) is None:
         return None
     accepted = getattr(check, "__self__", None) or signature(check)
     return [(p.name, p.kind, p.default is not p.empty) for p in accepted.parameters.values()]
 
 
-def shape_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-    """What decides whether arguments fit a signature, without their values."""
-    shape = json.dumps([len(args), *sorted(kwargs)], separators=(",", ":"))
-    return shape if len(shape) <= LONGEST_SHAPE else None
+def call_signature(args: Args, kwargs: Kwargs) -> str | None:
+    """The count of a call's positional arguments and the names of the others, as JSON."""
+    text = json.dumps([len(args), *sorted(kwargs)], separators=(",", ":"))
+    return text if len(text) <= MAX_CALL_SIGNATURE else None
+
+
+def _fits(call: str, parameters: Sequence[tuple[str, int, bool]]) -> bool:
+    """Both come from other processes, and may make no sense."""
+    try:
+        count, *keywords = json.loads(call)
+        Signature(
+            [
+                Parameter(name, kind, default=None if optional else Parameter.empty)  # type: ignore[arg-type]
+                for name, kind, optional in parameters
+            ]
+        ).bind(*[None] * min(count, len(parameters) + 1), **dict.fromkeys(keywords))
+    except (TypeError, ValueError, RecursionError):
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -69,22 +89,12 @@ class Capabilities:
     #: Each name with its parameters as (name, kind, has a default); None takes anything.
     tasks: Mapping[str, Sequence[tuple[str, int, bool]] | None] = field(default_factory=dict)
 
-    def can_run(self, task: str, queue: str, shape: str | None) -> bool:
+    def can_run(self, task: str, queue: str, call: str | None) -> bool:
+        """`call` is a `call_signature`, if the message has one."""
         if queue not in self.queues or task not in self.tasks:
             return False
-        if not shape or (parameters := self.tasks[task]) is None:
-            return True
-        try:
-            count, *keywords = json.loads(shape)
-            Signature(
-                [
-                    Parameter(name, kind, default=None if optional else Parameter.empty)  # type: ignore[arg-type]
-                    for name, kind, optional in parameters
-                ]
-            ).bind(*[None] * min(count, len(parameters) + 1), **dict.fromkeys(keywords))
-        except (TypeError, ValueError, RecursionError):
-            return False
-        return True
+        parameters = self.tasks[task]
+        return not call or parameters is None or _fits(call, parameters)
 
     def dump(self) -> str:
         return json.dumps({"queues": self.queues, "tasks": self.tasks})
@@ -100,15 +110,15 @@ class Capabilities:
 
 
 class OwnCapabilities:
-    def __init__(self, consumer: Any) -> None:
+    def __init__(self, consumer: Consumer) -> None:
         self._consumer, self._task_consumer = consumer, consumer.task_consumer
-        self._reading = Lock()
+        self._lock = Lock()
         self._seen: object = None
         self._capabilities = Capabilities()
 
     def current(self) -> Capabilities:
         """The same object, until a queue or a task is added or removed."""
-        with self._reading:
+        with self._lock:
             return self._read()
 
     def _read(self) -> Capabilities:
@@ -125,23 +135,23 @@ class OwnCapabilities:
 
 
 class WorkerRegistry:
-    """The abilities of the live workers."""
+    """The capabilities of the live workers."""
 
     def __init__(self, namespace: str) -> None:
         self._namespace = namespace
         self._workers: dict[int, Capabilities] = {}
-        self._verdicts: dict[tuple[str, str, str | None], bool] = {}
+        self._answers: dict[tuple[str, str, str | None], bool] = {}
 
     def refresh(self, connection: Connection) -> None:
         alive = heartbeats.alive(connection, self._namespace)
-        if newcomers := [worker for worker in alive if worker not in self._workers]:
-            for worker, text in heartbeats.capabilities(connection, newcomers).items():
+        if new := [worker for worker in alive if worker not in self._workers]:
+            for worker, text in heartbeats.capabilities(connection, new).items():
                 self._workers[worker] = Capabilities.load(text)
         self._workers = {worker: self._workers[worker] for worker in self._workers.keys() & alive}
-        self._verdicts.clear()
+        self._answers.clear()
 
-    def can_run(self, task: str, queue: str, shape: str | None) -> bool:
-        kind = (task, queue, shape)
-        if kind not in self._verdicts:
-            self._verdicts[kind] = any(worker.can_run(*kind) for worker in self._workers.values())
-        return self._verdicts[kind]
+    def can_run(self, task: str, queue: str, call: str | None) -> bool:
+        key = (task, queue, call)
+        if key not in self._answers:
+            self._answers[key] = any(worker.can_run(*key) for worker in self._workers.values())
+        return self._answers[key]

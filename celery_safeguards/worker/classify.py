@@ -2,62 +2,59 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from celery import Celery
-
 from celery_safeguards import conf, lifecycle
 from celery_safeguards.db import connections, revocations, schema
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.rows import Row
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.revocation import cutoffs
+from celery_safeguards.revocation.cutoffs import reason_to_skip
+from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
 from celery_safeguards.worker import patience
-from celery_safeguards.worker.arrival import Arrival, Skip
+from celery_safeguards.worker.backlog import KeptMessage, Skip
 from celery_safeguards.worker.capabilities import Capabilities, WorkerRegistry
 
 
-class Verdicts:
+class Classifier:
     """For one thread."""
 
-    def __init__(self, app: Celery, own_capabilities: Callable[[], Capabilities]) -> None:
+    def __init__(self, app: App, own_capabilities: Callable[[], Capabilities]) -> None:
         self._namespace = conf.namespace(app)
         self._database = connections.Database(background=True)
-        self._own_capabilities, self._roster = own_capabilities, WorkerRegistry(self._namespace)
+        self._own_capabilities, self._workers = own_capabilities, WorkerRegistry(self._namespace)
         self._now = 0
 
-    def prepare(self) -> None:
-        """Call before `judge`. If the database is down or hangs, it does so here."""
-        self._database.run(self._look_around)
+    def refresh(self) -> None:
+        """Read the clock and the live workers. If the database hangs, it does so here."""
+        self._database.run(self._refresh)
 
-    def _look_around(self, connection: Connection) -> None:
+    def _refresh(self, connection: Connection) -> None:
         schema.require(connection)
         self._now = lifecycle.clock_once_unlocked(connection)
-        self._roster.refresh(connection)
+        self._workers.refresh(connection)
 
-    def judge(self, arrivals: Sequence[Arrival]) -> list[Row | Skip]:
-        scopes = {scope for arrival in arrivals for scope in arrival.message.header.scopes or ()}
-        revoked = self._database.run(revocations.cutoffs, self._namespace, scopes)
+    def classify(self, batch: Sequence[KeptMessage]) -> list[Row | Skip]:
+        """For each message, its parked or failed row, or why to skip it. Call `refresh` first."""
+        scopes = {scope for kept in batch for scope in kept.message.header.scopes or ()}
+        cutoffs = self._database.run(revocations.cutoffs, self._namespace, scopes)
         own = self._own_capabilities()
-        return [self._verdict(arrival, revoked, own) for arrival in arrivals]
+        return [_skip(kept, cutoffs) or self._row(kept, own) for kept in batch]
 
-    def _verdict(
-        self, arrival: Arrival, revoked: Mapping[str, Cutoff], own: Capabilities
-    ) -> Row | Skip:
-        message = arrival.message
-        if message.has_expired():
-            return Skip("expired", "it expired before a worker could run it")
-        if reason := cutoffs.reason_to_skip(message.header, revoked):
-            return Skip("revoked", reason)
-        kind = (message.task, message.queue, message.header.shape)
-        is_runnable = self._roster.can_run(*kind)
-        if isinstance(arrival.problem, TypeError):
-            reason = f"its arguments do not fit ({describe(arrival.problem)})"
-            # If its shape seems to fit this very worker, the shape tells nothing about the others.
-            is_runnable = is_runnable and not own.can_run(*kind)
+    def _row(self, kept: KeptMessage, own: Capabilities) -> Row:
+        message = kept.message
+        call = (message.task, message.queue, message.header.shape)
+        is_runnable = self._workers.can_run(*call)
+        if isinstance(kept.problem, TypeError):
+            reason = f"its arguments do not fit ({describe(kept.problem)})"
+            # If the call seems to fit this very worker, that it seems to fit others means nothing.
+            is_runnable = is_runnable and not own.can_run(*call)
         else:
             reason = "its name is not registered"
         return patience.next_row(message, reason, self._now, is_runnable)
 
-    def store(self, rows: Sequence[Row], before_commit: Callable[[], None]) -> None:
-        if rows:
-            self._database.run(lifecycle.keep, self._namespace, rows, before_commit)
+
+def _skip(kept: KeptMessage, cutoffs: Mapping[str, Cutoff]) -> Skip | None:
+    if kept.message.has_expired():
+        return Skip("expired", "it expired before a worker could run it")
+    reason = reason_to_skip(kept.message.header, cutoffs)
+    return Skip("revoked", reason) if reason else None

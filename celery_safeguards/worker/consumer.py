@@ -1,114 +1,124 @@
-"""Sorting a worker's messages into those that Celery can run and those that we keep."""
+"""The consumer hook: it sorts messages into those that Celery can run and those that we keep."""
 
 import json
-import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, TypeAlias
 
 import kombu
 from celery.exceptions import NotRegistered
-from celery.worker import state as worker_state
 from kombu.common import Broadcast
 
 from celery_safeguards import conf
-from celery_safeguards.message import PICKLE, Message, accepted_content
-from celery_safeguards.worker.arrival import Arrival, Skip
-from celery_safeguards.worker.capabilities import argument_check, shape_of
+from celery_safeguards.compat import consumer as compat
+from celery_safeguards.message import PICKLE, Message, accepted_content, epoch_seconds
+from celery_safeguards.utils import log
+from celery_safeguards.utils.protocols import App, Args, Consumer, Kwargs
+from celery_safeguards.worker.backlog import KeptMessage, Skip
+from celery_safeguards.worker.capabilities import argument_check, call_signature
 
 RETIRED = Skip("retired", "its name is listed in RETIRED")
 REVOKED_BY_ID = Skip("revoked", "its id was revoked through Celery")
 
-SUMMARY_CUT_AT = 1000
-# Callers may put any text in its place, to hide secrets.
-_SUMMARY = re.compile(r"\{(\}$|'\w+': )")
+#: A task's name, id and options: a message's headers, or under protocol 1 its body.
+Fields: TypeAlias = MutableMapping[str, Any]
 
 
-class Intake:
+class Malformed(Exception):
+    """No worker could run the message, and Celery has its own way with those."""
+
+
+class ConsumerHook:
     def __init__(
-        self, consumer: Any, run: Callable[[Any], Any], keep: Callable[[Arrival], None]
+        self,
+        consumer: Consumer,
+        run: compat.StockHandler,
+        keep: Callable[[KeptMessage], None],
+        requeue_later: Callable[[kombu.Message], None],
     ) -> None:
         self._app, self._known = consumer.app, consumer.strategies
         self._task_consumer = consumer.task_consumer
-        self._run, self._keep = run, keep
+        self._run, self._keep, self._requeue_later = run, keep, requeue_later
         self._renamed, self._retired = conf.settings().renamed, conf.settings().retired
         self._accept = accepted_content(consumer.app, pickle=True)
-        self._is_amqp = consumer.connection.transport.driver_type == "amqp"
-        self._checks: dict[str, Callable[..., Any] | None] = {}
-        self._queue = ""
-        self._note_queues(self._task_consumer.channel)
+        self._is_amqp = compat.is_amqp(consumer)
+        self._checks: dict[str, Callable[..., object] | None] = {}
 
-    def _note_queues(self, channel: Any) -> None:
-        # A message does not say which queue it came from. Only its consumer's callback knows.
-        basic_consume = channel.basic_consume
+    def on_message(self, delivery: kombu.Message, queue: str) -> None:
+        """Keep the message, or hand it to Celery.
 
-        def consume_noting_queue(queue: str = "", *more: Any, **options: Any) -> Any:
-            callback: Any = options.get("callback")
-
-            def on_delivery(raw: Any) -> Any:
-                self._queue = queue
-                return callback(raw)
-
-            if callback:
-                options["callback"] = on_delivery
-            return basic_consume(queue, *more, **options)
-
-        channel.basic_consume = consume_noting_queue
-
-    def on_message(self, delivery: kombu.Message) -> Any:
+        Celery throws away what it cannot run. So after an error of ours it gets only a task that
+        it knows and that we found nothing wrong with. Any other goes back on its queue.
+        """
+        is_runnable = False
         try:
-            problem = self._problem_with(delivery)
-            arrival = problem and self._arrival(delivery, problem)
-        except Exception:
-            arrival = None  # Malformed, and Celery has its own way with those.
-        return self._keep(arrival) if arrival else self._run(delivery)
+            fields = _read_fields(delivery)
+            is_runnable = fields["task"] in self._known
+            if problem := self._problem_with(delivery, fields):
+                is_runnable = False
+                if kept := self._to_keep(delivery, fields, queue, problem):
+                    self._keep(kept)
+                    return
+        except Malformed:
+            pass
+        except Exception as error:
+            log.unexpected("the consumer hook", error)
+            if not is_runnable:
+                self._requeue_later(delivery)
+                return
+        self._run(delivery)
 
-    def _problem_with(self, delivery: kombu.Message) -> Exception | Skip | None:
-        facts = delivery.headers if "task" in delivery.headers else delivery.payload
-        name = facts["task"]
-        latest = self._renamed.get(name, name)
-        if latest in self._retired:
+    def _problem_with(self, delivery: kombu.Message, fields: Fields) -> Exception | Skip | None:
+        """Why this worker cannot run the task. If it can, a renamed task is given its new name."""
+        sent_as = fields["task"]
+        newest = self._renamed.get(sent_as, sent_as)
+        if newest in self._retired:
             return RETIRED
-        if latest not in self._known:
-            if name not in self._known:
-                unknown: Exception = NotRegistered(name)
-                return unknown
-            latest = name
-        if latest not in self._checks:
-            self._checks[latest] = argument_check(self._app.tasks.get(latest))
-        if check := self._checks[latest]:
-            args, kwargs = _arguments(delivery.payload)
-            if _misfit(check, args, kwargs):
-                as_called = _as_called(kwargs, delivery.headers.get("kwargsrepr"))
-                if misfit := _misfit(check, args, as_called):
-                    return misfit
-        facts["task"] = latest
+        name = newest if newest in self._known else sent_as
+        if name not in self._known:
+            unknown: Exception = NotRegistered(name)
+            return unknown
+        if error := self._argument_error(delivery, name):
+            return error
+        fields["task"] = name
         return None
 
-    def _arrival(self, delivery: kombu.Message, problem: Exception | Skip) -> Arrival | None:
-        queue = next(queue for queue in self._task_consumer.queues if queue.name == self._queue)
-        if delivery.content_type not in self._accept or self._is_broadcast(queue):
+    def _argument_error(self, delivery: kombu.Message, name: str) -> TypeError | None:
+        if name not in self._checks:
+            self._checks[name] = argument_check(self._app.tasks.get(name))
+        if (check := self._checks[name]) is None:
+            return None
+        args, kwargs = _read_arguments(delivery)
+        if _error_of(check, args, kwargs) is None:
+            return None
+        return _error_of(check, args, _without_added(kwargs, delivery))
+
+    def _to_keep(
+        self, delivery: kombu.Message, fields: Fields, queue_name: str, problem: Exception | Skip
+    ) -> KeptMessage | None:
+        """None for a message that no other worker should or could take."""
+        if delivery.content_type not in self._accept:
+            return None
+        _validate(self._app, fields)
+        queue = {queue.name: queue for queue in self._task_consumer.queues}[queue_name]
+        if self._is_broadcast(queue):
             return None
         message = Message.received(self._app, delivery, queue.name, queue)
-        if not isinstance(message.task, str) or not isinstance(message.task_id, str):
-            return None
         # The arguments of an unknown task may be of types that this release lacks.
         if isinstance(problem, TypeError) or delivery.content_type != PICKLE:
-            is_json = delivery.content_type == "application/json"
-            args, kwargs = _arguments(json.loads(delivery.body) if is_json else delivery.payload)
-            as_called = _as_called(kwargs, delivery.headers.get("kwargsrepr"))
-            message.header.shape = shape_of(args, as_called)
-        if message.task_id in worker_state.revoked:
+            args, kwargs = _read_arguments(delivery, as_plain_json=True)
+            message.header.shape = call_signature(args, _without_added(kwargs, delivery))
+        if compat.is_revoked_by_id(message.task_id):
             problem = REVOKED_BY_ID
-        return Arrival(delivery, message, problem)
+        return KeptMessage(delivery, message, problem)
 
     def _is_broadcast(self, queue: kombu.Queue) -> bool:
-        """Whether the queue is this worker's alone, so that no other could take the message."""
+        """Whether the queue is this worker's alone."""
         if isinstance(queue, Broadcast) or queue.exclusive:
             return True
         return not self._is_amqp and getattr(queue.exchange, "type", None) == "fanout"
 
 
-def _misfit(check: Callable[..., Any], args: Any, kwargs: Any) -> TypeError | None:
+def _error_of(check: Callable[..., object], args: Args, kwargs: Kwargs) -> TypeError | None:
     try:
         check(*args, **kwargs)
     except TypeError as error:
@@ -116,21 +126,51 @@ def _misfit(check: Callable[..., Any], args: Any, kwargs: Any) -> TypeError | No
     return None
 
 
-def _as_called(kwargs: Mapping[str, Any], summary: object) -> Mapping[str, Any]:
-    """Without the keywords that a hook added at publishing, since another will remove them.
-
-    Celery's summary of the keywords is older than that hook.
-    """
-    if isinstance(summary, str) and len(summary) < SUMMARY_CUT_AT and _SUMMARY.match(summary):
-        return {name: value for name, value in kwargs.items() if f"'{name}': " in summary}
+def _without_added(kwargs: Kwargs, delivery: kombu.Message) -> Kwargs:
+    """Drop the keywords that a signal receiver added at publishing: another will remove them."""
+    if (own := compat.callers_keywords(kwargs, delivery.headers)) is not None:
+        return own
     return {name: value for name, value in kwargs.items() if not name.startswith("_")}
 
 
-def _arguments(payload: Any) -> tuple[Any, Any]:
-    if isinstance(payload, (list, tuple)):
-        args, kwargs, _ = payload
-    else:
-        args, kwargs = payload.get("args", ()), payload.get("kwargs", {})
+# Only these three raise `Malformed`. They do nothing but read the message, so what goes wrong in
+# them is the message's fault, and what goes wrong elsewhere is ours.
+
+
+def _read_fields(delivery: kombu.Message) -> Fields:
+    try:
+        fields: Fields = delivery.headers if "task" in delivery.headers else delivery.payload
+        name = fields["task"]
+    except Exception as error:  # Each serializer has errors of its own.
+        raise Malformed from error
+    if not isinstance(name, str):
+        raise Malformed
+    return fields
+
+
+def _read_arguments(delivery: kombu.Message, *, as_plain_json: bool = False) -> tuple[Args, Kwargs]:
+    """`as_plain_json` leaves the types that were registered with kombu undecoded."""
+    try:
+        is_plain = as_plain_json and delivery.content_type == "application/json"
+        payload = json.loads(delivery.body) if is_plain else delivery.payload
+        if isinstance(payload, (list, tuple)):
+            args, kwargs, _ = payload
+        else:
+            args, kwargs = payload.get("args", ()), payload.get("kwargs", {})
+    except Exception as error:
+        raise Malformed from error
     if not isinstance(args, (list, tuple)) or not isinstance(kwargs, (dict, Mapping)):
-        raise ValueError("malformed arguments")
+        raise Malformed
+    if kwargs and not all(isinstance(name, str) for name in kwargs):
+        raise Malformed
     return args, kwargs
+
+
+def _validate(app: App, fields: Fields) -> None:
+    if not isinstance(fields.get("id"), compat.TASK_ID_TYPES):
+        raise Malformed
+    try:
+        for name in ("eta", "expires"):
+            epoch_seconds(app, fields, name)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise Malformed from error

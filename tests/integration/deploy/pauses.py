@@ -9,7 +9,7 @@ from celery_safeguards.worker.acks import Acks
 from celery_safeguards.worker.parking import Parker
 from tests.project.probes import pause_at, record
 
-_execute, _settle, _stop = sql.execute, Acks.settle, Parker.stop
+_execute, _ack_soon, _stop = sql.execute, Acks.ack_soon, Parker.stop
 
 
 def execute(connection, statement, params=()):
@@ -22,10 +22,10 @@ def execute(connection, statement, params=()):
     return count
 
 
-def settle(acks, arrivals):
-    if arrivals := list(arrivals):
+def ack_soon(acks, deliveries):
+    if deliveries := list(deliveries):
         pause_at("before ack")
-    _settle(acks, arrivals)
+    _ack_soon(acks, deliveries)
 
 
 def stop(parker):
@@ -39,4 +39,4 @@ def _exit(**_):
     pause_at("exit")
 
 
-sql.execute, Acks.settle, Parker.stop = execute, settle, stop
+sql.execute, Acks.ack_soon, Parker.stop = execute, ack_soon, stop

@@ -15,8 +15,8 @@ from celery_safeguards.db.rows import State
 from celery_safeguards.message import _VALID, Header, Message
 from celery_safeguards.utils.timestamps import SECOND
 from celery_safeguards.worker import patience
-from celery_safeguards.worker.arrival import Arrival
-from celery_safeguards.worker.capabilities import Capabilities, OwnCapabilities, shape_of
+from celery_safeguards.worker.backlog import KeptMessage
+from celery_safeguards.worker.capabilities import Capabilities, OwnCapabilities, call_signature
 
 NOW = 2_000_000_000 * SECOND
 MESSAGE = Message("a", "id", "q", "[]", "application/json", "utf-8", {}, {}, None, "", "q", [])
@@ -30,13 +30,13 @@ headers = st.dictionaries(st.sampled_from([*_VALID, "v", "later"]), values).map(
 
 
 @given(headers | st.text())
-def test_marks_survive_being_written_and_read(header):
-    marks = Header.load(header)
-    assert Header.load(marks.dump()) == marks
+def test_a_header_survives_being_written_and_read(header):
+    loaded = Header.load(header)
+    assert Header.load(loaded.dump()) == loaded
 
 
 @given(headers)
-def test_whatever_its_marks_say_a_message_fails_within_its_patience(header):
+def test_whatever_its_header_says_a_message_fails_within_its_patience(header):
     message, now = replace(MESSAGE, header=Header.load(header)), NOW
     for _ in range(11):
         row = patience.next_row(message, "", now, is_runnable_elsewhere=False)
@@ -85,14 +85,14 @@ def test_a_heartbeat_tells_exactly_which_calls_a_worker_can_run(count, keywords)
         strategies=[function.__name__ for function in FUNCTIONS],
         task_consumer=SimpleNamespace(queues=[SimpleNamespace(name="q")]),
     )
-    abilities = Capabilities.load(OwnCapabilities(consumer).current().dump())
+    capabilities = Capabilities.load(OwnCapabilities(consumer).current().dump())
     args, kwargs = [0] * count, dict.fromkeys(keywords)
     for function in FUNCTIONS:
         try:
             fits = function(*args, **kwargs) is None
         except TypeError:
             fits = False
-        assert abilities.can_run(function.__name__, "q", shape_of(args, kwargs)) == fits
+        assert capabilities.can_run(function.__name__, "q", call_signature(args, kwargs)) == fits
 
 
 @override_settings(CELERY_SAFEGUARDS={"RENAMED": {"a": "b", "b": "a"}})
@@ -101,6 +101,6 @@ def test_a_cycle_of_renames_is_a_check_error():
     assert "a -> b -> a" in error.msg
 
 
-def test_rests_end_at_every_moment_of_the_second_in_which_redis_workers_ask_anew():
-    rests = [Arrival(None, MESSAGE, KeyError()).rests_until - monotonic() for _ in range(1000)]
-    assert {int(rest % 1 * 10) for rest in rests} == set(range(10))
+def test_bounces_fall_at_every_moment_of_the_second_in_which_redis_workers_ask_anew():
+    delays = [KeptMessage(None, MESSAGE, KeyError()).bounce_at - monotonic() for _ in range(1000)]
+    assert {int(delay % 1 * 10) for delay in delays} == set(range(10))

@@ -1,0 +1,209 @@
+"""The patches and the undocumented names of Celery and kombu that a worker and the sweep need.
+
+Both patches are on one worker's own objects, and only `SafeguardsStep` installs them.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeAlias
+from uuid import UUID
+
+import celery
+import kombu
+from celery.worker import state as worker_state
+from kombu.utils import json as kombu_json
+
+from celery_safeguards.utils.protocols import App, Consumer, Kwargs, Task
+
+#: Celery's own handler of a delivered message.
+StockHandler: TypeAlias = Callable[[kombu.Message], object]
+#: Ours, which is also told the name of the queue that the message came from.
+Handler: TypeAlias = Callable[[kombu.Message, str], object]
+
+#: Celery documents a task id as a string, but sends and runs these too.
+TASK_ID_TYPES = (str, UUID, int, float)
+
+
+# The patches.
+
+
+class _HandlerPatch:
+    def __init__(self, consumer: Consumer, wrap: Callable[[StockHandler], Handler]) -> None:
+        self._consumer, self._wrap = consumer, wrap
+        self._create_stock_handler = consumer.create_task_handler
+        self._queue = ""
+        # For `check`.
+        self.patched_channel: object = None
+        self.patched_queues: set[str] = set()
+
+    def create_task_handler(self, *args: object, **kwargs: object) -> StockHandler:
+        """Celery calls this after each connect, just before it starts to consume."""
+        handler = self._wrap(self._create_stock_handler(*args, **kwargs))
+        self._patch_basic_consume(self._consumer.task_consumer.channel)
+        return lambda delivery: handler(delivery, self._queue)
+
+    def _patch_basic_consume(self, channel: Any) -> None:
+        """A message does not say which queue it came from. Only that queue's callback knows."""
+        stock = channel.basic_consume
+
+        def basic_consume(queue: str = "", *args: object, **options: Any) -> object:
+            def note_queue(raw: object) -> object:
+                self._queue = queue
+                return callback(raw)
+
+            if callback := options.get("callback", False):
+                options["callback"] = note_queue
+                self.patched_queues.add(queue)
+            return stock(queue, *args, **options)
+
+        channel.basic_consume = basic_consume
+        self.patched_channel, self.patched_queues = channel, set()
+
+
+def wrap_task_handler(consumer: Consumer, wrap: Callable[[StockHandler], Handler]) -> None:
+    """See each message before Celery does. Its `task_unknown` signal comes after the discard."""
+    patch = _HandlerPatch(consumer, wrap)
+    consumer.create_task_handler = patch.create_task_handler
+    vars(consumer)["safeguards_patch"] = patch
+
+
+# A worker.
+
+
+def has_step(consumer: Consumer, step: type) -> bool:
+    """`app.steps` may hold dotted names, and steps that were added too late to start."""
+    return any(isinstance(started, step) for started in consumer.steps)
+
+
+def configured_prefetch(consumer: Consumer) -> int:
+    """The prefetch count before ETA tasks and we have raised it. It changes with the pool."""
+    return consumer.initial_prefetch_count
+
+
+def is_amqp(consumer: Consumer) -> bool:
+    """An AMQP broker pushes messages and has real exchanges. kombu emulates that on the others."""
+    return bool(consumer.connection.transport.driver_type == "amqp")
+
+
+def has_fixed_prefetch(consumer: Consumer) -> bool:
+    """With quorum queues, the count is fixed once a consumer has started. Celery 5.4 has none."""
+    return is_amqp(consumer) and getattr(consumer, "qos_global", None) is False
+
+
+def is_revoked_by_id(task_id: object) -> bool:
+    """Celery applies `control.revoke` only to tasks that it knows."""
+    return task_id in worker_state.revoked
+
+
+def may_be_redelivery(delivery: kombu.Message) -> bool:
+    """SQS does not say, and kombu's `sqs_message` is the only sign that a message is from there."""
+    info = delivery.delivery_info or {}
+    return bool(info.get("redelivered")) or "sqs_message" in info
+
+
+# A task.
+
+
+def argument_check_of_delay(task: Task) -> Callable[..., object] | None:
+    """The function with the task's parameters and no body, that `delay` checks a call with."""
+    return getattr(task, "__header__", None)
+
+
+def has_own_strategy(task: Task) -> bool:
+    """Then the task reads its messages in its own way, as celery-batches does."""
+    return bool(getattr(task, "Strategy", None) != celery.Task.Strategy)
+
+
+def routed_queue(app: App, task: Task) -> object:
+    """A task's queue, or its name. `Router.route` would add it to those that this worker reads."""
+    route = app.amqp.router.lookup_route(task.name, (), {}, {}, task)
+    return route if isinstance(route, str) else route["queue"]
+
+
+_KWARGSREPR_CUT_AT = 1000
+_KWARGSREPR = re.compile(r"\{(\}$|'\w+': )")
+
+
+def callers_keywords(kwargs: Kwargs, headers: Mapping[str, object]) -> Kwargs | None:
+    """Those that were there before `before_task_publish`, which only `kwargsrepr` tells.
+
+    None if that is cut short, or if the caller has replaced it to hide secrets.
+    """
+    text = headers.get("kwargsrepr")
+    if isinstance(text, str) and len(text) < _KWARGSREPR_CUT_AT and _KWARGSREPR.match(text):
+        return {name: value for name, value in kwargs.items() if f"'{name}': " in text}
+    return None
+
+
+# Redis. kombu has no way to look into a queue without consuming it.
+
+#: kombu adds this to an entry that it puts back on its list.
+RESTORED_MARK = b'"redelivered": true'
+_REDIS_CHANNEL_NAMES = ("pool", "global_keyprefix", "priority_steps", "_q_for_pri", "Message")
+
+
+def is_kombu_redis(broker: kombu.Connection) -> bool:
+    """Other transports say `driver_type = "redis"` too, but store their queues in other ways."""
+    # By name, since importing kombu's module would import redis-py.
+    channel = getattr(broker.get_transport_cls(), "Channel", None)
+    return getattr(channel, "__module__", None) == "kombu.transport.redis"
+
+
+class RedisChannel:
+    """Where kombu's Redis channel keeps a queue, and in what form."""
+
+    def __init__(self, broker: kombu.Connection) -> None:
+        self._channel = broker.default_channel
+        #: For a client of our own. kombu's client prefixes the keys of only some commands.
+        self.pool = self._channel.pool
+        self.prefix: str = self._channel.global_keyprefix
+
+    def lists_of(self, queue: str) -> list[str]:
+        """The name of each priority's list, without the prefix."""
+        return [self._channel._q_for_pri(queue, step) for step in self._channel.priority_steps]
+
+    def task_name_in(self, entry: bytes) -> str | None:
+        """None under protocol 1, which has it in the body."""
+        name: str | None = json.loads(entry)["headers"].get("task")
+        return name
+
+    def delivery_of(self, entry: bytes, accept: Collection[str]) -> kombu.Message:
+        fields = kombu_json.loads(entry)
+        if fields["content-type"] not in accept:
+            raise ValueError("its content type is not accepted")
+        return self._channel.Message(fields, channel=self._channel, accept=accept)
+
+
+# The self-test.
+
+
+def check(consumer: Consumer) -> list[str]:
+    """Name each patch that has not taken, and each name above that has gone.
+
+    Whether the patches took shows only once the worker consumes, as it does at `worker_ready`.
+    """
+    expected: list[tuple[str, object, tuple[str, ...]]] = [
+        ("Consumer", consumer, ("steps", "initial_prefetch_count")),
+        ("Transport", consumer.connection.transport, ("driver_type",)),
+        ("celery.worker.state", worker_state, ("revoked",)),
+        ("Task", consumer.app.tasks["celery.accumulate"], ("__header__", "Strategy")),
+        ("Router", consumer.app.amqp.router, ("lookup_route",)),
+    ]
+    if is_kombu_redis(consumer.connection):
+        expected.append(("Channel", consumer.task_consumer.channel, _REDIS_CHANNEL_NAMES))
+    missing = [
+        f"{label}.{name}"
+        for label, owner, names in expected
+        for name in names
+        if not hasattr(owner, name)
+    ]
+    return [*_patches_not_taken(consumer), *missing]
+
+
+def _patches_not_taken(consumer: Consumer) -> list[str]:
+    patch, tasks = vars(consumer).get("safeguards_patch"), consumer.task_consumer
+    consumed = {queue.name for queue in tasks.queues if tasks.consuming_from(queue)}
+    if patch is None or (consumed and patch.patched_channel is not tasks.channel):
+        return ["Consumer.create_task_handler"]
+    return ["Channel.basic_consume"] if consumed - patch.patched_queues else []
