@@ -4,21 +4,24 @@ from typing import Any
 
 from celery.exceptions import SoftTimeLimitExceeded
 
+from celery_safeguards.compat.consumer import argument_check_of_delay
 from celery_safeguards.db.schema import NotMigrated
 from celery_safeguards.revocation.cutoffs import CutoffLike
 from celery_safeguards.revocation.revoking import revoke
-from celery_safeguards.revocation.sweep.sweeping import sweep
-from celery_safeguards.revocation.sweep.turns import Busy
 from celery_safeguards.scopes import validated
 from celery_safeguards.task import safe_task
+from celery_safeguards.utils.protocols import Args, Kwargs, Task
 
 
-def _revoke_and_enqueue(task: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+def _revoke_and_enqueue(
+    task: Any, args: Args | None = None, kwargs: Kwargs | None = None, **options: object
+) -> object:
     """Record the cutoff now, so that a pause holds even while this task's queue is backlogged."""
     if options.get("retries"):  # It records the cutoff when it runs, and the database may be away.
         return super(type(task), task).apply_async(args, kwargs, **options)
     args, kwargs = args or (), dict(kwargs or {})
-    task.__header__(*args, **kwargs)
+    if check := argument_check_of_delay(task):
+        check(*args, **kwargs)
     cutoff = revoke(args[0] if args else kwargs["scope"], created_before=kwargs["created_before"])
     if kwargs["created_before"] is not None:
         # As recorded: one that was slightly ahead must not reach further when the task runs.
@@ -38,12 +41,20 @@ def _revoke_and_enqueue(task: Any, args: Any = None, kwargs: Any = None, **optio
     retry_backoff_max=60,
     retry_jitter=False,
 )
-def revoke_scope(self: Any, scope: str, *, created_before: CutoffLike | None) -> int:
+def revoke_scope(self: Task, scope: str, *, created_before: CutoffLike | None) -> int:
     """`revoke`, and then take the revoked messages out of the queues. Returns how many."""
     revoke(scope, created_before=created_before)
+    return sweep(self, validated(scope))
+
+
+def sweep(task: Task, scope: str) -> int:
+    # Here, since every web process imports this module.
+    from celery_safeguards.revocation.sweep.broker import Busy
+    from celery_safeguards.revocation.sweep.sweeping import sweep_scope
+
     try:
-        return sweep(self.app, validated(scope), self.request.hostname)
+        return sweep_scope(task.app, scope, task.request.hostname)
     except Busy:
-        if self.request.retries < self.max_retries:
+        if task.request.retries < task.max_retries:
             raise  # To be retried.
         return 0  # The workers' check will do.

@@ -78,6 +78,7 @@ class Task(Protocol):
     run: Callable[..., Any]
     typing: bool
     acks_late: bool
+    max_retries: int
     ignore_result: bool
     store_errors_even_if_ignored: bool
     time_limit: float | None

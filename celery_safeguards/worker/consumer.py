@@ -46,25 +46,21 @@ class ConsumerHook:
     def on_message(self, delivery: kombu.Message, queue: str) -> None:
         """Keep the message, or hand it to Celery.
 
-        Celery throws away what it cannot run. So after an error of ours it gets only a task that
-        it knows and that we found nothing wrong with. Any other goes back on its queue.
+        Celery throws away what it cannot run. So after an error of ours, the message goes back on
+        its queue.
         """
-        is_runnable = False
         try:
             fields = _read_fields(delivery)
-            is_runnable = fields["task"] in self._known
-            if problem := self._problem_with(delivery, fields):
-                is_runnable = False
-                if kept := self._to_keep(delivery, fields, queue, problem):
-                    self._keep(kept)
-                    return
+            problem = self._problem_with(delivery, fields)
+            if problem and (kept := self._to_keep(delivery, fields, queue, problem)):
+                self._keep(kept)
+                return
         except Malformed:
             pass
         except Exception as error:
             log.unexpected("the consumer hook", error)
-            if not is_runnable:
-                self._requeue_later(delivery)
-                return
+            self._requeue_later(delivery)
+            return
         self._run(delivery)
 
     def _problem_with(self, delivery: kombu.Message, fields: Fields) -> Exception | Skip | None:
@@ -77,8 +73,13 @@ class ConsumerHook:
         if name not in self._known:
             unknown: Exception = NotRegistered(name)
             return unknown
-        if error := self._argument_error(delivery, name):
-            return error
+        try:
+            if misfit := self._argument_error(delivery, name):
+                return misfit
+        except Malformed:
+            raise
+        except Exception as error:  # A known task runs unchecked, as it would without us.
+            log.unexpected("the check of a task's arguments", error)
         fields["task"] = name
         return None
 

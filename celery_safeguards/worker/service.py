@@ -10,7 +10,7 @@ from celery_safeguards import conf
 from celery_safeguards.db import schema
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.loop import Relay
-from celery_safeguards.revocation.sweep.recovery import Recovery
+from celery_safeguards.revocation.sweep import recovery
 from celery_safeguards.utils.threads import MAX_BACK_OFF, Background
 from celery_safeguards.worker.capabilities import Capabilities
 from celery_safeguards.worker.heartbeat import Heartbeat
@@ -42,7 +42,11 @@ class Services:
         self._threads = [
             *self._relays,
             Background(app, "heartbeat", presence.turn, presence.leave),
-            Background(app, "recovery of sweeps", Recovery(app).turn),
+            Background(
+                app,
+                "recovery of sweeps",
+                lambda: recovery.LOOK_EVERY if (pause := recovery.finish(app)) is None else pause,
+            ),
         ]
 
     def start(self) -> None:

@@ -1,65 +1,88 @@
 """Sweeping one database's waiting, held and parked rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from time import monotonic
+
+from django.db.models import QuerySet
 
 from celery_safeguards import conf, lifecycle
 from celery_safeguards.db import sql
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.rows import RawRow, State, random_id
-from celery_safeguards.relay.outbox import LEASE
-from celery_safeguards.revocation.sweep import scan
-from celery_safeguards.revocation.sweep.ending import Ending
-from celery_safeguards.revocation.sweep.victims import Judge, Victim
+from celery_safeguards.db.rows import FORMAT, RawRow, State, random_id
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.models import StoredMessage
+from celery_safeguards.revocation.sweep.messages import Finalizer, Matcher, RevokedMessage
+
+PAGE = 5000
+#: Seconds. If this process dies, a relay then sends the rows that it claimed, for workers to skip.
+LEASE = 15
+
+_RAW_ROW = (
+    "id",
+    "state",
+    "task",
+    "task_id",
+    "queue",
+    "attempts",
+    "created_at",
+    "marks",
+    "envelope",
+    "body",
+)
 
 
-class _Outlasted(Exception):
-    """A relay has taken some of the rows."""
-
-
-def sweep_rows(database: Database, judge: Judge, ending: Ending) -> None:
-    namespace, after = conf.namespace(judge.app), -1
-    while page := database.run(scan.page, namespace, after):
+def sweep_rows(database: Database, matcher: Matcher, finalizer: Finalizer) -> None:
+    """Rows are read before they are claimed, since a claim overwrites a row's due time."""
+    namespace, after = conf.namespace(matcher.app), -1
+    while page := database.run(_page, namespace, after):
         after = page[-1][0]
-        suspects = [(row, size) for row, size, *facts in page if judge.suspects_row(*facts)]
-        for batch in sql.batches(suspects):
-            if victims := _victims(database.run(scan.peek, batch), judge):
-                _Claim(database).end([victim.place for victim in victims], judge, ending)
+        candidates = [
+            (row, size) for row, size, task, header in page if matcher.may_match_row(task, header)
+        ]
+        for ids in sql.batches(candidates):
+            if revoked := _revoked_among(database.run(_read, ids), matcher):
+                _claim_and_end(database, [each.position for each in revoked], matcher, finalizer)
 
 
-def _victims(rows: Sequence[RawRow], judge: Judge) -> list[Victim]:
-    victims = []
-    for raw in rows:
+def _claim_and_end(
+    database: Database, ids: Sequence[int], matcher: Matcher, finalizer: Finalizer
+) -> None:
+    owner, renewed_at = random_id(), monotonic()
+    claimed = database.run(lifecycle.claim, ids, owner, LEASE)
+    left = {row.id for row in claimed}
+    for ended in finalizer.end_each(_revoked_among(claimed, matcher)):
+        database.run(lifecycle.delete, [ended])
+        left.remove(ended)
+        if left and monotonic() - renewed_at > LEASE / 3:
+            renewed_at = monotonic()
+            if database.run(lifecycle.renew, list(left), owner, LEASE) != left:
+                break  # The lease ran out, and a relay has taken some.
+    if left:
+        database.run(lifecycle.give_back, list(left), owner)
+
+
+def _revoked_among(rows: Iterable[RawRow], matcher: Matcher) -> list[RevokedMessage]:
+    found = []
+    for row in rows:
         with suppress(Exception):  # The relay reports a row that cannot be read.
-            if raw.state != State.FAILED and (victim := judge.verdict(raw.read().message, raw.id)):
+            if row.state != State.FAILED and (revoked := matcher.match(row.read().message, row.id)):
                 # A row that was never sent has no copy yet. This one is the same after a crash.
-                victim.header.copy = raw.id
-                victims.append(victim)
-    return victims
+                revoked.header.copy = row.id
+                found.append(revoked)
+    return found
 
 
-class _Claim:
-    """If this process dies, the lease ends, a relay sends the rows, and workers skip them."""
+def _page(connection: Connection, namespace: str, after: int) -> list[tuple[int, int, str, str]]:
+    rows = _unsent(connection).filter(namespace=namespace, id__gt=after)
+    return list(rows.values_list("id", "size", "task", "marks")[:PAGE])
 
-    def __init__(self, database: Database) -> None:
-        self._database, self._owner = database, random_id()
-        self._left: set[int] = set()
-        self._renewed_at = monotonic()
 
-    def end(self, ids: Sequence[int], judge: Judge, ending: Ending) -> None:
-        claimed = self._database.run(lifecycle.claim, ids, self._owner, LEASE)
-        self._left = {raw.id for raw in claimed}
-        with suppress(_Outlasted):
-            ending.end(_victims(claimed, judge), self._delete)
-        if self._left:
-            self._database.run(lifecycle.give_back, list(self._left), self._owner)
+def _read(connection: Connection, ids: Sequence[int]) -> list[RawRow]:
+    rows = _unsent(connection).filter(id__in=ids)
+    return [RawRow(*columns) for columns in rows.values_list(*_RAW_ROW)]
 
-    def _delete(self, row: int) -> None:
-        self._database.run(lifecycle.delete, [row])
-        self._left.remove(row)
-        if self._left and monotonic() - self._renewed_at > LEASE / 3:
-            self._renewed_at = monotonic()
-            owned = self._database.run(lifecycle.renew, list(self._left), self._owner, LEASE)
-            if owned != self._left:
-                raise _Outlasted
+
+def _unsent(connection: Connection) -> QuerySet[StoredMessage]:
+    rows = StoredMessage.objects.using(connection.alias).filter(format__lte=FORMAT)
+    return rows.exclude(state=State.FAILED).order_by("id")

@@ -1,20 +1,22 @@
-"""One scope's sweep, from its recorded cutoff."""
+"""One scope's sweep, from its recorded cutoff. Start reading here."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
-from celery import Celery
 from django.db import connections as django_connections
 
 from celery_safeguards import conf, running
-from celery_safeguards.db import revocations, schema, transactions
+from celery_safeguards.compat.consumer import is_kombu_redis, routed_queue
+from celery_safeguards.db import heartbeats, revocations, schema, transactions
 from celery_safeguards.db.connections import Database
-from celery_safeguards.revocation.sweep import broker
-from celery_safeguards.revocation.sweep.ending import Ending
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.revocation.sweep.broker import connect
+from celery_safeguards.revocation.sweep.messages import Finalizer, Matcher
 from celery_safeguards.revocation.sweep.rows import sweep_rows
-from celery_safeguards.revocation.sweep.victims import Judge
+from celery_safeguards.utils.protocols import App
+from celery_safeguards.worker.capabilities import Capabilities
 
 
-def sweep(app: Celery, scope: str, hostname: str | None = None) -> int:
+def sweep_scope(app: App, scope: str, hostname: str | None = None) -> int:
     """Take out and end the messages that a worker would skip. Returns how many.
 
     In a worker it may raise `Busy`, before it has taken any.
@@ -26,24 +28,46 @@ def sweep(app: Celery, scope: str, hostname: str | None = None) -> int:
     cutoff = main.run(revocations.cutoffs, conf.namespace(app), [scope]).get(scope)
     if cutoff is None:
         return 0
-    judge = Judge(app, scope, cutoff)
-    with broker.connect(app) as connection:
-        ending = Ending(app, main, connection, hostname)
-        if broker.is_redis(connection):
-            redis = broker.redis_queues(app, connection, ending)
-            queues, own_tasks = main.run(broker.known_work, app)
-            with redis.turn(queues) if running.in_worker() else nullcontext():
+    matcher = Matcher(app, scope, cutoff)
+    with connect(app) as broker:
+        finalizer = Finalizer(app, main, broker, hostname)
+        if is_kombu_redis(broker):
+            # Here, since redis-py is optional.
+            from celery_safeguards.revocation.sweep.queues import RedisQueues
+
+            redis = RedisQueues(app, broker)
+            queues, own_tasks = _known_queues_and_tasks(app, main)
+            with redis.throttled(queues) if running.in_worker() else nullcontext():
                 # Rows first: one that a relay sends meanwhile is then found in its queue.
-                sweep_rows(main, judge, ending)
-                judge.own_tasks = own_tasks
-                redis.sweep(queues, judge)
+                sweep_rows(main, matcher, finalizer)
+                redis.sweep(queues, own_tasks, matcher, finalizer)
         else:
-            sweep_rows(main, judge, ending)
+            sweep_rows(main, matcher, finalizer)
         # Last, since any of them may be down.
         for database in map(_database, _other_aliases()):
             if database.run(schema.is_ready):
-                sweep_rows(database, judge, ending)
-    return ending.count
+                sweep_rows(database, matcher, finalizer)
+    return finalizer.count
+
+
+def _known_queues_and_tasks(app: App, database: Database) -> tuple[list[str], set[str]]:
+    """Those of the app, of its routes, and of its live workers."""
+    names = {*app.tasks, *conf.settings().renamed, *conf.settings().retired}
+    queues: list[object] = [app.conf.task_default_queue, *app.amqp.queues]
+    for task in list(app.tasks.values()):
+        queues.append(getattr(task, "queue", None))
+        with suppress(Exception):  # A router may need arguments.
+            queues.append(routed_queue(app, task))
+    for worker in database.run(_live_workers, conf.namespace(app)):
+        queues += worker.queues
+        names.update(worker.tasks)
+    return sorted({str(getattr(queue, "name", queue)) for queue in queues if queue}), names
+
+
+def _live_workers(connection: Connection, namespace: str) -> list[Capabilities]:
+    if not (alive := heartbeats.alive(connection, namespace)):
+        return []
+    return [Capabilities.load(text) for text in heartbeats.capabilities(connection, alive).values()]
 
 
 def _other_aliases() -> list[str]:

@@ -6,12 +6,6 @@ from celery.signals import before_task_publish, task_prerun
 from tests.project.config import config
 from tests.project.probes import RELEASE, record
 
-
-@shared_task(name="hooked")
-def hooked(label, padding=""):
-    record("hooked", label)
-
-
 if RELEASE == "new":
 
     @shared_task(name="hooked.new")
@@ -20,12 +14,11 @@ if RELEASE == "new":
 
 
 def add(body, **_):
-    body[1]["_trace" if "padding" in body[1] else "request_id"] = 7
+    body[1]["request_id"] = 7
 
 
 def remove(kwargs, **_):
     kwargs.pop("request_id", None)
-    kwargs.pop("_trace", None)
 
 
 if config.directory:  # Not in pytest's own process.

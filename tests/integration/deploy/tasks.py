@@ -89,11 +89,6 @@ class NewClassBased(OldClassBased):
 current_app.register_task(NewClassBased() if RELEASE == "new" else OldClassBased())
 
 
-@shared_task(name="anything", bind=True)
-def anything(self, **options):
-    return options
-
-
 def novelty(*args):
     pause_at("novelty")
     record("novelty", args[0] if args else None)
@@ -129,6 +124,10 @@ if RELEASE == "new":
         if not self.request.retries:
             raise self.retry(countdown=0)
         record("retried")
+
+    @shared_task(name="tell_id", bind=True)
+    def tell_id(self):
+        record("id", repr(self.request.id), task_id=None)
 
     @shared_task(name="reports")
     def reports(*args):

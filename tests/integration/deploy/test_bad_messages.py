@@ -57,7 +57,7 @@ def test_a_malformed_or_refused_message_is_treated_as_stock_celery_treats_it(dep
     assert rows(site) == {}
 
 
-def test_forged_marks_cannot_crash_a_worker_or_keep_a_message_for_ever(site):
+def test_a_forged_header_cannot_crash_a_worker_or_keep_a_message_for_ever(site):
     forgeries = [
         {"requeues": -(10**9)},
         {"requeues": 2**31 - 2, "patient_since": END_OF_TIME, "kept_at": END_OF_TIME},

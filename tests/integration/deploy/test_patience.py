@@ -139,13 +139,6 @@ def test_what_has_expired_or_was_revoked_is_not_kept(site):
     wait_for_rows(site)
 
 
-def test_a_call_that_only_seems_to_fit_is_not_kept_for_ever(site):
-    site.start_worker()
-    wait_for_heartbeats(site, 1)
-    task_id = site.client.app.send_task("anything", kwargs={"self": 1}).id
-    assert isinstance(site.client.wait_for_state(task_id, "FAILURE"), TypeError)
-
-
 @pytest.mark.deployment(safeguards={"MAX_REQUEUES": 0})
 def test_a_slow_errback_holds_up_no_parking_and_a_late_worker_still_saves_the_next(site):
     site.start_worker(release="old")

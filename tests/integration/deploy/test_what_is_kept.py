@@ -1,6 +1,7 @@
 """Which messages a worker keeps, and how they come back."""
 
 import json
+import uuid
 from datetime import datetime, timedelta, timezone
 
 import pytest
@@ -57,6 +58,20 @@ def test_an_unknown_name_is_kept_however_it_was_sent(deploy, protocol):
         "member",
     ]
     assert site.ledger.count("errback") == 0
+
+
+@pytest.mark.corner
+@pytest.mark.deployment(backend=None)
+def test_an_id_that_is_a_uuid_or_a_number_is_kept_and_comes_back_the_same(site):
+    task_ids = [uuid.uuid4(), 42]
+    old = site.start_worker(release="old", pool="solo")
+    for task_id in task_ids:
+        site.client.send_task("tell_id", task_id=task_id)
+    wait_for_rows(site, parked=2)
+    old.kill()
+    site.start_worker(pool="solo")
+    site.ledger.wait_for("id", 2)
+    assert sorted(site.ledger.values("id")) == sorted(map(repr, task_ids))
 
 
 def test_what_beat_sends_is_kept(site):

@@ -26,7 +26,7 @@ def queued_ids(site, key="celery"):
 
 
 def leftovers(site):
-    return site.broker.redis.client().keys("*_safeguards.sweep[^-]*")  # A turn expires by itself.
+    return site.broker.redis.client().keys("*_safeguards.sweep[^-]*")  # Not the throttle.
 
 
 def stored_ids(site):

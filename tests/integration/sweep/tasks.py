@@ -50,13 +50,13 @@ class Trap:
 
 
 def note_skip(sender, task_id, queue, cause, **_):
-    record("skipped", task_id, queue=queue, cause=cause)
+    record("skipped", str(task_id), queue=queue, cause=cause)
 
 
 def note_revoked(request, **_):
     if "gate" in (request.args or ()):
         pause_at("ending")
-    record("revoked", request.id)
+    record("revoked", str(request.id))
 
 
 if config.directory:  # Not in pytest's own process.

@@ -9,9 +9,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from celery_safeguards.revocation.sweep import lists, steps
-from celery_safeguards.revocation.sweep.lists import Abandoned, ListSweep
-from celery_safeguards.revocation.sweep.piles import Pile
+from celery_safeguards.revocation.sweep import lists
+from celery_safeguards.revocation.sweep.lists import Abandoned, ListFilter, OldList
 from tests.support.servers import Redis
 
 pytestmark = pytest.mark.redis
@@ -35,15 +34,15 @@ def redis(server):
 @pytest.fixture
 def short_steps(monkeypatch):
     monkeypatch.setattr(lists, "FIRST_COUNT", 2)
-    monkeypatch.setattr(steps, "MOST_ENTRIES", 4)
+    monkeypatch.setattr(lists, "MAX_ENTRIES", 4)
 
 
-def is_victim(entry):
-    return entry.startswith(b"victim")
+def is_revoked(entry):
+    return entry.startswith(b"revoked")
 
 
-def survivors(entries):
-    return [entry for entry in entries if not is_victim(entry)]
+def live_entries(entries):
+    return [entry for entry in entries if not is_revoked(entry)]
 
 
 def fill(redis, entries):
@@ -56,7 +55,7 @@ def queue(redis):
 
 
 def sweep(server, before_step=lambda: None, is_sent_twice=lambda: False):
-    """Returns the victims that it took."""
+    """Returns the revoked entries that it took."""
     with server.client() as client:
         evalsha = client.evalsha
 
@@ -67,32 +66,32 @@ def sweep(server, before_step=lambda: None, is_sent_twice=lambda: False):
                 before_step()
             return evalsha(*args)
 
-        pile = Pile(client, "piles", "pile", {"list": "queue"})
+        old = OldList(client, "sweeps", "one", {"list": "queue"})
         client.evalsha = meddle
-        ListSweep(client, "queue", "lock", is_victim).into(pile)
+        ListFilter(client, "queue", "lock", is_revoked).run(old)
         client.evalsha = evalsha
         taken = []
-        pile.lease.take()
-        while victims := pile.next_victims():
-            for index, entry in victims:
+        old.lease.take()
+        while revoked := old.next_revoked():
+            for index, entry in revoked:
                 taken.append(entry)
-                pile.drop_from(index)
-        pile.remove()
+                old.drop_from(index)
+        old.delete()
         return taken
 
 
 class Traffic:
-    """Producers and workers. `model` is the queue's survivors, were nobody sweeping."""
+    """Producers and workers. `model` is the queue's live entries, were nobody sweeping."""
 
     def __init__(self, redis, chance, share):
         self.redis, self.chance, self.share = redis, chance, share
         self.model, self.unacked, self.made, self.numbers = deque(), [], [], count()
 
     def produce(self):
-        kind = b"victim" if self.chance.random() < self.share else b"live"
+        kind = b"revoked" if self.chance.random() < self.share else b"live"
         self.made.append(b"%s %d" % (kind, next(self.numbers)))
         self.redis.lpush("queue", self.made[-1])
-        self.model.extend(survivors(self.made[-1:]))
+        self.model.extend(live_entries(self.made[-1:]))
 
     def consume(self):
         entry = self.redis.rpop("queue")
@@ -100,7 +99,7 @@ class Traffic:
             assert not self.model
         else:
             self.unacked.append(entry)
-            assert is_victim(entry) or entry == self.model.popleft()
+            assert is_revoked(entry) or entry == self.model.popleft()
 
     def restore(self):
         if self.unacked:
@@ -108,15 +107,15 @@ class Traffic:
             entry = entry.removesuffix(RESTORED) + RESTORED
             if self.chance.random() < 0.8:
                 self.redis.rpush("queue", entry)
-                self.model.extendleft(survivors([entry]))
+                self.model.extendleft(live_entries([entry]))
             else:
                 self.redis.lpush("queue", entry)
-                self.model.extend(survivors([entry]))
+                self.model.extend(live_entries([entry]))
 
     def lose_a_key(self):
-        if self.chance.random() < 0.1 and not self.redis.exists("piles.pile.swept"):
+        if self.chance.random() < 0.1 and not self.redis.exists("sweeps.one.swept"):
             parts = ("owner", "copy", "mask", "facts")
-            self.redis.delete(self.chance.choice(["lock", *(f"piles.pile.{p}" for p in parts)]))
+            self.redis.delete(self.chance.choice(["lock", *(f"sweeps.one.{p}" for p in parts)]))
 
 
 @settings(max_examples=150, suppress_health_check=list(HealthCheck), deadline=None)
@@ -149,9 +148,9 @@ def test_traffic_sees_the_same_live_messages_in_the_same_order(
         taken = sweep(server, before_step, lambda: faults and chance.random() < 0.1)
         assert set(redis.keys()) <= {b"queue", b"lock"}
         if not faults:
-            assert all(not is_victim(entry) for entry in at_first.intersection(queue(redis)))
-    assert survivors(queue(redis)) == list(traffic.model)
-    assert survivors(taken) == []
+            assert all(not is_revoked(entry) for entry in at_first.intersection(queue(redis)))
+    assert live_entries(queue(redis)) == list(traffic.model)
+    assert live_entries(taken) == []
     everything = [e.removesuffix(RESTORED) for e in (*taken, *queue(redis), *traffic.unacked)]
     assert sorted(everything) == sorted(traffic.made)
 
@@ -159,13 +158,13 @@ def test_traffic_sees_the_same_live_messages_in_the_same_order(
 def test_a_restored_entry_in_its_old_place_does_not_hide_that_workers_overtook(
     server, redis, short_steps
 ):
-    older = [b"victim", *(b"live %d" % n for n in range(20))]
+    older = [b"revoked", *(b"live %d" % n for n in range(20))]
     fill(redis, [*older, b"cursor" + RESTORED, b"acked", b"x", b"y", b"z", b"newest"])
     expected = []
 
     def overtake():
         # Two entries are copied, and the next four, down to the cursor, have been read.
-        if redis.strlen("piles.pile.mask") == 2 and not expected:
+        if redis.strlen("sweeps.one.mask") == 2 and not expected:
             redis.ltrim("queue", 0, 3)
             redis.rpush("queue", b"other" + RESTORED, b"cursor" + RESTORED)
             expected.extend(queue(redis))
@@ -175,12 +174,12 @@ def test_a_restored_entry_in_its_old_place_does_not_hide_that_workers_overtook(
 
 
 def test_a_burst_of_arrivals_is_kept_in_order(server, redis):
-    old = [b"victim %d" % n if n % 2 else b"live %d" % n for n in range(600)]
+    old = [b"revoked %d" % n if n % 2 else b"live %d" % n for n in range(600)]
     new = [b"new %d" % n for n in range(5000)]
     fill(redis, old)
 
     def burst():
-        if redis.exists("piles.pile.copy") and redis.llen("queue") == len(old):
+        if redis.exists("sweeps.one.copy") and redis.llen("queue") == len(old):
             fill(redis, new)
 
     assert sweep(server, burst) == old[1::2]
@@ -188,7 +187,7 @@ def test_a_burst_of_arrivals_is_kept_in_order(server, redis):
 
 
 def test_identical_entries_are_all_kept(server, redis, short_steps):
-    fill(redis, [b"same", b"victim"] * 30)
+    fill(redis, [b"same", b"revoked"] * 30)
     pushed = []
 
     def repeat():
@@ -200,21 +199,21 @@ def test_identical_entries_are_all_kept(server, redis, short_steps):
 
 
 def test_a_swap_that_is_sent_twice_is_made_once(server, redis):
-    fill(redis, [b"victim"])
+    fill(redis, [b"revoked"])
 
     def arrive():
         if not redis.exists("queue"):
             fill(redis, [b"new"])
 
-    assert sweep(server, arrive, is_sent_twice=lambda: True) == [b"victim"]
+    assert sweep(server, arrive, is_sent_twice=lambda: True) == [b"revoked"]
     assert queue(redis) == [b"new"]
 
 
 def test_a_purge_is_not_undone(server, redis, short_steps):
-    fill(redis, [b"victim", *(b"live %d" % n for n in range(40))])
+    fill(redis, [b"revoked", *(b"live %d" % n for n in range(40))])
 
     def purge():
-        if redis.exists("piles.pile.copy"):
+        if redis.exists("sweeps.one.copy"):
             redis.delete("queue")
 
     assert sweep(server, purge) == []
@@ -222,13 +221,13 @@ def test_a_purge_is_not_undone(server, redis, short_steps):
 
 
 def test_a_queue_keeps_its_time_to_live(server, redis):
-    fill(redis, [b"live", b"victim"])
+    fill(redis, [b"live", b"revoked"])
     redis.expire("queue", 1000)
-    assert sweep(server) == [b"victim"]
+    assert sweep(server) == [b"revoked"]
     assert 0 < redis.ttl("queue") <= 1000
 
 
-def test_with_no_victim_nothing_is_copied(server, redis):
+def test_with_none_revoked_nothing_is_copied(server, redis):
     fill(redis, [b"live %d" % n for n in range(2000)])
     redis.config_resetstat()
     assert sweep(server) == []
@@ -237,16 +236,16 @@ def test_with_no_victim_nothing_is_copied(server, redis):
 
 @pytest.mark.parametrize(("size", "length"), [(1000, 5000), (100_000, 300)])
 def test_no_step_handles_more_than_a_few_hundred_kilobytes(server, redis, size, length):
-    fill(redis, [(b"live %d" if n % 9 else b"victim %d").ljust(size) % n for n in range(length)])
+    fill(redis, [(b"live %d" if n % 9 else b"revoked %d").ljust(size) % n for n in range(length)])
     totals = []
     sweep(server, lambda: totals.append(redis.info("stats")["total_net_output_bytes"]))
     moved = [after - before for before, after in pairwise(totals)]
-    assert max(moved) < max(3 * steps.MOST_BYTES, (steps.FIRST_COUNT + 2) * size)
+    assert max(moved) < max(3 * lists.MAX_BYTES, (lists.FIRST_COUNT + 2) * size)
     assert sum(moved) < 3 * size * length
 
 
 def test_a_copy_never_fills_redis(server, redis):
-    entries = [b"victim", *(b"live %d".ljust(1000) % n for n in range(6000))]
+    entries = [b"revoked", *(b"live %d".ljust(1000) % n for n in range(6000))]
     fill(redis, entries)
     with server.client() as other:
         redis.connection_pool.disconnect()  # Its buffers count as used memory.
@@ -260,11 +259,11 @@ def test_a_copy_never_fills_redis(server, redis):
 
 
 def test_a_copy_stays_small_if_redis_will_not_say_how_full_it_is(server, redis):
-    entries = [b"victim", *(b"live %d".ljust(1000) % n for n in range(2000))]
+    entries = [b"revoked", *(b"live %d".ljust(1000) % n for n in range(2000))]
     redis.execute_command("ACL SETUSER default -info")
     try:
         fill(redis, entries[:100])
-        assert sweep(server) == [b"victim"]
+        assert sweep(server) == [b"revoked"]
         redis.delete("queue")
         fill(redis, entries)
         with pytest.raises(Abandoned, match="too little free memory"):

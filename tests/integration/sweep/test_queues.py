@@ -1,6 +1,7 @@
 """What `revoke_scope` finds in Redis queues, what it leaves, and how it ends what it takes."""
 
 import json
+import uuid
 
 import pytest
 from celery import chain, chord
@@ -133,6 +134,25 @@ def test_what_it_may_not_or_cannot_read_is_left_untouched(site):
     assert entries(site) == before[:1] + before[2:]
     assert site.ledger.count("unpickled") == 0
     assert "from queue by-attribute (ResponseError: WRONGTYPE" in site.producer.logs()
+
+
+@pytest.mark.deployment(backend=None)
+def test_an_id_may_be_a_uuid_or_a_number(site):
+    task_ids = [uuid.uuid4(), 42]
+    for task_id in task_ids:
+        site.client.send_task(SEND, 1, task_id=task_id)
+    assert site.run(cancel, 1) == 2
+    assert site.ledger.values("revoked") == list(map(str, task_ids))
+    assert entries(site) == []
+
+
+@pytest.mark.corner
+def test_the_lists_of_another_redis_transport_are_left_alone(site):
+    task_id = site.client.send_task(SEND, 1)
+    other = site.start_producer(celery={"broker_transport": f"{__package__}.transport:Transport"})
+    assert other.run(cancel, 1) == 0
+    assert queued_ids(site) == [task_id]
+    assert site.run(cancel, 1) == 1
 
 
 def test_workflows_end_and_locks_are_freed(site):

@@ -4,9 +4,10 @@ import random
 from collections import Counter
 
 import pytest
+from celery import current_app
 from django.db import transaction
 
-from celery_safeguards.revocation.sweep import lease
+from celery_safeguards.revocation.sweep import lists, recovery
 from tests.integration.sweep import tasks
 from tests.integration.sweep.helpers import (
     SIDE_QUEUE,
@@ -27,7 +28,7 @@ def enqueue(calls):
 
 
 def shorten_lease():
-    lease.SECONDS = 2
+    lists.LEASE_SECONDS = 2
 
 
 def test_two_sweeps_under_a_busy_worker_and_producer_disturb_nothing_else(site):
@@ -112,6 +113,25 @@ def test_a_worker_finishes_the_endings_of_a_sweep_that_stopped(site, fate):
     assert Counter(site.ledger.values("revoked")) == Counter(ids[1::2] + in_both_hands)
     assert {site.client.state(task_id) for task_id in ids[1::2]} == {"REVOKED"}
     assert queued_ids(site, "side") == ids[::2]
+
+
+def test_recovery_has_work_only_from_the_death_of_a_sweep_until_it_is_finished(site):
+    def has_unfinished():
+        return recovery.has_unfinished(current_app)
+
+    ids = site.run(enqueue, [(1, "gate"), (1, 1)])
+    site.run(shorten_lease)
+    other = site.start_producer()
+    assert not other.run(has_unfinished)
+    with site.hold("ending") as gate:
+        site.producer.begin(pause, 1)
+        gate.wait_for_arrival()
+        site.producer.kill()
+
+    assert other.run(has_unfinished)
+    wait_until(lambda: other.run(lambda: recovery.finish(current_app)) is None)
+    assert site.ledger.values("revoked") == ids
+    assert not other.run(has_unfinished)
 
 
 def test_a_worker_that_may_not_read_a_swept_message_puts_it_back(site):

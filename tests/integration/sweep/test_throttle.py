@@ -4,7 +4,7 @@ import pytest
 from django.db import transaction
 
 from celery_safeguards import now
-from celery_safeguards.revocation.sweep.turns import SHORT_BACKLOG
+from celery_safeguards.revocation.sweep.queues import SHORT_BACKLOG
 from celery_safeguards.tasks import revoke_scope
 from tests.integration.sweep import tasks
 from tests.integration.sweep.helpers import SIDE_QUEUE
