@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
 
+from django.conf import settings
 from django.contrib import messages
 from django.contrib.admin.models import CHANGE, DELETION
+from django.core import signing
 from django.core.exceptions import BadRequest
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
@@ -15,17 +17,22 @@ from celery_safeguards.admin.pages import PAGE_SIZE, Pages, View, may, require, 
 from celery_safeguards.db.rows import RawRow
 from celery_safeguards.operations import actions, explaining, finding
 from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.reports import Group, Selection
+from celery_safeguards.operations.reports import Group, Target
+from celery_safeguards.operations.snapshot import Snapshot
+from celery_safeguards.operations.status import urgency
 from celery_safeguards.operations.wording import counted, duration, iso
 
 # One request must end before a web server gives up on it.
 MOST_AT_ONCE = 10_000
 MOST_SECONDS = 15
+#: Below the 1 MB that nginx allows a request by default.
+MAX_SNAPSHOT_BYTES = 900_000
+FOR_THE_REST = "For the rest, repeat this or use `manage.py safeguards`."
 
 
 @dataclass(frozen=True)
 class Action:
-    run: Callable[[Places, Selection, actions.Listener], actions.Outcome]
+    run: Callable[[Places, Snapshot, actions.Listener], actions.Outcome]
     warnings: Callable[[Places, Sequence[Group]], list[str]]
     done: str
     flag: int
@@ -53,6 +60,29 @@ ACTIONS = {
 
 def _allowed(request: HttpRequest) -> list[str]:
     return [verb for verb in ACTIONS if may(request, f"{verb}_message")]
+
+
+def _signed(verb: str, snapshot: Snapshot) -> tuple[Snapshot, str]:
+    """As much of a snapshot as fits in a request, and its text for one field of a form.
+
+    It travels in the form, since another web process may get the answer.
+    """
+    allowed = settings.DATA_UPLOAD_MAX_MEMORY_SIZE
+    room = min(MAX_SNAPSHOT_BYTES, allowed // 2) if allowed else MAX_SNAPSHOT_BYTES
+    while True:
+        content = [snapshot.messages, snapshot.states]
+        text = signing.dumps(content, salt=f"celery_safeguards.{verb}", compress=True)
+        if len(text) <= room or len(snapshot) <= 1:
+            return snapshot, text
+        snapshot = replace(snapshot, messages=snapshot.messages[: len(snapshot) // 2])
+
+
+def _unsigned(verb: str, text: str) -> Snapshot:
+    try:
+        found, states = signing.loads(text, salt=f"celery_safeguards.{verb}")
+    except signing.BadSignature:
+        raise BadRequest("The confirmation does not say which messages it covers.") from None
+    return Snapshot([(Target(*target), state) for target, state in found], states)
 
 
 class MessageAdmin(Pages):
@@ -125,56 +155,59 @@ class MessageAdmin(Pages):
         if verb not in ACTIONS:
             raise BadRequest("No such action.")
         require(request, f"{verb}_message")
-        form, asked_at = MessageFilter(request.GET, places), request.POST.get("asked_at", "")
-        if not form.is_valid() or not (
-            asked_at == "" or (asked_at.isdecimal() and len(asked_at) < 19)
-        ):
+        if "confirmed" in request.POST:
+            snapshot = _unsigned(verb, request.POST.get("snapshot", ""))
+            self._carry_out(request, places, ACTIONS[verb], snapshot)
+            return HttpResponseRedirect(back)
+        if not (form := MessageFilter(request.GET, places)).is_valid():
             raise BadRequest("The filters are not valid.")
-        # The filters mean what they meant when the question was asked.
-        until = int(asked_at or places.now())
-        selection = form.selection(until).narrowed_to(until=until)
-        if extent != "all" or (asked_at and "id" in request.POST):
+        selection = form.selection(places.now())
+        if extent != "all":
             if not (task_ids := request.POST.getlist("id")):
                 messages.warning(request, f"Select the messages to {verb} first.")
                 return HttpResponseRedirect(back)
             selection = replace(selection, task_ids=task_ids)
-        if not (found := actions.preview(places, verb, selection)):
-            messages.warning(request, actions.why_nothing_matches(places, verb, selection))
-        elif "confirmed" in request.POST:
-            self._carry_out(request, places, ACTIONS[verb], selection)
-        else:
-            hidden = [("id", task_id) for task_id in selection.task_ids]
-            return self.render(
-                request,
-                "confirm",
-                f"{verb.capitalize()} {counted(finding.total(found), 'message')}?",
-                paragraphs=[ACTIONS[verb].effect, *ACTIONS[verb].warnings(places, found)],
-                groups=group_rows(found, places.now()),
-                more_groups=max(len(found) - PAGE_SIZE, 0),
-                hidden=[("action", request.POST["action"]), ("asked_at", str(until)), *hidden],
-                verb=verb,
-                cancel_url=back,
-            )
+        if matches := Snapshot.take(places, actions.narrowed(verb, selection), MOST_AT_ONCE + 1):
+            return self._ask(request, places, verb, matches, back)
+        messages.warning(request, actions.why_nothing_matches(places, verb, selection))
         return HttpResponseRedirect(back)
 
+    def _ask(
+        self, request: HttpRequest, places: Places, verb: str, matches: Snapshot, back: str
+    ) -> HttpResponse:
+        snapshot, text = _signed(verb, replace(matches, messages=matches.messages[:MOST_AT_ONCE]))
+        found = sorted(snapshot.groups(), key=urgency)
+        paragraphs = [ACTIONS[verb].effect, *ACTIONS[verb].warnings(places, found)]
+        if len(snapshot) < len(matches):
+            paragraphs.append(
+                f"More match than one request can take: these are the oldest. {FOR_THE_REST}"
+            )
+        return self.render(
+            request,
+            "confirm",
+            f"{verb.capitalize()} {counted(len(snapshot), 'message')}?",
+            paragraphs=paragraphs,
+            groups=group_rows(found, places.now()),
+            more_groups=max(len(found) - PAGE_SIZE, 0),
+            hidden=[("action", verb), ("snapshot", text)],
+            verb=verb,
+            cancel_url=back,
+        )
+
     def _carry_out(
-        self, request: HttpRequest, places: Places, action: Action, selection: Selection
+        self, request: HttpRequest, places: Places, action: Action, snapshot: Snapshot
     ) -> None:
-        deadline, count = monotonic() + MOST_SECONDS, 0
+        deadline = monotonic() + MOST_SECONDS
 
         def listen(rows: Sequence[RawRow]) -> bool:
-            nonlocal count
-            count += len(rows)
             subjects = [(raw.task_id, f"{raw.task}[{raw.task_id}]") for raw in rows]
             self.record(request, action.flag, f"{action.done}.", subjects)
-            return count < MOST_AT_ONCE and monotonic() < deadline
+            return monotonic() < deadline
 
-        outcome = action.run(places, selection, listen)
+        outcome = action.run(places, snapshot, listen)
         messages.success(request, f"{action.done} {counted(outcome.done, 'message')}.")
         notes = [*outcome.left_alone(), *outcome.caveats()]
         if outcome.is_cut_short:
-            notes.append(
-                "That is all that one request does. For the rest, use `manage.py safeguards`."
-            )
+            notes.append(f"That is all that one request does. {FOR_THE_REST}")
         for note in notes:
             messages.warning(request, note)

@@ -67,13 +67,13 @@ class RevocationAdmin(Pages):
         if form.is_valid():
             scope, before, everything = (form.cleaned_data[name] for name in form.fields)
             try:
-                cutoff = revoking.checked_cutoff(places, [scope], before, everything)
+                cutoff = revoking.checked_cutoff(places, [scope], before)
             except Refusal as refusal:
                 form.add_error(None, str(refusal))
             else:
                 if "confirmed" not in request.POST:
                     # What is created while the question waits is not what was asked about.
-                    fixed = {"everything": "on"} if everything else {"before": cutoff.isoformat()}
+                    fixed = {"before": cutoff.isoformat(), "everything": "on" if everything else ""}
                     effect = revoking.effect(from_datetime(cutoff), everything)
                     return self._confirm(request, places, scope, effect, fixed)
                 [sentence] = revoking.revoke(places, [scope], cutoff, everything)

@@ -14,7 +14,8 @@ from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.operations import actions, explaining, finding, revoking
 from celery_safeguards.operations.actions import Listener, Outcome
 from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.reports import Group, Selection
+from celery_safeguards.operations.reports import Selection
+from celery_safeguards.operations.snapshot import Snapshot
 from celery_safeguards.operations.wording import counted
 from celery_safeguards.utils.timestamps import from_datetime
 
@@ -34,10 +35,10 @@ def replay(terminal: Terminal, given: Namespace) -> None:
     """Send messages again now, with fresh patience."""
     places = open_places(terminal)
     selection = _selection(places, given)
-    if found := _preview(terminal, places, selection, "replay", given.dry_run):
-        outcome = _carry_out(terminal, "Replaying", actions.replay, places, selection, found)
+    if snapshot := _preview(terminal, places, selection, "replay", given.dry_run):
+        outcome = _carry_out(terminal, "Replaying", actions.replay, places, snapshot)
         terminal.say(f"Replayed {counted(outcome.done, 'message')}.")
-        for warning in actions.replay_warnings(places, found):
+        for warning in actions.replay_warnings(places, snapshot.groups()):
             terminal.remark(warning)
         _conclude(places, outcome)
 
@@ -46,13 +47,13 @@ def discard(terminal: Terminal, given: Namespace) -> None:
     """End messages as REVOKED, with their workflows, and delete them."""
     places = open_places(terminal)
     selection = _selection(places, given)
-    if found := _preview(terminal, places, selection, "discard", given.dry_run):
-        for warning in actions.discard_warnings(places, found):
+    if snapshot := _preview(terminal, places, selection, "discard", given.dry_run):
+        for warning in actions.discard_warnings(places, snapshot.groups()):
             terminal.remark(warning)
         if not given.no_input:
-            amount = counted(finding.total(found), "message")
+            amount = counted(len(snapshot), "message")
             terminal.confirm(f"Discard {amount}? They will never run, and this cannot be undone.")
-        outcome = _carry_out(terminal, "Discarding", actions.discard, places, selection, found)
+        outcome = _carry_out(terminal, "Discarding", actions.discard, places, snapshot)
         terminal.say(f"Discarded {counted(outcome.done, 'message')}.")
         for caveat in outcome.caveats():
             terminal.remark(caveat)
@@ -62,8 +63,7 @@ def discard(terminal: Terminal, given: Namespace) -> None:
 def _selection(places: Places, given: Namespace) -> Selection:
     if not (given.task_ids or given.all or options.has_filter(given)):
         raise CommandError("Give task ids, a filter such as --state failed, or --all.")
-    # Not what is stored while the question waits for its answer.
-    selection = options.selection(places, given).narrowed_to(until=places.now())
+    selection = options.selection(places, given)
     for task_id in given.task_ids:
         if not (anywhere := finding.groups(places, Selection(task_ids=[task_id]))):
             raise CommandError(f"{explaining.absence(places, task_id)} Nothing was changed.")
@@ -77,36 +77,36 @@ def _selection(places: Places, given: Namespace) -> Selection:
 
 def _preview(
     terminal: Terminal, places: Places, selection: Selection, verb: str, is_dry_run: bool
-) -> list[Group]:
-    """Prints the selection's groups, and returns them if there is something to do."""
-    found = actions.preview(places, verb, selection)
+) -> Snapshot | None:
+    """Print the groups of what matches, and return those very messages if they are to change."""
+    taken = actions.narrowed(verb, selection)
+    snapshot = None if is_dry_run else Snapshot.take(places, taken)
+    found = finding.groups(places, taken) if snapshot is None else snapshot.groups()
     finding.require_known_names(places, selection, found)
     if not found:
         terminal.say(actions.why_nothing_matches(places, verb, selection))
-        return []
+        return None
     print_groups(terminal, places, found)
     if is_dry_run:
         terminal.say(f"Would {verb} {counted(finding.total(found), 'message')}.")
-        return []
-    return found
+    return snapshot
 
 
 def _carry_out(
     terminal: Terminal,
     doing: str,
-    action: Callable[[Places, Selection, Listener], Outcome],
+    action: Callable[[Places, Snapshot, Listener], Outcome],
     places: Places,
-    selection: Selection,
-    found: list[Group],
+    snapshot: Snapshot,
 ) -> Outcome:
     # Stopping between two rows: one that was left claimed would be sent.
-    with stop_requests() as stop, terminal.progress(doing, finding.total(found)) as progress:
+    with stop_requests() as stop, terminal.progress(doing, len(snapshot)) as progress:
 
         def listen(rows: Sequence[RawRow]) -> bool:
             progress.advance(len(rows))
             return not stop.is_set()
 
-        return action(places, selection, listen)
+        return action(places, snapshot, listen)
 
 
 def _conclude(places: Places, outcome: Outcome) -> None:
@@ -132,7 +132,7 @@ def add_revoke(parser: ArgumentParser) -> None:
 def revoke(terminal: Terminal, given: Namespace) -> None:
     """Skip a scope's tasks that were created before a cutoff."""
     places = Places()
-    cutoff = revoking.checked_cutoff(places, given.scopes, given.before or "", given.everything)
+    cutoff = revoking.checked_cutoff(places, given.scopes, given.before or "")
     if given.dry_run:
         effect = revoking.effect(from_datetime(cutoff), given.everything)
         sentences = [f"Would revoke scope {scope!r}: {effect}" for scope in given.scopes]

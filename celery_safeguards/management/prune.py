@@ -7,7 +7,6 @@ from django.core.management.base import CommandError
 from celery_safeguards.management import options
 from celery_safeguards.management.groups import open_places, print_groups
 from celery_safeguards.management.terminal import Terminal
-from celery_safeguards.operations import finding
 from celery_safeguards.operations.pruning import Pruning
 from celery_safeguards.operations.wording import counted, duration, moment
 
@@ -34,17 +33,16 @@ def prune(terminal: Terminal, given: Namespace) -> None:
     if given.only != "cutoffs":
         _prune_failed(terminal, pruning, given.dry_run)
     if given.only != "failed":
-        _prune_cutoffs(terminal, pruning, given.dry_run, with_failed=given.only is None)
+        _prune_cutoffs(terminal, pruning, given.dry_run, given.dry_run and given.only is None)
 
 
 def _prune_failed(terminal: Terminal, pruning: Pruning, is_dry_run: bool) -> None:
-    found = pruning.failed_groups()
-    total = finding.total(found)
-    if found:
-        print_groups(terminal, pruning.places, found)
+    snapshot = pruning.old_failed()
+    if total := len(snapshot):
+        print_groups(terminal, pruning.places, snapshot.groups())
         if not is_dry_run:
             with terminal.progress("Deleting failed messages", total) as progress:
-                total = pruning.delete_failed(progress.advance)
+                total = pruning.delete_failed(snapshot, progress.advance)
     meaning = " A deleted message cannot be replayed." if total else ""
     terminal.say(f"{_verb(is_dry_run)} {counted(total, 'failed message')}.{meaning}")
 

@@ -1,5 +1,6 @@
 """Replaying and discarding. Each row is leased first, so no relay sends it meanwhile."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -15,8 +16,8 @@ from celery_safeguards.db.rows import FORMAT, RawRow, State, random_id
 from celery_safeguards.message import Header, accepted_content
 from celery_safeguards.operations import finding, fleet, reports
 from celery_safeguards.operations.places import Places, Refusal, broker_connection, load_tasks
-from celery_safeguards.operations.reports import Entry, Group, Selection
-from celery_safeguards.operations.status import urgency
+from celery_safeguards.operations.reports import Entry, Group, Selection, Target
+from celery_safeguards.operations.snapshot import Snapshot, current_rows, target_of
 from celery_safeguards.operations.wording import counted
 from celery_safeguards.relay.outbox import LEASE
 from celery_safeguards.utils.text import describe
@@ -24,7 +25,6 @@ from celery_safeguards.utils.text import describe
 #: Hears of the rows that are done, and returns whether to go on.
 Listener: TypeAlias = Callable[[Sequence[RawRow]], bool]
 
-ROWS_AT_ONCE = 200
 MOST_PASSES = 3
 
 
@@ -62,17 +62,11 @@ class Outcome:
         return notes
 
 
-def _replayable(selection: Selection) -> Selection:
+def narrowed(verb: str, selection: Selection) -> Selection:
     """Held tasks are not stuck, so they are replayed only when asked for by state or id."""
-    if selection.states or selection.task_ids:
+    if verb != "replay" or selection.states or selection.task_ids:
         return selection
     return replace(selection, states=[state for state in State.ALL if state != State.HELD])
-
-
-def preview(places: Places, verb: str, selection: Selection) -> list[Group]:
-    """What "replay" or "discard" would take, the most urgent first."""
-    taken = _replayable(selection) if verb == "replay" else selection
-    return sorted(finding.groups(places, taken), key=urgency)
 
 
 def why_nothing_matches(places: Places, verb: str, selection: Selection) -> str:
@@ -82,12 +76,12 @@ def why_nothing_matches(places: Places, verb: str, selection: Selection) -> str:
     return text
 
 
-def replay(places: Places, selection: Selection, listener: Listener) -> Outcome:
+def replay(places: Places, snapshot: Snapshot, listener: Listener) -> Outcome:
     """Make messages due now, with fresh patience. A relay then sends them."""
-    outcome, selection = Outcome(), _replayable(selection)
-    for database, found in _stretches(places, selection, outcome):
+    outcome = Outcome()
+    for database, found in _batches(places, snapshot.targets(), snapshot.states, outcome):
         for ids in sql.batches((entry.id, entry.size) for entry in found):
-            if rows := _claim(database, ids, selection, outcome):
+            if rows := _claim(database, ids, snapshot.states, outcome):
                 header = {raw.id: _with_fresh_patience(raw.header) for raw in rows}
                 outcome.done += database.run(lifecycle.restart, header, outcome.owner)
                 if not listener(rows):
@@ -111,20 +105,21 @@ def _with_fresh_patience(text: str) -> str:
     return header.dump()
 
 
-def discard(places: Places, selection: Selection, listener: Listener) -> Outcome:
+def discard(places: Places, snapshot: Snapshot, listener: Listener) -> Outcome:
     """End messages as REVOKED, with their workflows, and delete them."""
     load_tasks(places.app)
-    outcome = Outcome()
+    outcome, remaining = Outcome(), snapshot.targets()
     with _task_events(places.app) as events:
-        # A requeue moves a parked task to a new row, which a long pass would miss.
+        # A parked task is out of the table during a requeue, and then has a new row.
         for _ in range(MOST_PASSES):
             done_before, outcome.busy, outcome.newer = outcome.done, 0, 0
-            for database, found in _stretches(places, selection, outcome):
+            for database, found in _batches(places, remaining, snapshot.states, outcome):
                 _require_result_backend(places.app, {entry.task for entry in found}, outcome)
                 # One by one: if this process dies, a relay sends what it had claimed.
                 for entry in found:
-                    for raw in _claim(database, [entry.id], selection, outcome):
+                    for raw in _claim(database, [entry.id], snapshot.states, outcome):
                         _end(places.app, database, raw, outcome, events)
+                        remaining[target_of(entry)] -= 1
                         if not listener([raw]):
                             return replace(outcome, is_cut_short=True)
             if outcome.done == done_before:
@@ -184,26 +179,22 @@ def _request(app: Celery, raw: RawRow) -> Context:
         return raw.request()
 
 
-def _stretches(
-    places: Places, selection: Selection, outcome: Outcome
+def _batches(
+    places: Places, targets: Counter[Target], states: Sequence[str], outcome: Outcome
 ) -> Iterator[tuple[Database, list[Entry]]]:
-    for alias, ids in finding.ids_by_database(finding.all_keys(places, selection)).items():
-        database = places.databases[alias]
-        for start in range(0, len(ids), ROWS_AT_ONCE):
-            found = database.run(reports.entries, ids[start : start + ROWS_AT_ONCE])
-            found.sort(key=lambda entry: (entry.created_at, entry.id))
-            outcome.newer += sum(entry.format > FORMAT for entry in found)
-            yield database, [entry for entry in found if entry.format <= FORMAT]
+    for alias, found in current_rows(places, targets, states):
+        outcome.newer += sum(entry.format > FORMAT for entry in found)
+        yield places.databases[alias], [entry for entry in found if entry.format <= FORMAT]
 
 
 def _claim(
-    database: Database, ids: Sequence[int], selection: Selection, outcome: Outcome
+    database: Database, ids: Sequence[int], states: Sequence[str], outcome: Outcome
 ) -> list[RawRow]:
     claimed = database.run(lifecycle.claim, ids, outcome.owner, LEASE)
     if lost := set(ids) - {raw.id for raw in claimed}:
         outcome.busy += len(database.run(reports.entries, list(lost)))
     # Someone may have replayed a failed row since it was selected.
-    changed = {raw.id for raw in claimed if selection.states and raw.state not in selection.states}
+    changed = {raw.id for raw in claimed if states and raw.state not in states}
     if changed:
         database.run(lifecycle.give_back, list(changed), outcome.owner)
     return [raw for raw in claimed if raw.id not in changed]

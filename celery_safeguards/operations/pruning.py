@@ -7,9 +7,10 @@ from celery_safeguards import lifecycle
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.rows import State, stored_header
 from celery_safeguards.db.sql import batches
-from celery_safeguards.operations import finding, reports
+from celery_safeguards.operations import reports
 from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.reports import Group, Revoked, Selection
+from celery_safeguards.operations.reports import Revoked, Selection
+from celery_safeguards.operations.snapshot import Snapshot, current_rows
 
 ROWS_READ_AT_ONCE = 10_000
 
@@ -20,20 +21,16 @@ class Pruning:
     namespace: str | None
     until: int
 
-    @property
-    def _failed(self) -> Selection:
-        return Selection(self.namespace, states=[State.FAILED], until=self.until)
+    def old_failed(self) -> Snapshot:
+        selection = Selection(self.namespace, states=[State.FAILED], until=self.until)
+        return Snapshot.take(self.places, selection)
 
-    def failed_groups(self) -> list[Group]:
-        return finding.groups(self.places, self._failed)
-
-    def delete_failed(self, advance: Callable[[int], object]) -> int:
+    def delete_failed(self, snapshot: Snapshot, advance: Callable[[int], object]) -> int:
         deleted = 0
-        keys = finding.all_keys(self.places, self._failed)
-        for alias, ids in finding.ids_by_database(keys).items():
-            for batch in batches((row_id, 0) for row_id in ids):
-                deleted += self.places.databases[alias].run(lifecycle.delete_failed, batch)
-                advance(len(batch))
+        for alias, rows in current_rows(self.places, snapshot.targets(), snapshot.states):
+            ids = [row.id for row in rows]
+            deleted += self.places.databases[alias].run(lifecycle.delete_failed, ids)
+            advance(len(ids))
         return deleted
 
     def old_cutoffs(
@@ -41,7 +38,7 @@ class Pruning:
     ) -> tuple[list[Revoked], int]:
         """Those that can go, and how many stay because they may still stop a stored message.
 
-        `with_failed` says that the old failed messages go too, so need no cutoff.
+        `with_failed` is for a dry run: the old failed messages would be gone, and need no cutoff.
         """
         found = self.places.main.run(reports.revocations, self.namespace, until=self.until)
         old = {(revoked.namespace, revoked.scope): revoked for revoked in found}

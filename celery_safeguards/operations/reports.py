@@ -83,6 +83,17 @@ class Entry:
     header: str
 
 
+class Target(NamedTuple):
+    """A message, without its row's id: a parked task gets a new row at each requeue."""
+
+    created_at: int
+    task_id: str
+    database: str
+    namespace: str
+    task: str
+    queue: str
+
+
 class Overdue(NamedTuple):
     database: str
     namespace: str
@@ -166,6 +177,23 @@ def first_keys(
         params,
     )
     return [Key(created_at, row_id, connection.alias) for created_at, row_id in rows]
+
+
+def targets(
+    connection: Connection, selection: Selection, limit: int | None
+) -> list[tuple[Target, str]]:
+    """The oldest matches, each with its state."""
+    where, params = _where(connection, selection)
+    rows = sql.fetch(
+        connection,
+        f"SELECT created_at, task_id, namespace, task, queue, state FROM {MESSAGES} "
+        f"WHERE {where} ORDER BY created_at" + (f" LIMIT {limit:d}" if limit else ""),
+        params,
+    )
+    return [
+        (Target(at, task_id, connection.alias, namespace, task, queue), state)
+        for at, task_id, namespace, task, queue, state in rows
+    ]
 
 
 def entries(connection: Connection, ids: Sequence[int]) -> list[Entry]:

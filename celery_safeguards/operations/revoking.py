@@ -11,7 +11,7 @@ from celery_safeguards.scopes import validated
 from celery_safeguards.utils.timestamps import from_datetime, to_datetime
 
 
-def checked_cutoff(places: Places, scopes: list[str], before: str, everything: bool) -> datetime:
+def checked_cutoff(places: Places, scopes: list[str], before: str) -> datetime:
     """Refuses what `revoke` would. `before` is empty, "now", "10m ago" or a time with an offset."""
     text, now = before.strip().lower(), places.now()
     try:
@@ -19,8 +19,6 @@ def checked_cutoff(places: Places, scopes: list[str], before: str, everything: b
             validated(scope)
         if text in ("", "now"):
             return to_datetime(now)
-        if everything:
-            raise ValueError("Give a time, or revoke everything, but not both.")
         if text.endswith("ago"):
             return to_datetime(max(now - parse_duration(text.removesuffix("ago")), 0))
         return to_datetime(instant_of(before, now))
@@ -30,7 +28,7 @@ def checked_cutoff(places: Places, scopes: list[str], before: str, everything: b
 
 def revoke(places: Places, scopes: list[str], cutoff: datetime, everything: bool) -> list[str]:
     """Returns a sentence for each scope."""
-    asked = from_datetime(revoking.revoke(*scopes, created_before=None if everything else cutoff))
+    asked = from_datetime(revoking.revoke_before(scopes, cutoff, covers_unstamped=everything))
     recorded = places.main.run(revocations.cutoffs, places.namespace, scopes)
     sentences = []
     for scope in dict.fromkeys(scopes):

@@ -51,6 +51,13 @@ def revoke(*scopes: str, created_before: CutoffLike | _Default | None = _Default
     string with an offset, or epoch seconds. `None` means now, and also covers the messages that
     have no stamp: use it to cancel or destroy.
     """
+    return revoke_before(scopes, created_before, covers_unstamped=created_before is None)
+
+
+def revoke_before(
+    scopes: Sequence[str], created_before: CutoffLike | _Default | None, *, covers_unstamped: bool
+) -> datetime:
+    """`revoke`, where an earlier cutoff can cover the messages with no stamp too."""
     if not scopes:
         raise TypeError("revoke() needs at least one scope, like 'campaign:7'.")
     scopes = tuple(map(validated, scopes))
@@ -58,9 +65,7 @@ def revoke(*scopes: str, created_before: CutoffLike | _Default | None = _Default
     instant = clock = _read_clock()
     if created_before is not None and created_before is not _Default.NOW:
         instant = instant_of(created_before, clock)
-    revocation = _Revocation(
-        conf.namespace(current_app), scopes, Cutoff(instant, created_before is None)
-    )
+    revocation = _Revocation(conf.namespace(current_app), scopes, Cutoff(instant, covers_unstamped))
     if task := running.task():
         revocation.spare_later_work_of(running.origin_of(task.request))
 

@@ -76,6 +76,12 @@ def column(name, alias="default"):
     return dict(sql.fetch(connections[alias], f"SELECT task_id, {name} FROM {MESSAGES}"))
 
 
+def fail_parked():
+    """As when their patience ends. Each keeps the time at which it was first stored."""
+    statement = f"UPDATE {MESSAGES} SET state = 'failed', due_at = NULL WHERE state = 'parked'"
+    sql.execute(connections["default"], statement)
+
+
 def beat(hostname="worker@host", tasks=(), queues=("celery",), namespace="project"):
     abilities = Capabilities(list(queues), dict.fromkeys(tasks)).dump()
     heartbeats.beat(connections["default"], random_id(), namespace, hostname, abilities)

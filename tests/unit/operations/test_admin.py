@@ -11,8 +11,8 @@ from django.urls import resolve
 from celery_safeguards import revoke
 from celery_safeguards.admin import messages as message_pages
 from celery_safeguards.db import revocations
-from celery_safeguards.utils.timestamps import SECOND, from_datetime
-from tests.integration.operations.rows import DAY, HOSTILE, column, listed, now, store
+from celery_safeguards.utils.timestamps import from_datetime, to_datetime
+from tests.integration.operations.rows import DAY, HOSTILE, column, fail_parked, listed, now, store
 from tests.project.celery import app
 
 pytestmark = [pytest.mark.django_db(databases="__all__"), pytest.mark.usefixtures("tables")]
@@ -44,6 +44,8 @@ def ids_on(response):
 
 def confirm(client, address, asked):
     """Submit the confirmation page, as a browser would."""
+    if asked.status_code != 200:
+        return asked
     form = {}
     for name, text in re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', asked.text):
         form.setdefault(name, []).append(html.unescape(text))
@@ -60,7 +62,7 @@ def test_each_permission_guards_its_own_part(staff, lacking):
         return response.status_code != 403
 
     def act(verb):
-        return client.post(ACT, {"action": f"{verb} selected", "id": task_id, "confirmed": "yes"})
+        return confirm(client, ACT, client.post(ACT, {"action": f"{verb} selected", "id": task_id}))
 
     pages = [client.get(OVERVIEW), client.get(MESSAGES), client.get(TASK, {"id": task_id})]
     allowed = {
@@ -88,9 +90,10 @@ def test_nothing_can_be_edited_or_changed_without_a_login_and_a_token(admin_clie
     assert "/login/" in Client().post(ACT, form).url
     assert strict.post(ACT, form).status_code == 403
     assert admin_client.get(ACT, form).status_code == 302
-    assert admin_client.post(f"{ACT}?older_than=30", form).status_code == 400
-    assert admin_client.post(ACT, {**form, "asked_at": "x"}).status_code == 400
-    nothing_ticked = admin_client.post(ACT, {**form, "action": "discard selected"}, follow=True)
+    assert admin_client.post(f"{ACT}?older_than=30", {"action": "discard all"}).status_code == 400
+    assert admin_client.post(ACT, form).status_code == 400
+    assert admin_client.post(ACT, {**form, "snapshot": "x"}).status_code == 400
+    nothing_ticked = admin_client.post(ACT, {"action": "discard selected"}, follow=True)
     assert "Select the messages" in nothing_ticked.text
     assert listed() == [task_id]
     assert resolve(ACT).func._non_atomic_requests == {"default", "other"}
@@ -179,18 +182,70 @@ def test_a_confirmed_filter_does_not_widen_while_the_question_waits(admin_client
     asked = admin_client.post(by_id, {"action": "discard all"})
     confirm(admin_client, by_id, asked)
     confirm(admin_client, by_id, asked)  # With that id gone, the search matches by name.
-    long_ago = {"action": "discard all", "confirmed": "yes", "asked_at": now() - 1800 * SECOND}
-    admin_client.post(by_age, long_ago)
     assert listed() == [spared]
+    asked = admin_client.post(by_age, {"action": "discard all"})
+    aged = store(age=7200)
+    confirm(admin_client, by_age, asked)
+    assert listed() == [aged]
+
+
+@pytest.mark.parametrize("verb", ["replay", "discard"])
+def test_what_fails_while_the_question_waits_is_left_alone(admin_client, verb):
+    for _ in range(5):
+        store(age=60)
+    late = [store("parked", age=3600) for _ in range(45)]
+    address = f"{ACT}?state=failed"
+    asked = admin_client.post(address, {"action": f"{verb} all"})
+    assert "5 messages?" in asked.text
+    fail_parked()
+
+    assert "ed 5 messages." in confirm(admin_client, address, asked).text
+    assert listed("--state", "failed") == late
+
+
+def test_a_task_that_was_on_its_queue_when_the_question_was_asked_is_left_alone(admin_client):
+    store("parked", task_id="shared", age=5)
+    asked = admin_client.post(ACT, {"action": "discard all"})
+    back = [store("parked", age=3600), store("parked", task_id="shared", age=60)]
+    confirm(admin_client, ACT, asked)
+    assert listed() == back
 
 
 def test_one_request_does_a_bounded_amount(admin_client, monkeypatch):
     monkeypatch.setattr(message_pages, "MOST_AT_ONCE", 2)
-    for _ in range(3):
-        store()
-    done = admin_client.post(ACT, {"action": "discard all", "confirmed": "yes"}, follow=True)
-    assert "For the rest" in done.text
-    assert (len(listed()), LogEntry.objects.count()) == (1, 2)
+    newest = [store(alias=alias) for alias in ("default", "other", "default")][-1]
+    asked = admin_client.post(ACT, {"action": "discard all"})
+    assert "Discard 2 messages?" in asked.text
+    assert "For the rest" in asked.text
+    confirm(admin_client, ACT, asked)
+    assert (listed(), LogEntry.objects.count()) == ([newest], 2)
+
+
+def test_one_request_stops_at_its_deadline(admin_client, monkeypatch):
+    monkeypatch.setattr(message_pages, "MOST_SECONDS", 0)
+    store(), store()
+    done = confirm(admin_client, ACT, admin_client.post(ACT, {"action": "discard all"}))
+    assert ("For the rest" in done.text, len(listed())) == (True, 1)
+
+
+def test_a_large_confirmation_fits_the_limits_on_a_request(admin_client, settings):
+    settings.DATA_UPLOAD_MAX_NUMBER_FIELDS, settings.DATA_UPLOAD_MAX_MEMORY_SIZE = 5, 5000
+    stored = [store() for _ in range(300)]
+    asked = admin_client.post(ACT, {"action": "replay all"})
+    count = int(re.search(r"Replay (\d+) messages\?", asked.text)[1])
+    assert 10 < count < 300
+    confirm(admin_client, ACT, asked)
+    assert listed("--state=waiting", "--limit=0") == stored[:count]
+
+
+def test_revoking_everything_takes_the_cutoff_that_was_confirmed(admin_client):
+    asked = admin_client.post(REVOKE, {"scope": "x", "everything": "on"})
+    later = now()
+    confirm(admin_client, REVOKE, asked)
+    cutoff = revocations.cutoffs(connections["default"], "project", ["x"])["x"]
+    assert cutoff.covers(None)
+    assert not cutoff.covers(later)
+    assert to_datetime(cutoff.instant).isoformat() in asked.text
 
 
 def test_revoking_takes_the_cutoff_that_was_confirmed(admin_client):

@@ -4,18 +4,25 @@ import io
 import json
 import os
 import signal
+from contextlib import contextmanager
 from itertools import count
 
 import pytest
+from django.core.management import call_command
 from django.db import connections
 
 from celery_safeguards import lifecycle, revoke, signals
 from celery_safeguards.db import revocations
-from celery_safeguards.operations import actions
-from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.reports import Selection
 from celery_safeguards.utils.timestamps import SECOND, to_datetime
-from tests.integration.operations.rows import DAY, column, listed, now, safeguards, store
+from tests.integration.operations.rows import (
+    DAY,
+    column,
+    fail_parked,
+    listed,
+    now,
+    safeguards,
+    store,
+)
 from tests.project.celery import app
 
 pytestmark = [pytest.mark.django_db(databases="__all__"), pytest.mark.usefixtures("tables")]
@@ -92,29 +99,73 @@ def test_discard_spares_what_was_stored_while_it_asked(monkeypatch):
     assert (listed(), app.AsyncResult(asked_about).state) == (["later"], "REVOKED")
 
 
+@contextmanager
+def at_each_discard(function):
+    def receiver(**_):
+        function()
+
+    signals.skipped.connect(receiver)
+    try:
+        yield
+    finally:
+        signals.skipped.disconnect(receiver)
+
+
 def test_discard_spares_a_failed_row_that_was_replayed_meanwhile():
     store(age=5)
     second = store()
-
-    def replay_the_other(_):
-        safeguards("replay", second)
-        return True
-
-    assert actions.discard(Places(), Selection(states=["failed"]), replay_the_other).done == 1
+    with at_each_discard(lambda: safeguards("replay", second)):
+        assert "Discarded 1 message" in safeguards("discard", "--state=failed", "--no-input").out
     assert (column("state"), column("owner")) == ({second: "waiting"}, {second: None})
 
 
-def test_an_interrupted_discard_leaves_no_row_claimed():
-    def interrupt(**_):
-        os.kill(os.getpid(), signal.SIGINT)
+def test_a_later_pass_of_discard_spares_what_has_failed_meanwhile():
+    store()
+    late = store("parked", age=DAY)
+    with at_each_discard(fail_parked):
+        safeguards("discard", "--state=failed", "--no-input")
+    assert listed() == [late]
 
+
+def test_discard_follows_a_parked_task_to_its_new_row():
+    def requeue():
+        statement = "UPDATE celery_safeguards_message SET id = id + 1 WHERE owner IS NULL"
+        connections["default"].cursor().execute(statement)
+
+    store("parked"), store("parked")
+    with at_each_discard(requeue):
+        safeguards("discard", "--all", "--no-input")
+    assert listed() == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["replay", "--state=failed"],
+        ["discard", "--state=failed", "--no-input"],
+        ["prune", "--older-than=1d"],
+    ],
+)
+def test_what_fails_after_the_list_was_printed_is_left_alone(command):
+    class Output(io.StringIO):
+        def write(self, text):
+            if "shop.bill" in text:
+                fail_parked()
+            return super().write(text)
+
+    store(age=2 * DAY)
+    late = store("parked", age=4 * DAY, marks={"scopes": ["its-scope"]})
+    revoke("its-scope", created_before=to_datetime(now() - 3 * DAY * SECOND))
+    call_command("safeguards", *command, stdout=Output(), stderr=io.StringIO())
+    assert listed("--state=failed") == [late]
+    assert cutoffs("its-scope")
+
+
+def test_an_interrupted_discard_leaves_no_row_claimed():
     store(age=5)
     second = store()
-    signals.skipped.connect(interrupt)
-    try:
+    with at_each_discard(lambda: os.kill(os.getpid(), signal.SIGINT)):
         assert "Interrupted" in safeguards("discard", "--all", "--no-input", fails=True).error
-    finally:
-        signals.skipped.disconnect(interrupt)
     assert column("due_at") == {second: None}
 
 
