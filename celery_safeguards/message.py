@@ -15,6 +15,7 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import Exchange, Queue, binding, compression, serialization
 from kombu.utils import json
 
+from celery_safeguards.compat.serializers import is_data
 from celery_safeguards.utils.timestamps import END_OF_TIME
 
 HEADER = "safeguards"
@@ -284,10 +285,12 @@ class Message:
 
 
 def accepted_content(app: Celery, *, pickle: bool) -> set[str]:
-    """The content types that the app accepts. Only a worker may ask for pickle among them."""
+    """The content types that the app accepts. Without `pickle`, only those known to be data.
+
+    Check a message's type against them first: kombu decodes a signed one though it is left out.
+    """
     accepted = set(serialization.prepare_accept_content(app.conf.accept_content))
-    # Signed messages can hold a pickle.
-    return accepted if pickle else accepted - {PICKLE, "application/data"}
+    return accepted if pickle else set(filter(is_data, accepted))
 
 
 def epoch_seconds(app: Celery, facts: Mapping[str, Any], name: str) -> float | None:

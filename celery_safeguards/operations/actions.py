@@ -10,11 +10,12 @@ from celery import Celery
 from celery.app.task import Context
 
 from celery_safeguards import endings, lifecycle
+from celery_safeguards.compat.serializers import refusing_to_decode
 from celery_safeguards.db import sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import FORMAT, RawRow, State, random_id
-from celery_safeguards.message import Header, accepted_content
-from celery_safeguards.operations import finding, fleet, reports
+from celery_safeguards.message import Header
+from celery_safeguards.operations import decoding, finding, fleet, reports
 from celery_safeguards.operations.places import Places, Refusal, broker_connection, load_tasks
 from celery_safeguards.operations.reports import Entry, Group, Selection, Target
 from celery_safeguards.operations.snapshot import Snapshot, current_rows, target_of
@@ -36,6 +37,7 @@ class Outcome:
     newer: int = 0
     #: Discarded with a body that is not read here, which names the rest of the workflow.
     blind: int = 0
+    has_unread_results: bool = False
     was_parked: bool = False
     is_cut_short: bool = False
     owner: int = field(default_factory=random_id)
@@ -51,8 +53,13 @@ class Outcome:
         notes = []
         if self.blind:
             notes.append(
-                f"{counted(self.blind, 'message')} had a pickled or unreadable body, which is not "
-                "loaded here. Any later steps of their workflows stay PENDING."
+                f"{counted(self.blind, 'message')} had a pickled or unreadable body: only JSON and "
+                "msgpack are read here. Any later steps of their workflows stay PENDING."
+            )
+        if self.done and self.has_unread_results:
+            notes.append(
+                "Results that are not JSON or msgpack are not read here, so a task that already "
+                "had a result may keep it."
             )
         if self.was_parked:
             notes.append(
@@ -108,8 +115,9 @@ def _with_fresh_patience(text: str) -> str:
 def discard(places: Places, snapshot: Snapshot, listener: Listener) -> Outcome:
     """End messages as REVOKED, with their workflows, and delete them."""
     load_tasks(places.app)
-    outcome, remaining = Outcome(), snapshot.targets()
-    with _task_events(places.app) as events:
+    backends = decoding.non_data_backends(places.app)
+    outcome, remaining = Outcome(has_unread_results=bool(backends)), snapshot.targets()
+    with _task_events(places.app) as events, refusing_to_decode(backends):
         # A parked task is out of the table during a requeue, and then has a new row.
         for _ in range(MOST_PASSES):
             done_before, outcome.busy, outcome.newer = outcome.done, 0, 0
@@ -174,7 +182,7 @@ def _end(app: Celery, database: Database, raw: RawRow, outcome: Outcome, events:
 
 def _request(app: Celery, raw: RawRow) -> Context:
     try:
-        return raw.read().message.request(accepted_content(app, pickle=False))
+        return decoding.request_of(app, raw.read().message)
     except Exception:
         return raw.request()
 

@@ -6,14 +6,12 @@ from reprlib import Repr
 from typing import Any
 
 from celery import Celery, states
-from celery.backends.base import DisabledBackend
-from celery.backends.rpc import RPCBackend
 
 from celery_safeguards import conf
 from celery_safeguards.db import revocations
 from celery_safeguards.db.rows import FORMAT, RawRow, State
-from celery_safeguards.message import Header, Message, accepted_content
-from celery_safeguards.operations import finding, fleet, reports
+from celery_safeguards.message import Header, Message
+from celery_safeguards.operations import decoding, finding, fleet, reports
 from celery_safeguards.operations.places import Places
 from celery_safeguards.operations.reports import Entry, Selection
 from celery_safeguards.operations.status import OVERDUE_AFTER
@@ -51,23 +49,12 @@ def absence(places: Places, task_id: str) -> str:
     """What can be said of a task that has no row."""
     text = f"No stored message has the id {printable(task_id)!r}."
     with suppress(Exception):  # The result backend only adds a hint.
-        if (state := _result_state(places.app, task_id)) not in (None, states.PENDING):
+        if (state := decoding.result_state(places.app, task_id)) not in (None, states.PENDING):
             return f"{text} Its result says {printable(str(state))}."
     return (
         f"{text} If the id is right, the broker or a worker has the task, it has ended, or its "
         "transaction did not commit. A parked task is also away for a moment at each requeue."
     )
-
-
-def _result_state(app: Celery, task_id: str) -> str | None:
-    """None if results cannot be asked for here, or not without the risk of loading a pickle."""
-    backend = app.backend
-    if isinstance(backend, DisabledBackend | RPCBackend):
-        return None
-    unsafe = accepted_content(app, pickle=True) - accepted_content(app, pickle=False)
-    if unsafe or backend.serializer in ("pickle", "auth"):
-        return None
-    return str(backend.get_task_meta(task_id, cache=False)["status"])
 
 
 def as_json(entry: Entry) -> dict[str, Any]:
@@ -214,11 +201,12 @@ def _arguments(app: Celery, entry: Entry, message: Message | None) -> str:
         if entry.size > LARGEST_BODY_READ:
             return "(too large to show)"
         try:
-            request = message.request(accepted_content(app, pickle=False))
+            request = decoding.request_of(app, message)
         except Exception:
             return "(unreadable)"
         if request.args is None:
-            return f"(not shown: a body of type {printable(str(message.content_type))})"
+            kind = printable(str(message.content_type))
+            return f"(not shown: a body of type {kind} that is not read here)"
         summaries = [_brief.repr(request.args), _brief.repr(request.kwargs)]
     text = printable("args={} kwargs={}".format(*summaries), LONGEST_ARGUMENTS + 1)
     return text if len(text) <= LONGEST_ARGUMENTS else f"{text[: LONGEST_ARGUMENTS - 3]}..."

@@ -40,6 +40,9 @@ class Backend(Protocol):
     persistent: bool
     is_async: bool
     serializer: str
+    content_type: str
+
+    def decode(self, payload: object) -> object: ...
 
     def get_state(self, task_id: str) -> str: ...
 
