@@ -4,17 +4,22 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from threading import RLock
 from typing import Any
 
+from celery import current_app
+from django.db import connections
 from django.http import HttpRequest, HttpResponse
 
 from celery_safeguards import signals
+from celery_safeguards.compat.django import make_unpooled
 from celery_safeguards.db.rows import State
 from celery_safeguards.operations.places import Places, Refusal, refusing_without_database
 from celery_safeguards.operations.status import PROBLEM_KINDS, Status, survey
 from celery_safeguards.utils import log
+from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import printable
 
 try:
@@ -103,9 +108,9 @@ class Backlog(Collector):
 
     def collect(self) -> Iterator[Metric]:
         try:
-            with refusing_without_database():
-                places = Places()
-                status = survey(places, places.namespace)
+            # A new thread has Django connections of its own, no transaction and no event loop.
+            with ThreadPoolExecutor(1) as thread:
+                status = thread.submit(_read_status, current_app._get_current_object()).result()
         except Refusal as refusal:
             log.once(logging.WARNING, "metrics", "The backlog gauges are missing. %s", refusal)
             yield _gauge("up", "Whether the database could be read.", {(): 0})
@@ -113,6 +118,19 @@ class Backlog(Collector):
             log.resolved("metrics")
             yield _gauge("up", "Whether the database could be read.", {(): 1})
             yield from _gauges(status)
+
+
+def _read_status(app: App) -> Status:
+    """Takes over its thread's connections, and closes them."""
+    app.set_current()
+    for alias in connections:  # With time-outs, and outside Django's pool.
+        connections[alias] = make_unpooled(alias, {})
+    try:
+        with refusing_without_database():
+            places = Places()
+            return survey(places, places.namespace)
+    finally:
+        connections.close_all()
 
 
 def _gauges(status: Status) -> Iterator[Metric]:

@@ -1,6 +1,6 @@
 """The databases that can hold messages, and the app that they are read for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -28,18 +28,18 @@ def _of_this_thread(alias: str) -> Database:
 class Places:
     """One look at the databases. One that is down, unless it is the main one, is left out."""
 
-    def __init__(self, connect: Callable[[str], Database] = _of_this_thread) -> None:
+    def __init__(self) -> None:
         self.app: Celery = current_app._get_current_object()
         self.namespace = conf.namespace(self.app)
         self.main_alias = conf.settings().database
-        self.main = connect(self.main_alias)
+        self.main = _of_this_thread(self.main_alias)
         with refusing_without_database():
             self.main.run(schema.require)
         self.databases = {self.main_alias: self.main}
         #: Each alias that could not be read, and why.
         self.unreachable: dict[str, str] = {}
         for alias in _other_aliases(self.main_alias):
-            database = connect(alias)
+            database = _of_this_thread(alias)
             try:
                 # `is_ready` remembers its answer, so it alone would not show an outage.
                 database.run(sql.fetch, "SELECT 1")

@@ -1,3 +1,4 @@
+import asyncio
 import re
 import sys
 from collections import Counter
@@ -6,6 +7,8 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 import yaml
+from django.db import connections
+from django.db.backends.signals import connection_created
 from prometheus_client import REGISTRY
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -146,3 +149,27 @@ def test_invented_names_cannot_grow_the_counters_without_bound(site):
             signals.sent.emit(f"task\ud800{number}", task_id="", queue="q")
         other = {"task": "other", "queue": "other"}
         assert REGISTRY.get_sample_value("celery_safeguards_sent_total", other) == 50
+
+
+@pytest.mark.deployment(aliases=["other"])
+@pytest.mark.parametrize("database", ["postgres", "pool"])
+def test_a_scrape_connects_once_to_each_database_and_leaves_djangos_alone(site, database):
+    @site.run
+    def _():
+        def count(connection, **_):
+            made.append(connection)
+
+        async def scrape():
+            return {each.name: each.samples for each in metrics.Backlog().collect()}
+
+        store(), store(alias="other")
+        connections["other"].close()
+        made, kept = [], connections["default"].connection
+        connection_created.connect(count)
+        backlog = asyncio.run(scrape())[f"{metrics.PREFIX}backlog"]
+
+        assert sum(sample.value for sample in backlog) == 2
+        assert sorted(each.alias for each in made) == ["default", "other"]
+        assert [each.connection for each in made] == [None, None]
+        assert (connections["default"].connection, kept.closed) == (kept, False)
+        assert connections["other"].connection is None
