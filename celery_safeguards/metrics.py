@@ -3,24 +3,19 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
 from threading import RLock
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from celery import current_app
-from django.db import connections
 from django.http import HttpRequest, HttpResponse
 
 from celery_safeguards import signals
-from celery_safeguards.compat.django import make_unpooled
-from celery_safeguards.db.rows import State
-from celery_safeguards.operations.places import Places, Refusal, refusing_without_database
-from celery_safeguards.operations.status import PROBLEM_KINDS, Status, survey
 from celery_safeguards.utils import log
-from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import printable
+
+if TYPE_CHECKING:
+    from celery_safeguards.operations.status import Status
 
 try:
     import prometheus_client
@@ -36,7 +31,7 @@ __all__ = ["Backlog", "install", "serve", "view"]
 PREFIX = "celery_safeguards_"
 DIRECTORY_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 #: Anyone who can publish can invent names, so pairs of task and queue past this count are "other".
-MOST_PAIRS = 500
+MAX_PAIRS = 500
 OTHER = ("other", "other")
 
 _EVENTS = {
@@ -95,7 +90,7 @@ class _Counters(Collector):
 
 
 def _capped(pair: tuple[str, str], seen: set[tuple[str, str]]) -> tuple[str, str]:
-    if len(seen) < MOST_PAIRS:
+    if len(seen) < MAX_PAIRS:
         seen.add(pair)
     return pair if pair in seen else OTHER
 
@@ -106,51 +101,45 @@ class Backlog(Collector):
     def describe(self) -> list[Metric]:
         return []  # Or registering would query.
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> list[Metric]:
+        # Not at the top: these import the models, and `celery.py` runs before Django is set up.
+        from celery_safeguards.operations.status import PROBLEMS, read_status
+        from celery_safeguards.operations.storage import (
+            OperationError,
+            Storage,
+            reporting_database_errors,
+        )
+
+        up = partial(_gauge, "up", "Whether the database could be read.")
         try:
-            # A new thread has Django connections of its own, no transaction and no event loop.
-            with ThreadPoolExecutor(1) as thread:
-                status = thread.submit(_read_status, current_app._get_current_object()).result()
-        except Refusal as refusal:
-            log.once(logging.WARNING, "metrics", "The backlog gauges are missing. %s", refusal)
-            yield _gauge("up", "Whether the database could be read.", {(): 0})
-        else:
-            log.resolved("metrics")
-            yield _gauge("up", "Whether the database could be read.", {(): 1})
-            yield from _gauges(status)
+            with reporting_database_errors():
+                storage = Storage()
+                status = read_status(storage, storage.namespace)
+        except OperationError as error:
+            log.once(logging.WARNING, "metrics", "The backlog gauges are missing. %s", error)
+            return [up({(): 0})]
+        log.resolved("metrics")
+        return [up({(): 1}), *_gauges(status, PROBLEMS)]
 
 
-def _read_status(app: App) -> Status:
-    """Takes over its thread's connections, and closes them."""
-    app.set_current()
-    for alias in connections:  # With time-outs, and outside Django's pool.
-        connections[alias] = make_unpooled(alias, {})
-    try:
-        with refusing_without_database():
-            places = Places()
-            return survey(places, places.namespace)
-    finally:
-        connections.close_all()
-
-
-def _gauges(status: Status) -> Iterator[Metric]:
+def _gauges(status: "Status", problem_kinds: Iterable[str]) -> Iterator[Metric]:
     totals: dict[tuple[str, ...], float] = defaultdict(float)
     ages: dict[tuple[str, ...], float] = defaultdict(float)
     pairs: set[tuple[str, str]] = set()
     for group in status.groups:
         series = (group.state, *_capped((group.task, group.queue), pairs))
-        totals[series] += group.total
-        ages[series] = max(ages[series], status.age(group.oldest))
-    for state in State.ALL:
-        if not status.total(state):  # So that a sum is 0, and not absent.
-            totals[state, "", ""] = ages[state, "", ""] = 0
+        totals[series] += group.count
+        ages[series] = max(ages[series], group.oldest_age)
+    for line in status.states:
+        if not line.count:  # So that a sum is 0, and not absent.
+            totals[line.state, "", ""] = ages[line.state, "", ""] = 0
     labels = ("state", "task", "queue")
     yield _gauge("backlog", "Stored messages.", totals, labels)
     yield _gauge("oldest_age_seconds", "Age of the oldest stored message.", ages, labels)
     yield _gauge("overdue", "Messages that should long have been sent.", {(): status.overdue})
     yield _gauge("live_relays", "Workers and dedicated relays.", {(): len(status.relays)})
     kinds = {problem.kind for problem in status.problems}
-    problems: dict[tuple[str, ...], float] = {(kind,): kind in kinds for kind in PROBLEM_KINDS}
+    problems: dict[tuple[str, ...], float] = {(kind,): kind in kinds for kind in problem_kinds}
     yield _gauge("problem", "1 for what fails `safeguards status --check`.", problems, ("kind",))
 
 

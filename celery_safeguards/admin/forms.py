@@ -1,21 +1,21 @@
-"""The filters of the two lists, and the form that revokes."""
+"""The filters of the list of messages, and the form that revokes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 from django import forms
 from django.core.exceptions import ValidationError
+from django.http import QueryDict
 
-from celery_safeguards.operations import finding
-from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.reports import Group, Key, Selection
+from celery_safeguards.operations import search
+from celery_safeguards.operations.formatting import parse_duration
+from celery_safeguards.operations.queries import Group, Key, Selection
 from celery_safeguards.operations.status import MEANINGS
-from celery_safeguards.operations.wording import parse_duration
+from celery_safeguards.operations.storage import Storage
 from celery_safeguards.scopes import MAX_SCOPE_LENGTH
 
-MOST_CHOICES = 200
+MAX_CHOICES = 200
 
 
 class AgeField(forms.Field):
@@ -23,7 +23,7 @@ class AgeField(forms.Field):
         widget = forms.TextInput({"size": 8, "placeholder": "15m, 7d"})
         super().__init__(required=False, widget=widget)
 
-    def to_python(self, value: Any) -> int | None:
+    def to_python(self, value: str | None) -> int | None:
         try:
             return parse_duration(value) if value and value.strip() else None
         except ValueError as error:
@@ -35,7 +35,7 @@ class KeyField(forms.Field):
 
     widget = forms.HiddenInput
 
-    def to_python(self, value: Any) -> Key | None:
+    def to_python(self, value: str | None) -> Key | None:
         try:
             if not value:
                 return None
@@ -45,24 +45,18 @@ class KeyField(forms.Field):
             raise ValidationError("This is not the address of a page.") from None
 
 
-def _name(widget: Any = forms.Select) -> forms.CharField:
+def _name(widget: forms.Widget | type[forms.Widget] = forms.Select) -> forms.CharField:
     # Not a ChoiceField: a name whose last row has gone should find nothing, and not be an error.
     return forms.CharField(required=False, strip=False, max_length=MAX_SCOPE_LENGTH, widget=widget)
 
 
-def _search(hint: str) -> forms.CharField:
-    widget = forms.TextInput({"size": 30, "placeholder": hint})
-    return forms.CharField(label="Search", required=False, max_length=600, widget=widget)
-
-
-class Filter(forms.Form):
-    def window(self, now: int) -> dict[str, Any]:
-        ages = {"since": self.cleaned_data["newer_than"], "until": self.cleaned_data["older_than"]}
-        return {bound: None if age is None else now - age for bound, age in ages.items()}
-
-
-class MessageFilter(Filter):
-    q = _search("Task id, or part of a name")
+class MessageFilter(forms.Form):
+    q = forms.CharField(
+        label="Search",
+        required=False,
+        max_length=600,
+        widget=forms.TextInput({"size": 30, "placeholder": "Task id, or part of a name"}),
+    )
     state = _name()
     task = _name()
     queue = _name()
@@ -72,23 +66,25 @@ class MessageFilter(Filter):
     namespace = _name()
     after = KeyField(required=False)
 
-    def __init__(self, data: Any, places: Places) -> None:
+    def __init__(self, data: QueryDict, storage: Storage) -> None:
         super().__init__(data, label_suffix="")
-        self._places = places
-        self._everything = finding.groups(places, Selection())
-        self.namespace_name = data.get("namespace") or places.namespace
+        self._storage = storage
+        self._everything = search.groups(storage, Selection())
+        self.namespace_name = data.get("namespace") or storage.namespace
         self._ours = [group for group in self._everything if group.namespace == self.namespace_name]
         for name in ("state", "task", "queue"):
             self._offer(name, self._ours, "All", MEANINGS if name == "state" else ())
         self._offer("namespace", self._everything, "This app's", ())
-        if len(self._ours) == len(self._everything) and self.namespace_name == places.namespace:
+        if len(self._ours) == len(self._everything) and self.namespace_name == storage.namespace:
             del self.fields["namespace"]
 
-    def _offer(self, name: str, groups: Sequence[Group], blank: str, always: Any) -> None:
+    def _offer(
+        self, name: str, groups: Sequence[Group], blank: str, always: Collection[str]
+    ) -> None:
         totals: Counter[str] = Counter(dict.fromkeys(always, 0))
         for group in groups:
             totals[getattr(group, name)] += group.total
-        names = list(totals) if always else sorted(dict(totals.most_common(MOST_CHOICES)))
+        names = list(totals) if always else sorted(dict(totals.most_common(MAX_CHOICES)))
         if (chosen := self.data.get(name)) and chosen not in names:
             names.append(chosen)
         choices = [(each, f"{each} ({totals[each]:,})") for each in names if each]
@@ -102,14 +98,15 @@ class MessageFilter(Filter):
             tasks=[given["task"]] if given["task"] else [],
             queues=[given["queue"]] if given["queue"] else [],
             scope=given["scope"] or None,
-            **self.window(now),
+            since=None if given["newer_than"] is None else now - given["newer_than"],
+            until=None if given["older_than"] is None else now - given["older_than"],
         )
         if not (text := given["q"]):
             return selection
-        by_id = replace(selection, task_ids=[finding.task_id_in(text)])
+        by_id = replace(selection, task_ids=[search.task_id_in(text)])
         names = selection.tasks or sorted({group.task for group in self._ours})
         matching = [name for name in names if text.lower() in name.lower()]
-        if not matching or finding.groups(self._places, by_id):
+        if not matching or search.groups(self._storage, by_id):
             return by_id
         return replace(selection, tasks=matching)
 
@@ -117,7 +114,7 @@ class MessageFilter(Filter):
         if selection != Selection(
             selection.namespace, selection.states, selection.tasks, selection.queues
         ):
-            return finding.groups(self._places, selection)
+            return search.groups(self._storage, selection)
         # The counts for the choices answer this too, which saves a second pass over the table.
         return [
             group
@@ -126,20 +123,6 @@ class MessageFilter(Filter):
             and group.task in (selection.tasks or [group.task])
             and group.queue in (selection.queues or [group.queue])
         ]
-
-
-class RevocationFilter(Filter):
-    q = _search("Part of a scope")
-    covers = forms.ChoiceField(
-        required=False,
-        choices=[("", "All"), ("stamped", "Stamped tasks"), ("everything", "Everything")],
-    )
-    older_than = AgeField()
-    newer_than = AgeField()
-    namespace = _name(forms.TextInput({"size": 14}))
-    page = forms.IntegerField(
-        required=False, min_value=0, max_value=10**9, widget=forms.HiddenInput
-    )
 
 
 class RevokeForm(forms.Form):
@@ -153,3 +136,13 @@ class RevokeForm(forms.Form):
     everything = forms.BooleanField(
         required=False, help_text="Also skip the scope's tasks that have no stamp."
     )
+
+    def __init__(self, data: QueryDict | None, *, is_confirmed: bool) -> None:
+        super().__init__(data)
+        self._is_confirmed = is_confirmed
+
+    def clean(self) -> None:
+        # The confirmation sends both, so that the cutoff is the one that it showed.
+        before = self.cleaned_data.get("before", "").lower()
+        if self.cleaned_data["everything"] and before not in ("", "now") and not self._is_confirmed:
+            raise ValidationError("Give a time, or revoke everything, but not both.")

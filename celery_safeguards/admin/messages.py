@@ -1,8 +1,12 @@
-"""The list of stored messages, one task's page, and replaying and discarding."""
+"""The list of stored messages, one task's page, and replaying and discarding.
+
+Not Django's change list, which shows one queryset: these rows come from several databases.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
+from urllib.parse import urlencode
 
 from django.conf import settings
 from django.contrib import messages
@@ -11,20 +15,19 @@ from django.core import signing
 from django.core.exceptions import BadRequest
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
+from celery_safeguards.admin.base import PAGE_SIZE, BaseAdmin, View, may, require
 from celery_safeguards.admin.forms import MessageFilter
-from celery_safeguards.admin.overview import MESSAGES, group_rows
-from celery_safeguards.admin.pages import PAGE_SIZE, Pages, View, may, require, with_query
-from celery_safeguards.db.rows import RawRow
-from celery_safeguards.operations import actions, explaining, finding
-from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.reports import Group, Target
+from celery_safeguards.models import StoredMessage
+from celery_safeguards.operations import actions, explain, search
+from celery_safeguards.operations.formatting import counted, duration, iso
+from celery_safeguards.operations.queries import Group, Target, alias_of
 from celery_safeguards.operations.snapshot import Snapshot
-from celery_safeguards.operations.status import urgency
-from celery_safeguards.operations.wording import counted, duration, iso
+from celery_safeguards.operations.status import group_lines
+from celery_safeguards.operations.storage import Storage
 
 # One request must end before a web server gives up on it.
-MOST_AT_ONCE = 10_000
-MOST_SECONDS = 15
+MAX_MESSAGES = 10_000
+MAX_SECONDS = 15
 #: Below the 1 MB that nginx allows a request by default.
 MAX_SNAPSHOT_BYTES = 900_000
 FOR_THE_REST = "For the rest, repeat this or use `manage.py safeguards`."
@@ -32,8 +35,8 @@ FOR_THE_REST = "For the rest, repeat this or use `manage.py safeguards`."
 
 @dataclass(frozen=True)
 class Action:
-    run: Callable[[Places, Snapshot, actions.Listener], actions.Outcome]
-    warnings: Callable[[Places, Sequence[Group]], list[str]]
+    run: Callable[[Storage, Snapshot, actions.Listener], actions.Outcome]
+    warnings: Callable[[Storage, Sequence[Group]], list[str]]
     done: str
     flag: int
     effect: str
@@ -45,7 +48,7 @@ ACTIONS = {
         actions.replay_warnings,
         "Replayed",
         CHANGE,
-        "A relay will send each of them now, with fresh patience.",
+        "A relay will send each of them now, with its count of requeues reset.",
     ),
     "discard": Action(
         actions.discard,
@@ -60,6 +63,11 @@ ACTIONS = {
 
 def _allowed(request: HttpRequest) -> list[str]:
     return [verb for verb in ACTIONS if may(request, f"{verb}_message")]
+
+
+def _query_string(request: HttpRequest, **changes: str | None) -> str:
+    query = {**request.GET.dict(), **changes}
+    return "?" + urlencode({name: value for name, value in query.items() if value})
 
 
 def _signed(verb: str, snapshot: Snapshot) -> tuple[Snapshot, str]:
@@ -85,61 +93,62 @@ def _unsigned(verb: str, text: str) -> Snapshot:
     return Snapshot([(Target(*target), state) for target, state in found], states)
 
 
-class MessageAdmin(Pages):
+class MessageAdmin(BaseAdmin):
     """A task is addressed by its id and not by its row, which changes at each requeue."""
 
     def views(self) -> dict[str, View]:
         return {"changelist": self.listing, "task": self.task, "act": self.act}
 
-    def listing(self, request: HttpRequest, places: Places) -> HttpResponse:
-        form = MessageFilter(request.GET, places)
-        keys, total, now = [], 0, places.now()
+    def listing(self, request: HttpRequest, storage: Storage) -> HttpResponse:
+        form = MessageFilter(request.GET, storage)
+        keys, total, now = [], 0, storage.now()
         if form.is_valid():
             selection, after = form.selection(now), form.cleaned_data["after"]
             found = form.groups(selection)
-            total = finding.total(found)
-            keys = finding.first_keys(places, selection, found, PAGE_SIZE + 1, after)
+            total = search.total(found)
+            keys = search.first_keys(storage, selection, found, PAGE_SIZE + 1, after)
         last = keys[PAGE_SIZE - 1] if len(keys) > PAGE_SIZE else None
         return self.render(
             request,
             "messages",
             "Messages",
-            errors=places.gaps(),
+            errors=storage.warnings(),
             form=form,
             rows=[
                 {
-                    "entry": entry,
-                    "url": self.url("storedmessage_task", id=entry.task_id),
-                    "age": duration(now - entry.created_at),
-                    "since": iso(entry.created_at),
-                    "next": explaining.next_in_brief(entry, now),
+                    "message": row,
+                    "database": alias_of(row),
+                    "url": self.url("storedmessage_task", id=row.task_id),
+                    "age": duration(now - row.created_at),
+                    "since": iso(row.created_at),
+                    "next": explain.next_in_brief(row, now),
                 }
-                for entry in finding.entries(places, keys[:PAGE_SIZE])
+                for row in search.messages(storage, keys[:PAGE_SIZE])
             ],
             total=counted(total, "message"),
-            show_database=len(places.databases) > 1,
+            show_database=len(storage.databases) > 1,
             verbs=_allowed(request),
-            act_url=self.url("storedmessage_act") + with_query(request, after=None),
-            first_page=request.GET.get("after") and with_query(request, after=None),
-            next_page=last and with_query(request, after=f"{last.created_at}_{last.id}"),
+            act_url=self.url("storedmessage_act") + _query_string(request, after=None),
+            first_page=request.GET.get("after") and _query_string(request, after=None),
+            next_page=last and _query_string(request, after=f"{last.created_at}_{last.id}"),
         )
 
-    def task(self, request: HttpRequest, places: Places) -> HttpResponse:
+    def task(self, request: HttpRequest, storage: Storage) -> HttpResponse:
         task_id = request.GET.get("id", "")
-        if not (explanations := explaining.explain(places, task_id)):
-            errors = [explaining.absence(places, task_id), *places.gaps()]
+        if not (explanations := explain.explain(storage, task_id)):
+            errors = [explain.not_found(storage, task_id), *storage.warnings()]
             return self.render(request, "base", "Not stored", 404, errors=errors)
         return self.render(
             request,
             "task",
-            explanations[0].entry.task,
+            explanations[0].row.task,
             rows=[
                 {
                     "explanation": each
                     if may(request, "view_arguments")
                     else replace(each, arguments=""),
                     "act_url": self.url(
-                        "storedmessage_act", namespace=each.entry.namespace, state=each.entry.state
+                        "storedmessage_act", namespace=each.row.namespace, state=each.row.state
                     ),
                 }
                 for each in explanations
@@ -147,8 +156,8 @@ class MessageAdmin(Pages):
             verbs=_allowed(request),
         )
 
-    def act(self, request: HttpRequest, places: Places) -> HttpResponse:
-        back = self.url(MESSAGES) + with_query(request)
+    def act(self, request: HttpRequest, storage: Storage) -> HttpResponse:
+        back = self.url("storedmessage_changelist") + _query_string(request)
         if request.method != "POST":  # As after a login.
             return HttpResponseRedirect(back)
         verb, _, extent = request.POST.get("action", "").partition(" ")
@@ -157,27 +166,27 @@ class MessageAdmin(Pages):
         require(request, f"{verb}_message")
         if "confirmed" in request.POST:
             snapshot = _unsigned(verb, request.POST.get("snapshot", ""))
-            self._carry_out(request, places, ACTIONS[verb], snapshot)
+            self._run(request, storage, ACTIONS[verb], snapshot)
             return HttpResponseRedirect(back)
-        if not (form := MessageFilter(request.GET, places)).is_valid():
+        if not (form := MessageFilter(request.GET, storage)).is_valid():
             raise BadRequest("The filters are not valid.")
-        selection = form.selection(places.now())
+        selection = form.selection(storage.now())
         if extent != "all":
             if not (task_ids := request.POST.getlist("id")):
                 messages.warning(request, f"Select the messages to {verb} first.")
                 return HttpResponseRedirect(back)
             selection = replace(selection, task_ids=task_ids)
-        if matches := Snapshot.take(places, actions.narrowed(verb, selection), MOST_AT_ONCE + 1):
-            return self._ask(request, places, verb, matches, back)
-        messages.warning(request, actions.why_nothing_matches(places, verb, selection))
+        if matches := Snapshot.take(storage, actions.narrowed(verb, selection), MAX_MESSAGES + 1):
+            return self._ask(request, storage, verb, matches, back)
+        messages.warning(request, actions.why_nothing_matches(storage, verb, selection))
         return HttpResponseRedirect(back)
 
     def _ask(
-        self, request: HttpRequest, places: Places, verb: str, matches: Snapshot, back: str
+        self, request: HttpRequest, storage: Storage, verb: str, matches: Snapshot, back: str
     ) -> HttpResponse:
-        snapshot, text = _signed(verb, replace(matches, messages=matches.messages[:MOST_AT_ONCE]))
-        found = sorted(snapshot.groups(), key=urgency)
-        paragraphs = [ACTIONS[verb].effect, *ACTIONS[verb].warnings(places, found)]
+        snapshot, text = _signed(verb, replace(matches, messages=matches.messages[:MAX_MESSAGES]))
+        found = snapshot.groups()
+        paragraphs = [ACTIONS[verb].effect, *ACTIONS[verb].warnings(storage, found)]
         if len(snapshot) < len(matches):
             paragraphs.append(
                 f"More match than one request can take: these are the oldest. {FOR_THE_REST}"
@@ -187,24 +196,24 @@ class MessageAdmin(Pages):
             "confirm",
             f"{verb.capitalize()} {counted(len(snapshot), 'message')}?",
             paragraphs=paragraphs,
-            groups=group_rows(found, places.now()),
+            groups=group_lines(found, storage.now())[:PAGE_SIZE],
             more_groups=max(len(found) - PAGE_SIZE, 0),
             hidden=[("action", verb), ("snapshot", text)],
             verb=verb,
             cancel_url=back,
         )
 
-    def _carry_out(
-        self, request: HttpRequest, places: Places, action: Action, snapshot: Snapshot
+    def _run(
+        self, request: HttpRequest, storage: Storage, action: Action, snapshot: Snapshot
     ) -> None:
-        deadline = monotonic() + MOST_SECONDS
+        deadline = monotonic() + MAX_SECONDS
 
-        def listen(rows: Sequence[RawRow]) -> bool:
-            subjects = [(raw.task_id, f"{raw.task}[{raw.task_id}]") for raw in rows]
+        def listen(rows: Sequence[StoredMessage]) -> bool:
+            subjects = [(row.task_id, str(row)) for row in rows]
             self.record(request, action.flag, f"{action.done}.", subjects)
             return monotonic() < deadline
 
-        outcome = action.run(places, snapshot, listen)
+        outcome = action.run(storage, snapshot, listen)
         messages.success(request, f"{action.done} {counted(outcome.done, 'message')}.")
         notes = [*outcome.left_alone(), *outcome.caveats()]
         if outcome.is_cut_short:

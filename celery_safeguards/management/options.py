@@ -1,13 +1,14 @@
-"""The options that several subcommands share."""
+"""The options that several subcommands share, and the storage that they select from."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 
 from celery_safeguards.db.rows import State
-from celery_safeguards.operations.finding import task_id_in
-from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.reports import Selection
-from celery_safeguards.operations.wording import parse_duration
+from celery_safeguards.management.terminal import Terminal
+from celery_safeguards.operations.formatting import parse_duration
+from celery_safeguards.operations.queries import Selection
+from celery_safeguards.operations.search import task_id_in
+from celery_safeguards.operations.storage import Storage
 from celery_safeguards.utils.text import suggest
 
 
@@ -56,8 +57,15 @@ def add_namespace(parser: ArgumentParser) -> None:
     either.add_argument("--all-namespaces", action="store_true", help="every app's rows")
 
 
-def namespace(places: Places, given: Namespace) -> str | None:
-    return None if given.all_namespaces else given.namespace or places.namespace
+def open_storage(terminal: Terminal) -> Storage:
+    storage = Storage()
+    for warning in storage.warnings():
+        terminal.note(warning)
+    return storage
+
+
+def namespace(storage: Storage, parsed: Namespace) -> str | None:
+    return None if parsed.all_namespaces else parsed.namespace or storage.namespace
 
 
 def add_dry_run(parser: ArgumentParser) -> None:
@@ -75,19 +83,19 @@ def add_filters(parser: ArgumentParser) -> None:
     add_namespace(parser)
 
 
-def has_filter(given: Namespace) -> bool:
+def has_filter(parsed: Namespace) -> bool:
     filters = ("state", "task", "queue", "scope", "older_than", "newer_than")
-    return any(getattr(given, option) is not None for option in filters)
+    return any(getattr(parsed, option) is not None for option in filters)
 
 
-def selection(places: Places, given: Namespace) -> Selection:
-    now = places.now()
+def selection(storage: Storage, parsed: Namespace) -> Selection:
+    now = storage.now()
     return Selection(
-        namespace=namespace(places, given),
-        states=given.state or (),
-        tasks=given.task or (),
-        queues=given.queue or (),
-        scope=given.scope,
-        since=None if given.newer_than is None else now - given.newer_than,
-        until=None if given.older_than is None else now - given.older_than,
+        namespace=namespace(storage, parsed),
+        states=parsed.state or (),
+        tasks=parsed.task or (),
+        queues=parsed.queue or (),
+        scope=parsed.scope,
+        since=None if parsed.newer_than is None else now - parsed.newer_than,
+        until=None if parsed.older_than is None else now - parsed.older_than,
     )

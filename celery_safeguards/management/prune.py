@@ -5,12 +5,13 @@ from argparse import ArgumentParser, Namespace
 from django.core.management.base import CommandError
 
 from celery_safeguards.management import options
-from celery_safeguards.management.groups import open_places, print_groups
+from celery_safeguards.management.status import print_groups
 from celery_safeguards.management.terminal import Terminal
-from celery_safeguards.operations.pruning import Pruning
-from celery_safeguards.operations.wording import counted, duration, moment
+from celery_safeguards.operations.formatting import counted, duration, moment
+from celery_safeguards.operations.prune import Pruning
+from celery_safeguards.operations.status import group_lines
 
-MOST_SCOPES_NAMED = 10
+MAX_SCOPES_NAMED = 10
 
 
 def add_prune(parser: ArgumentParser) -> None:
@@ -22,24 +23,25 @@ def add_prune(parser: ArgumentParser) -> None:
     options.add_namespace(parser)
 
 
-def prune(terminal: Terminal, given: Namespace) -> None:
+def prune(terminal: Terminal, parsed: Namespace) -> None:
     """Delete old failed messages and old cutoffs. Never a waiting, held or parked message."""
-    places = open_places(terminal)
-    now = places.now()
-    pruning = Pruning(places, options.namespace(places, given), now - given.older_than)
-    if given.only != "failed" and places.unreachable:
+    storage = options.open_storage(terminal)
+    now = storage.now()
+    pruning = Pruning(storage, options.namespace(storage, parsed), now - parsed.older_than)
+    if parsed.only != "failed" and storage.unreachable:
         raise CommandError("Nothing was deleted: that database's messages may need the cutoffs.")
     terminal.say(f"Pruning what dates from before {moment(pruning.until, now)}.")
-    if given.only != "cutoffs":
-        _prune_failed(terminal, pruning, given.dry_run)
-    if given.only != "failed":
-        _prune_cutoffs(terminal, pruning, given.dry_run, given.dry_run and given.only is None)
+    if parsed.only != "cutoffs":
+        _prune_failed(terminal, pruning, parsed.dry_run)
+    if parsed.only != "failed":
+        _prune_cutoffs(terminal, pruning, parsed.dry_run, parsed.dry_run and parsed.only is None)
 
 
 def _prune_failed(terminal: Terminal, pruning: Pruning, is_dry_run: bool) -> None:
     snapshot = pruning.old_failed()
     if total := len(snapshot):
-        print_groups(terminal, pruning.places, snapshot.groups())
+        lines = group_lines(snapshot.groups(), pruning.storage.now())
+        print_groups(terminal, pruning.storage, lines)
         if not is_dry_run:
             with terminal.progress("Deleting failed messages", total) as progress:
                 total = pruning.delete_failed(snapshot, progress.advance)
@@ -50,11 +52,11 @@ def _prune_failed(terminal: Terminal, pruning: Pruning, is_dry_run: bool) -> Non
 def _prune_cutoffs(
     terminal: Terminal, pruning: Pruning, is_dry_run: bool, with_failed: bool
 ) -> None:
-    with terminal.progress("Looking for messages that need a cutoff") as progress:
+    with terminal.progress("Searching for messages that need a cutoff") as progress:
         old, needed = pruning.old_cutoffs(with_failed=with_failed, advance=progress.advance)
-    total, now = len(old), pruning.places.now()
+    total, now = len(old), pruning.storage.now()
     if old:
-        named = old[:MOST_SCOPES_NAMED]
+        named = old[:MAX_SCOPES_NAMED]
         terminal.table(
             ["SCOPE", "AGE"], ([each.scope, duration(now - each.cutoff)] for each in named)
         )

@@ -12,9 +12,8 @@ from django.core.management.base import CommandError
 from celery_safeguards import conf
 from celery_safeguards.db.pool import close_pools
 from celery_safeguards.management import options
-from celery_safeguards.management.stopping import stop_requests
-from celery_safeguards.management.terminal import Terminal
-from celery_safeguards.operations.places import load_tasks
+from celery_safeguards.management.terminal import Terminal, stop_requests
+from celery_safeguards.operations.storage import load_tasks
 from celery_safeguards.worker.capabilities import Capabilities
 from celery_safeguards.worker.service import Services
 
@@ -26,19 +25,19 @@ def add_relay(parser: ArgumentParser) -> None:
     add("--metrics-address", default="127.0.0.1", metavar="IP", help="(default: 127.0.0.1)")
 
 
-def relay(terminal: Terminal, given: Namespace) -> None:
+def relay(terminal: Terminal, parsed: Namespace) -> None:
     """Send stored messages as they fall due, as every worker does, until stopped."""
     app = current_app._get_current_object()
-    hostname = given.hostname or f"relay-{os.getpid()}@{socket.gethostname()}"
+    hostname = parsed.hostname or f"relay-{os.getpid()}@{socket.gethostname()}"
     with stop_requests() as stop:
         load_tasks(app)  # To end an expired task as its options say.
-        if given.metrics_port is not None:
-            _serve_metrics(given.metrics_port, given.metrics_address)
+        if parsed.metrics_port is not None:
+            _serve_metrics(parsed.metrics_port, parsed.metrics_address)
         nothing = Capabilities()
         services = Services(app, hostname, lambda: nothing)
         services.start()
         try:
-            terminal.remark(
+            terminal.note(
                 f"Relay {hostname} sends the messages of namespace {conf.namespace(app)!r} "
                 f"to {services.publisher.url}. Stop it with Ctrl-C or SIGTERM."
             )
@@ -48,7 +47,7 @@ def relay(terminal: Terminal, given: Namespace) -> None:
         finally:
             services.stop()
             close_pools()
-    terminal.remark("Relay stopped.")
+    terminal.note("Relay stopped.")
 
 
 def _serve_metrics(port: int, address: str) -> None:

@@ -1,20 +1,20 @@
-"""`safeguards status`."""
+"""`safeguards status`, and its table of groups, which other subcommands print too."""
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from time import monotonic, sleep
 
 from django.core.management.base import CommandError
 from django.db import Error, close_old_connections
 
 from celery_safeguards.management import options
-from celery_safeguards.management.groups import print_groups
 from celery_safeguards.management.terminal import Terminal
-from celery_safeguards.operations import finding
-from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.reports import Selection
-from celery_safeguards.operations.settling import Settling
-from celery_safeguards.operations.status import MEANINGS, Status, survey
-from celery_safeguards.operations.wording import counted, duration
+from celery_safeguards.operations import search
+from celery_safeguards.operations.deploy import DeployCheck
+from celery_safeguards.operations.formatting import counted, duration
+from celery_safeguards.operations.queries import Group, Selection
+from celery_safeguards.operations.status import GroupLine, Status, read_status
+from celery_safeguards.operations.storage import Storage
 from celery_safeguards.utils.text import describe
 from celery_safeguards.utils.timestamps import SECOND
 
@@ -30,89 +30,100 @@ def add_status(parser: ArgumentParser) -> None:
     options.add_namespace(parser)
 
 
-def status(terminal: Terminal, given: Namespace) -> None:
+def status(terminal: Terminal, parsed: Namespace) -> None:
     """Show what is stored, the live relays and the recent revocations."""
-    if given.timeout is not None and not given.wait:
+    if parsed.timeout is not None and not parsed.wait:
         raise CommandError("--timeout needs --wait.")
-    places = Places()
-    namespace = options.namespace(places, given)
-    finding.require_known_names(places, Selection(namespace), [])
+    storage = Storage()
+    namespace = options.namespace(storage, parsed)
+    search.require_known_names(storage, Selection(namespace), [])
     failure = None
-    if given.wait:
-        timeout = 600 * SECOND if given.timeout is None else given.timeout
-        failure = _wait(terminal, Settling(places, namespace), timeout)
-    found = survey(places, namespace)
-    if given.json:
+    if parsed.wait:
+        timeout = 600 * SECOND if parsed.timeout is None else parsed.timeout
+        failure = _wait(terminal, DeployCheck(storage, namespace), timeout)
+    found = read_status(storage, namespace)
+    if parsed.json:
         terminal.json(found.as_json())
     else:
-        _print(terminal, places, found)
+        _print(terminal, storage, found)
     if failure:
         raise CommandError(failure)
-    if given.check and found.problems:
+    if parsed.check and found.problems:
         raise CommandError(" ".join(problem.text for problem in found.problems))
 
 
-def _wait(terminal: Terminal, settling: Settling, timeout: int) -> str | None:
+def _wait(terminal: Terminal, check: DeployCheck, timeout: int) -> str | None:
     """Returns what went wrong."""
     deadline = monotonic() + timeout / SECOND
     with terminal.progress("Waiting") as progress:
         while True:
             asked_at = monotonic()
             try:
-                obstacle = settling.obstacle()
+                obstacle = check.obstacle()
             except Error as error:
                 obstacle = f"the database did not answer ({describe(error)})"
                 close_old_connections()
             if obstacle is None:
                 break
             # A short time-out must not fail a deploy that only has to be confirmed.
-            if monotonic() >= deadline and not settling.is_clear:
+            if monotonic() >= deadline and not check.is_clear:
                 return f"Timed out after {duration(timeout)}: {obstacle}."
             progress.show(obstacle)
             sleep(max(POLL_EVERY, monotonic() - asked_at))
-    if failed := settling.newly_failed():
+    if failed := check.newly_failed():
         return f"Nothing is parked, but {counted(failed, 'message')} failed during the wait."
     return None
 
 
-def _print(terminal: Terminal, places: Places, found: Status) -> None:
+def _print(terminal: Terminal, storage: Storage, found: Status) -> None:
     terminal.table(
         ["STATE", "COUNT", "OLDEST", "MEANING"],
-        (
-            [state, found.total(state), duration(found.now - oldest) if oldest else "", meaning]
-            for state, meaning in MEANINGS.items()
-            for oldest in [found.oldest(state)]
-        ),
+        ([line.state, line.count, line.age, line.meaning] for line in found.states),
     )
     if found.groups:
         terminal.say()
-        print_groups(terminal, places, found.groups)
+        print_groups(terminal, storage, found.groups)
     if found.relays:
         terminal.say()
         terminal.table(
             ["LIVE RELAY", "SEEN", "QUEUES"],
-            (
-                [
-                    each.hostname,
-                    duration(found.now - each.seen_at),
-                    ",".join(each.capabilities.queues),
-                ]
-                for each in found.relays
-            ),
+            ([line.hostname, line.age, ",".join(line.queues)] for line in found.relays),
         )
     if found.revocations:
         terminal.say()
         terminal.table(
             ["REVOKED SCOPE", "CUTOFF"],
-            (
-                [each.scope, f"{duration(found.now - each.cutoff)} ago"]
-                for each in found.revocations
-            ),
+            ([line.scope, f"{line.age} ago"] for line in found.revocations),
         )
     terminal.say()
-    for name, total in found.elsewhere.items():
+    for name, total in found.other_namespaces.items():
         terminal.say(f"Namespace {name!r} has {counted(total, 'message')}: see --namespace.")
     for problem in found.problems:
         terminal.say(f"! {problem.text}", terminal.style.ERROR, indent="  ")
     if not found.problems:
         terminal.say("Nothing needs a person.", terminal.style.SUCCESS)
+
+
+def print_groups(terminal: Terminal, storage: Storage, lines: Sequence[GroupLine]) -> None:
+    extra = extra_columns(storage, lines)
+    terminal.table(
+        ["STATE", "COUNT", "OLDEST", *map(str.upper, extra), "QUEUE", "TASK"],
+        (
+            [
+                line.state,
+                line.count,
+                line.age,
+                *(getattr(line, name) for name in extra),
+                line.queue,
+                line.task,
+            ]
+            for line in lines
+        ),
+        may_cut=False,
+    )
+
+
+def extra_columns(storage: Storage, groups: Sequence[Group | GroupLine]) -> list[str]:
+    """The database and the namespace are shown only where some are not the usual ones."""
+    usual = {"database": storage.main_alias, "namespace": storage.namespace}
+    return [name for name in usual if any(getattr(each, name) != usual[name] for each in groups)]

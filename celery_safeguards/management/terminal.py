@@ -1,35 +1,38 @@
-"""Output that reads well in a terminal and in a pipe."""
+"""Output that reads well in a terminal and in a pipe, questions, and Ctrl-C."""
 
 import json
 import shutil
+import signal
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
+from threading import Event, current_thread, main_thread
 from time import monotonic
-from typing import Any
 
-from django.core.management.base import BaseCommand, CommandError
+from django.core.management.base import BaseCommand, CommandError, OutputWrapper
 
 from celery_safeguards.utils.text import printable
 
-LONGEST_LINE = 4000
+MAX_LINE_LENGTH = 4000
 #: Column widths come from this many rows, so that a long table can stream.
 ROWS_MEASURED = 1000
-NARROWEST_LAST_COLUMN = 20
+MIN_LAST_COLUMN = 20
 
 
 class Terminal:
-    """Results go to stdout; progress and remarks go to stderr. All text is escaped here."""
+    """Results go to stdout; progress and notes go to stderr. All text is escaped here."""
 
     def __init__(self, command: BaseCommand, verbosity: int) -> None:
         self._out, self._err, self.style = command.stdout, command.stderr, command.style
         self._is_quiet = verbosity == 0
         self._width = shutil.get_terminal_size().columns if self._out.isatty() else None
 
-    def say(self, text: str = "", style: Any = None, indent: str = "") -> None:
-        text = printable(text, LONGEST_LINE)
+    def say(
+        self, text: str = "", style: Callable[[str], str] | None = None, indent: str = ""
+    ) -> None:
+        text = printable(text, MAX_LINE_LENGTH)
         if self._width:
             text = textwrap.fill(
                 text,
@@ -40,14 +43,14 @@ class Terminal:
             )
         self._write(text, style)
 
-    def remark(self, text: str, ending: str = "\n") -> None:
-        self._err.write(printable(text, LONGEST_LINE), style_func=str, ending=ending)
+    def note(self, text: str, ending: str = "\n") -> None:
+        self._err.write(printable(text, MAX_LINE_LENGTH), style_func=str, ending=ending)
         self._err.flush()
 
-    def json(self, value: Any) -> None:
+    def json(self, value: object) -> None:
         self._write(json.dumps(value, indent=2))
 
-    def json_list(self, values: Iterable[Any]) -> None:
+    def json_list(self, values: Iterable[object]) -> None:
         self._out.write("[", ending="")
         for position, value in enumerate(values):
             self._out.write(f"{',' if position else ''}\n{json.dumps(value)}", ending="")
@@ -57,7 +60,7 @@ class Terminal:
         self, header: Sequence[str], rows: Iterable[Sequence[object]], may_cut: bool = True
     ) -> None:
         """One line a row. Only a terminal's width cuts anything, and only the last column."""
-        cells = ([printable(str(cell), LONGEST_LINE) or "-" for cell in row] for row in rows)
+        cells = ([printable(str(cell), MAX_LINE_LENGTH) or "-" for cell in row] for row in rows)
         measured = list(islice(cells, ROWS_MEASURED))
         widths = [max(map(len, column)) for column in zip(header, *measured, strict=True)]
         for row in chain([header], measured, cells):
@@ -66,16 +69,16 @@ class Terminal:
             if (
                 may_cut
                 and self._width
-                and len(last) > (room := max(self._width - len(start), NARROWEST_LAST_COLUMN))
+                and len(last) > (room := max(self._width - len(start), MIN_LAST_COLUMN))
             ):
                 last = f"{last[: room - 3]}..."
             self._write(start + last, self.style.MIGRATE_LABEL if row is header else None)
 
     def confirm(self, question: str) -> None:
-        self.remark(f"{question} [y/N] ", ending="")
+        self.note(f"{question} [y/N] ", ending="")
         answer = sys.stdin.readline() if sys.stdin else ""
         if not answer:
-            self.remark("")
+            self.note("")
             raise CommandError("No answer, so nothing was changed. In a script, pass --no-input.")
         if answer.strip().lower() not in ("y", "yes"):
             raise CommandError("Cancelled. Nothing was changed.")
@@ -88,7 +91,7 @@ class Terminal:
         finally:
             progress.close()
 
-    def _write(self, line: str, style: Any = None) -> None:
+    def _write(self, line: str, style: Callable[[str], str] | None = None) -> None:
         encoding = getattr(self._out, "encoding", None) or "utf-8"
         self._out.write(line.encode(encoding, "backslashreplace").decode(encoding), style)
 
@@ -96,7 +99,7 @@ class Terminal:
 class Progress:
     """One line that is rewritten in a terminal, and a line every few seconds in a log."""
 
-    def __init__(self, stream: Any, doing: str, total: int | None) -> None:
+    def __init__(self, stream: OutputWrapper | None, doing: str, total: int | None) -> None:
         self._stream, self._doing, self._total = stream, doing, total
         self._is_live = stream is not None and stream.isatty()
         self._every = 0.2 if self._is_live else 5
@@ -112,12 +115,35 @@ class Progress:
         if self._stream is None or monotonic() < self._next:
             return
         self._next = monotonic() + self._every
-        line = printable(f"{self._doing}: {text}", LONGEST_LINE)
+        line = printable(f"{self._doing}: {text}", MAX_LINE_LENGTH)
         if self._is_live:
             line, self._has_line = f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", True
         self._stream.write(line, style_func=str, ending="" if self._is_live else "\n")
         self._stream.flush()
 
     def close(self) -> None:
-        if self._has_line:
+        if self._stream and self._has_line:
             self._stream.write("\r\x1b[K", style_func=str, ending="")
+
+
+@contextmanager
+def stop_requests() -> Iterator[Event]:
+    """The first SIGTERM or Ctrl-C only sets the event. A second one acts as it did before."""
+    requested = Event()
+    numbers = (signal.SIGINT, signal.SIGTERM) if current_thread() is main_thread() else ()
+    before = {number: signal.getsignal(number) for number in numbers}
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+    def on_signal(*_: object) -> None:
+        requested.set()
+        restore()
+
+    for number in numbers:
+        signal.signal(number, on_signal)
+    try:
+        yield requested
+    finally:
+        restore()

@@ -6,7 +6,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from celery import Celery
 from celery.app.task import Context
 
 from celery_safeguards import endings, lifecycle
@@ -15,18 +14,25 @@ from celery_safeguards.db import sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import FORMAT, RawRow, State, random_id
 from celery_safeguards.message import Header
-from celery_safeguards.operations import decoding, finding, fleet, reports
-from celery_safeguards.operations.places import Places, Refusal, broker_connection, load_tasks
-from celery_safeguards.operations.reports import Entry, Group, Selection, Target
+from celery_safeguards.models import StoredMessage
+from celery_safeguards.operations import decoding, queries, search
+from celery_safeguards.operations.formatting import counted
+from celery_safeguards.operations.queries import Group, Selection, Target
 from celery_safeguards.operations.snapshot import Snapshot, current_rows, target_of
-from celery_safeguards.operations.wording import counted
+from celery_safeguards.operations.storage import (
+    OperationError,
+    Storage,
+    broker_connection,
+    load_tasks,
+)
 from celery_safeguards.relay.outbox import LEASE
+from celery_safeguards.utils.protocols import App, Request
 from celery_safeguards.utils.text import describe
 
-#: Hears of the rows that are done, and returns whether to go on.
-Listener: TypeAlias = Callable[[Sequence[RawRow]], bool]
+#: Is called with the rows that are done, and returns whether to go on.
+Listener: TypeAlias = Callable[[Sequence[StoredMessage]], bool]
 
-MOST_PASSES = 3
+MAX_PASSES = 3
 
 
 @dataclass
@@ -36,7 +42,7 @@ class Outcome:
     busy: int = 0
     newer: int = 0
     #: Discarded with a body that is not read here, which names the rest of the workflow.
-    blind: int = 0
+    unread: int = 0
     has_unread_results: bool = False
     was_parked: bool = False
     is_cut_short: bool = False
@@ -51,10 +57,10 @@ class Outcome:
 
     def caveats(self) -> list[str]:
         notes = []
-        if self.blind:
+        if self.unread:
             notes.append(
-                f"{counted(self.blind, 'message')} had a pickled or unreadable body: only JSON and "
-                "msgpack are read here. Any later steps of their workflows stay PENDING."
+                f"{counted(self.unread, 'message')} had a pickled or unreadable body: only JSON "
+                "and msgpack are read here. Any later steps of their workflows stay PENDING."
             )
         if self.done and self.has_unread_results:
             notes.append(
@@ -76,35 +82,35 @@ def narrowed(verb: str, selection: Selection) -> Selection:
     return replace(selection, states=[state for state in State.ALL if state != State.HELD])
 
 
-def why_nothing_matches(places: Places, verb: str, selection: Selection) -> str:
+def why_nothing_matches(storage: Storage, verb: str, selection: Selection) -> str:
     text = f"No message matches, so there is nothing to {verb}."
-    if finding.groups(places, selection):
+    if search.groups(storage, selection):
         return f"{text} Held messages are replayed only by their id or their state."
     return text
 
 
-def replay(places: Places, snapshot: Snapshot, listener: Listener) -> Outcome:
-    """Make messages due now, with fresh patience. A relay then sends them."""
+def replay(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome:
+    """Make messages due now, for a relay to send. Their counts of tries are reset."""
     outcome = Outcome()
-    for database, found in _batches(places, snapshot.targets(), snapshot.states, outcome):
-        for ids in sql.batches((entry.id, entry.size) for entry in found):
-            if rows := _claim(database, ids, snapshot.states, outcome):
-                header = {raw.id: _with_fresh_patience(raw.header) for raw in rows}
-                outcome.done += database.run(lifecycle.restart, header, outcome.owner)
-                if not listener(rows):
+    for database, found in _batches(storage, snapshot.targets(), snapshot.states, outcome):
+        for batch in sql.batches((row, row.size) for row in found):
+            if claimed := _claim(database, [row.id for row in batch], snapshot.states, outcome):
+                headers = {raw.id: _with_requeues_reset(raw.header) for raw in claimed}
+                outcome.done += database.run(lifecycle.restart, headers, outcome.owner)
+                if not listener([row for row in batch if row.id in headers]):
                     return replace(outcome, is_cut_short=True)
     return outcome
 
 
-def replay_warnings(places: Places, found: Sequence[Group]) -> list[str]:
-    served = {member.namespace for member in fleet.alive(places, None)}
+def replay_warnings(storage: Storage, found: Sequence[Group]) -> list[str]:
+    served = {relay.namespace for relay in search.live_relays(storage, None)}
     return [
         f"Namespace {namespace!r} has no live relay, so its messages wait until one starts."
         for namespace in sorted({group.namespace for group in found} - served)
     ]
 
 
-def _with_fresh_patience(text: str) -> str:
+def _with_requeues_reset(text: str) -> str:
     # Not through `RawRow.read`: the row may be unreadable, and its stamp must stay as it is.
     header = Header.load(text)
     header.renew_patience()
@@ -112,23 +118,23 @@ def _with_fresh_patience(text: str) -> str:
     return header.dump()
 
 
-def discard(places: Places, snapshot: Snapshot, listener: Listener) -> Outcome:
+def discard(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome:
     """End messages as REVOKED, with their workflows, and delete them."""
-    load_tasks(places.app)
-    backends = decoding.non_data_backends(places.app)
+    load_tasks(storage.app)
+    backends = decoding.non_data_backends(storage.app)
     outcome, remaining = Outcome(has_unread_results=bool(backends)), snapshot.targets()
-    with _task_events(places.app) as events, refusing_to_decode(backends):
+    with _task_events(storage.app) as events, refusing_to_decode(backends):
         # A parked task is out of the table during a requeue, and then has a new row.
-        for _ in range(MOST_PASSES):
+        for _ in range(MAX_PASSES):
             done_before, outcome.busy, outcome.newer = outcome.done, 0, 0
-            for database, found in _batches(places, remaining, snapshot.states, outcome):
-                _require_result_backend(places.app, {entry.task for entry in found}, outcome)
+            for database, found in _batches(storage, remaining, snapshot.states, outcome):
+                _require_result_backend(storage.app, {row.task for row in found}, outcome)
                 # One by one: if this process dies, a relay sends what it had claimed.
-                for entry in found:
-                    for raw in _claim(database, [entry.id], snapshot.states, outcome):
-                        _end(places.app, database, raw, outcome, events)
-                        remaining[target_of(entry)] -= 1
-                        if not listener([raw]):
+                for row in found:
+                    for raw in _claim(database, [row.id], snapshot.states, outcome):
+                        _end(storage.app, database, raw, outcome, events)
+                        remaining[target_of(row)] -= 1
+                        if not listener([row]):
                             return replace(outcome, is_cut_short=True)
             if outcome.done == done_before:
                 break
@@ -136,7 +142,7 @@ def discard(places: Places, snapshot: Snapshot, listener: Listener) -> Outcome:
 
 
 @contextmanager
-def _task_events(app: Celery) -> Iterator[Any]:
+def _task_events(app: App) -> Iterator[Any]:
     """Off while the broker is away, or each task's event would wait for it."""
     with ExitStack() as cleanup:
         try:
@@ -148,51 +154,52 @@ def _task_events(app: Celery) -> Iterator[Any]:
         )
 
 
-def discard_warnings(places: Places, found: Sequence[Group]) -> list[str]:
+def discard_warnings(storage: Storage, found: Sequence[Group]) -> list[str]:
     return [
         f"The results of namespace {namespace!r} will be ended in this app's result backend. "
         "If that app has another, discard from there."
-        for namespace in sorted({group.namespace for group in found} - {places.namespace})
+        for namespace in sorted({group.namespace for group in found} - {storage.namespace})
     ]
 
 
-def _require_result_backend(app: Celery, tasks: set[str], outcome: Outcome) -> None:
+def _require_result_backend(app: App, tasks: set[str], outcome: Outcome) -> None:
     try:
         for task in tasks:
             endings.require_backend(app, task)
     except Exception as error:
-        raise Refusal(
+        raise OperationError(
             f"Stopped after {counted(outcome.done, 'message')}: the result backend did not answer "
             f"({describe(error)}), so whatever waits for the others would wait for ever."
         ) from error
 
 
-def _end(app: Celery, database: Database, raw: RawRow, outcome: Outcome, events: Any) -> None:
+def _end(app: App, database: Database, raw: RawRow, outcome: Outcome, events: Any) -> None:
     request = _request(app, raw)
     if raw.state == State.FAILED:
         # Its workflow and lock were ended when it failed. Twice would count a chord's part twice.
         request = Context(vars(request), args=None, chain=None, chord=None, callbacks=None)
     elif request.args is None:
-        outcome.blind += 1
+        outcome.unread += 1
     endings.skip(app, request, "discarded", "it was discarded", events=events)
     database.run(lifecycle.delete, [raw.id])
     outcome.done += 1
     outcome.was_parked |= raw.state == State.PARKED
 
 
-def _request(app: Celery, raw: RawRow) -> Context:
+def _request(app: App, raw: RawRow) -> Request:
     try:
         return decoding.request_of(app, raw.read().message)
     except Exception:
-        return raw.request()
+        bare: Request = raw.request()
+        return bare
 
 
 def _batches(
-    places: Places, targets: Counter[Target], states: Sequence[str], outcome: Outcome
-) -> Iterator[tuple[Database, list[Entry]]]:
-    for alias, found in current_rows(places, targets, states):
-        outcome.newer += sum(entry.format > FORMAT for entry in found)
-        yield places.databases[alias], [entry for entry in found if entry.format <= FORMAT]
+    storage: Storage, targets: Counter[Target], states: Sequence[str], outcome: Outcome
+) -> Iterator[tuple[Database, list[StoredMessage]]]:
+    for alias, found in current_rows(storage, targets, states):
+        outcome.newer += sum(row.format > FORMAT for row in found)
+        yield storage.databases[alias], [row for row in found if row.format <= FORMAT]
 
 
 def _claim(
@@ -200,7 +207,7 @@ def _claim(
 ) -> list[RawRow]:
     claimed = database.run(lifecycle.claim, ids, outcome.owner, LEASE)
     if lost := set(ids) - {raw.id for raw in claimed}:
-        outcome.busy += len(database.run(reports.entries, list(lost)))
+        outcome.busy += len(database.run(queries.messages_by_id, list(lost)))
     # Someone may have replayed a failed row since it was selected.
     changed = {raw.id for raw in claimed if states and raw.state not in states}
     if changed:

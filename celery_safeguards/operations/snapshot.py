@@ -8,9 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from celery_safeguards.operations import finding, reports
-from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.reports import Entry, Group, Selection, Target
+from celery_safeguards.models import StoredMessage
+from celery_safeguards.operations import queries
+from celery_safeguards.operations.queries import Group, Selection, Target, alias_of
+from celery_safeguards.operations.storage import Storage
 
 BATCH_SIZE = 500
 
@@ -23,11 +24,11 @@ class Snapshot:
     states: Sequence[str]
 
     @classmethod
-    def take(cls, places: Places, selection: Selection, limit: int | None = None) -> "Snapshot":
+    def take(cls, storage: Storage, selection: Selection, limit: int | None = None) -> "Snapshot":
         found = [
             message
-            for database in places.databases.values()
-            for message in database.run(reports.targets, selection, limit)
+            for database in storage.databases.values()
+            for message in database.run(queries.targets, selection, limit)
         ]
         return cls(sorted(found)[:limit], selection.states)
 
@@ -47,27 +48,27 @@ class Snapshot:
         return Counter(target for target, _ in self.messages)
 
 
-def target_of(entry: Entry) -> Target:
-    names = (entry.database, entry.namespace, entry.task, entry.queue)
-    return Target(entry.created_at, entry.task_id, *names)
+def target_of(row: StoredMessage) -> Target:
+    names = (alias_of(row), row.namespace, row.task, row.queue)
+    return Target(row.created_at, row.task_id, *names)
 
 
 def current_rows(
-    places: Places, targets: Counter[Target], states: Sequence[str]
-) -> Iterator[tuple[str, list[Entry]]]:
+    storage: Storage, targets: Counter[Target], states: Sequence[str]
+) -> Iterator[tuple[str, list[StoredMessage]]]:
     """The rows that hold these messages now, in batches, each with its database's alias."""
-    for alias in places.databases:
+    for alias in storage.databases:
         ours = [target for target, count in targets.items() if count and target.database == alias]
         for start in range(0, len(ours), BATCH_SIZE):
             wanted = Counter(
                 {target: targets[target] for target in ours[start : start + BATCH_SIZE]}
             )
             by_id = Selection(task_ids=[target.task_id for target in wanted])
-            keys = sorted(places.databases[alias].run(reports.keys, by_id))
+            found = storage.databases[alias].run(queries.messages, by_id)
             rows = []
-            for entry in finding.entries(places, keys):
-                if wanted[target := target_of(entry)] and (not states or entry.state in states):
+            for row in sorted(found, key=lambda row: (row.created_at, row.id)):
+                if wanted[target := target_of(row)] and (not states or row.state in states):
                     wanted[target] -= 1
-                    rows.append(entry)
+                    rows.append(row)
             if rows:
                 yield alias, rows

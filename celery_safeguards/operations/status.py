@@ -1,14 +1,17 @@
-"""What is stuck, since when, and whether it needs a person."""
+"""What is stuck, since when, and whether it needs a person.
+
+`Status` is ready to show: the command, its JSON, the admin and the metrics only lay it out.
+"""
 
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
 
 from celery_safeguards.db.rows import State
-from celery_safeguards.operations import fleet, reports
-from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.reports import Group, Overdue, Revoked, Selection
-from celery_safeguards.operations.wording import counted, duration, iso
+from celery_safeguards.operations import queries, search
+from celery_safeguards.operations.formatting import counted, duration, iso
+from celery_safeguards.operations.queries import Group, Overdue, Selection
+from celery_safeguards.operations.storage import Storage
 from celery_safeguards.utils.timestamps import SECOND, span
 
 #: Seconds past its due time after which a message should long have been sent.
@@ -16,140 +19,213 @@ OVERDUE_AFTER = 60
 RECENT_REVOCATIONS = 5
 
 #: The most urgent first.
-MEANINGS = {
+MEANINGS: dict[str, str] = {
     State.FAILED: "given up on, and kept for replay",
     State.PARKED: "a worker could not run them",
     State.WAITING: "committed, and not yet with the broker",
     State.HELD: "not due for a long time",
 }
-PROBLEM_KINDS = ("failed", "overdue", "no_relay", "orphaned", "unreachable")
 
 
-class Problem(NamedTuple):
+# The fields of these classes are the keys of `status --json`. Each `age` is text, like "3h05m".
+@dataclass(frozen=True)
+class StateLine:
+    state: str
+    meaning: str
+    count: int
+    #: Empty if there is no message.
+    age: str
+
+
+@dataclass(frozen=True)
+class GroupLine:
+    state: str
+    task: str
+    queue: str
+    count: int
+    #: In seconds.
+    oldest_age: float
+    oldest_at: str
+    age: str
+    database: str
+    namespace: str
+
+
+@dataclass(frozen=True)
+class RelayLine:
+    hostname: str
+    namespace: str
+    queues: list[str]
+    seen_at: str
+    age: str
+
+
+@dataclass(frozen=True)
+class RevocationLine:
+    scope: str
+    namespace: str
+    cutoff: str
+    covers_unstamped: bool
+    age: str
+
+
+@dataclass(frozen=True)
+class Problem:
     kind: str
     text: str
 
 
 @dataclass(frozen=True)
 class Status:
-    now: int
+    overdue: int
     #: None for all of them.
     namespace: str | None
-    groups: list[Group]
-    overdue: int
-    relays: list[fleet.Member]
-    revocations: list[Revoked]
-    #: The count of messages in each of the other namespaces.
-    elsewhere: dict[str, int]
     problems: list[Problem]
+    states: list[StateLine]
+    groups: list[GroupLine]
+    relays: list[RelayLine]
+    revocations: list[RevocationLine]
+    #: The count of messages in each.
+    other_namespaces: dict[str, int]
 
-    def total(self, state: str) -> int:
-        return sum(group.total for group in self.groups if group.state == state)
-
-    def oldest(self, state: str) -> int | None:
-        return min((group.oldest for group in self.groups if group.state == state), default=None)
-
-    def age(self, instant: int) -> float:
-        return max(self.now - instant, 0) / SECOND
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            **{state: self.total(state) for state in State.ALL},
-            "overdue": self.overdue,
-            "namespace": self.namespace,
-            "problems": [problem._asdict() for problem in self.problems],
-            "groups": [
-                {
-                    "state": group.state,
-                    "task": group.task,
-                    "queue": group.queue,
-                    "count": group.total,
-                    "oldest_age": self.age(group.oldest),
-                    "database": group.database,
-                    "namespace": group.namespace,
-                }
-                for group in self.groups
-            ],
-            "relays": [
-                {
-                    "hostname": relay.hostname,
-                    "namespace": relay.namespace,
-                    "queues": relay.capabilities.queues,
-                    "seen_at": iso(relay.seen_at),
-                }
-                for relay in self.relays
-            ],
-            "revocations": [
-                {
-                    "scope": revoked.scope,
-                    "namespace": revoked.namespace,
-                    "cutoff": iso(revoked.cutoff),
-                    "covers_unstamped": revoked.covers_unstamped,
-                }
-                for revoked in self.revocations
-            ],
-            "other_namespaces": self.elsewhere,
-        }
+    def as_json(self) -> dict[str, object]:
+        return {**{line.state: line.count for line in self.states}, **asdict(self)}
 
 
-def survey(places: Places, namespace: str | None) -> Status:
-    groups: list[Group] = []
-    overdue: list[Overdue] = []
-    due_before = places.now() - span(OVERDUE_AFTER)
-    for database in places.databases.values():
-        found = database.run(reports.groups, Selection())
-        groups += found
-        for name in sorted({group.namespace for group in found}):
-            overdue.append(database.run(reports.overdue, name, due_before))
-    ours = sorted((group for group in groups if namespace in (None, group.namespace)), key=urgency)
-    elsewhere: Counter[str] = Counter()
-    for group in groups:
-        if namespace not in (None, group.namespace):
-            elsewhere[group.namespace] += group.total
-    everyone = fleet.alive(places, None)
-    status = Status(
-        now=places.now(),
+@dataclass(frozen=True)
+class Facts:
+    """What the databases hold, in every namespace."""
+
+    storage: Storage
+    #: The one that was asked about, or None for all.
+    namespace: str | None
+    now: int
+    groups: list[Group]
+    overdue: list[Overdue]
+    relays: list[search.Relay]
+
+    @classmethod
+    def read(cls, storage: Storage, namespace: str | None) -> "Facts":
+        groups = search.groups(storage, Selection())
+        now = storage.now()
+        overdue = [
+            storage.databases[alias].run(queries.overdue, name, now - span(OVERDUE_AFTER))
+            for alias, name in sorted({(group.database, group.namespace) for group in groups})
+        ]
+        overdue = [late for late in overdue if late.total]
+        return cls(storage, namespace, now, groups, overdue, search.live_relays(storage, None))
+
+    def is_ours(self, item: Group | Overdue | search.Relay) -> bool:
+        return self.namespace in (None, item.namespace)
+
+    def has_relay(self, namespace: str) -> bool:
+        return any(relay.namespace == namespace for relay in self.relays)
+
+
+def read_status(storage: Storage, namespace: str | None) -> Status:
+    facts = Facts.read(storage, namespace)
+    now, groups = facts.now, group_lines(filter(facts.is_ours, facts.groups), facts.now)
+    others: Counter[str] = Counter()
+    for group in facts.groups:
+        if not facts.is_ours(group):
+            others[group.namespace] += group.total
+    return Status(
+        overdue=sum(late.total for late in facts.overdue if facts.is_ours(late)),
         namespace=namespace,
-        groups=ours,
-        overdue=sum(late.total for late in overdue if namespace in (None, late.namespace)),
-        relays=[member for member in everyone if namespace in (None, member.namespace)],
-        revocations=places.main.run(reports.revocations, namespace, limit=RECENT_REVOCATIONS),
-        elsewhere=dict(elsewhere),
-        problems=[],
+        problems=[Problem(kind, text) for kind, find in PROBLEMS.items() for text in find(facts)],
+        states=[_state_line(state, groups) for state in MEANINGS],
+        groups=groups,
+        relays=[
+            RelayLine(
+                hostname=relay.hostname,
+                namespace=relay.namespace,
+                queues=list(relay.capabilities.queues),
+                seen_at=iso(relay.seen_at),
+                age=duration(now - relay.seen_at),
+            )
+            for relay in filter(facts.is_ours, facts.relays)
+        ],
+        revocations=[
+            RevocationLine(
+                scope=row.scope,
+                namespace=row.namespace,
+                cutoff=iso(row.cutoff),
+                covers_unstamped=row.covers_unstamped,
+                age=duration(now - row.cutoff),
+            )
+            for row in storage.main.run(queries.revocations, namespace, limit=RECENT_REVOCATIONS)
+        ],
+        other_namespaces=dict(others),
     )
-    status.problems.extend(_problems(status, overdue, {member.namespace for member in everyone}))
-    status.problems.extend(Problem("unreachable", gap) for gap in places.gaps())
-    return status
 
 
-def urgency(group: Group) -> tuple[int, int]:
-    states = list(MEANINGS)
-    return states.index(group.state) if group.state in states else len(states), group.oldest
-
-
-def _problems(status: Status, overdue: list[Overdue], served: set[str]) -> list[Problem]:
-    problems = []
-    if failed := status.total(State.FAILED):
-        text = f"{counted(failed, 'message')} failed. Mend the cause and replay, or discard."
-        problems.append(Problem("failed", text))
-    for late in (late for late in overdue if late.total):
-        facts = (
-            f"{counted(late.total, 'message')} of namespace {late.namespace!r} in database "
-            f"{late.database!r} should have been sent up to "
-            f"{duration(status.now - late.due_since)} ago"
+def group_lines(groups: Iterable[Group], now: int) -> list[GroupLine]:
+    """The most urgent state first, and within it the oldest."""
+    rank = {state: position for position, state in enumerate(MEANINGS)}
+    return [
+        GroupLine(
+            state=group.state,
+            task=group.task,
+            queue=group.queue,
+            count=group.total,
+            oldest_age=max(now - group.oldest, 0) / SECOND,
+            oldest_at=iso(group.oldest),
+            age=duration(now - group.oldest),
+            database=group.database,
+            namespace=group.namespace,
         )
-        if status.namespace in (None, late.namespace):
-            hint = "Check the broker and the relays' logs."
-            if late.namespace not in served:
-                hint = "Start a relay."
-            problems.append(Problem("overdue", f"{facts}. {hint}"))
-        elif late.namespace not in served:
-            hint = "Start a worker of that app, or a relay with that NAMESPACE."
-            problems.append(Problem("orphaned", f"{facts}, and it has no live relay. {hint}"))
-    if not status.relays:
-        text = (
+        for group in sorted(groups, key=lambda each: (rank.get(each.state, len(rank)), each.oldest))
+    ]
+
+
+def _state_line(state: str, groups: list[GroupLine]) -> StateLine:
+    lines = [line for line in groups if line.state == state]
+    count = sum(line.count for line in lines)
+    return StateLine(state, MEANINGS[state], count, age=lines[0].age if lines else "")
+
+
+def _failed(facts: Facts) -> Iterator[str]:
+    ours = filter(facts.is_ours, facts.groups)
+    if failed := search.total(group for group in ours if group.state == State.FAILED):
+        yield f"{counted(failed, 'message')} failed. Fix the cause and replay, or discard."
+
+
+def _overdue(facts: Facts) -> Iterator[str]:
+    for late in filter(facts.is_ours, facts.overdue):
+        has_relay = facts.has_relay(late.namespace)
+        hint = "Check the broker and the relays' logs." if has_relay else "Start a relay."
+        yield f"{_describe(late, facts.now)}. {hint}"
+
+
+def _no_relay(facts: Facts) -> Iterator[str]:
+    if not any(map(facts.is_ours, facts.relays)):
+        yield (
             "No relay is alive, so nothing sends stored messages. "
             "Start a worker with SafeguardsStep, or `manage.py safeguards relay`."
         )
-        problems.append(Problem("no_relay", text))
-    return problems
+
+
+def _orphaned(facts: Facts) -> Iterator[str]:
+    for late in facts.overdue:
+        if not facts.is_ours(late) and not facts.has_relay(late.namespace):
+            yield (
+                f"{_describe(late, facts.now)}, and it has no live relay. "
+                "Start a worker of that app, or a relay with that NAMESPACE."
+            )
+
+
+def _describe(late: Overdue, now: int) -> str:
+    return (
+        f"{counted(late.total, 'message')} of namespace {late.namespace!r} in database "
+        f"{late.database!r} should have been sent up to {duration(now - late.due_since)} ago"
+    )
+
+
+#: Each kind of problem, with the function that gives a sentence for each case of it.
+PROBLEMS: dict[str, Callable[[Facts], Iterable[str]]] = {
+    "failed": _failed,
+    "overdue": _overdue,
+    "no_relay": _no_relay,
+    "orphaned": _orphaned,
+    "unreachable": lambda facts: facts.storage.warnings(),
+}

@@ -113,6 +113,8 @@ class App(Protocol):
 
     def set_current(self) -> None: ...
 
+    def __hash__(self) -> int: ...
+
 
 class Consumer(Protocol):
     """A worker's `Consumer`."""

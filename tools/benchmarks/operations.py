@@ -17,9 +17,9 @@ from django.contrib.auth import get_user_model
 from django.db import connection
 from django.test import Client
 
-from tests.integration.operations.rows import beat, safeguards, store
 from tests.support.deployment import Deployment
 from tests.support.environment import isolate_this_process
+from tests.support.operations import beat, safeguards, store
 from tests.support.options import Options
 from tests.support.servers import SharedServers
 

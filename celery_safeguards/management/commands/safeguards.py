@@ -6,18 +6,19 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from celery_safeguards.management import looking, mending, prune, relay, status
-from celery_safeguards.management.terminal import LONGEST_LINE, Terminal
-from celery_safeguards.operations.places import Refusal, refusing_without_database
+from celery_safeguards.management import actions, messages, prune, relay, status
+from celery_safeguards.management.terminal import MAX_LINE_LENGTH, Terminal
+from celery_safeguards.operations.storage import OperationError, reporting_database_errors
 from celery_safeguards.utils.text import printable
 
+#: Each with a function that adds its options, and one that runs it, whose docstring is the help.
 SUBCOMMANDS = {
     "status": (status.add_status, status.status),
-    "list": (looking.add_list, looking.list_),
-    "show": (looking.add_show, looking.show),
-    "replay": (mending.add_replay, mending.replay),
-    "discard": (mending.add_discard, mending.discard),
-    "revoke": (mending.add_revoke, mending.revoke),
+    "list": (messages.add_list, messages.list_),
+    "show": (messages.add_show, messages.show),
+    "replay": (actions.add_replay, actions.replay),
+    "discard": (actions.add_discard, actions.discard),
+    "revoke": (actions.add_revoke, actions.revoke),
     "relay": (relay.add_relay, relay.relay),
     "prune": (prune.add_prune, prune.prune),
 }
@@ -26,7 +27,7 @@ INTERRUPTED, PIPE_CLOSED = 130, 141
 
 
 class Command(BaseCommand):
-    help = "See and mend the tasks that celery_safeguards keeps."
+    help = "See and fix the tasks that celery_safeguards keeps."
     # A mistake elsewhere in the project must not take this tool from whoever is on call.
     requires_system_checks = ()
 
@@ -47,12 +48,12 @@ class Command(BaseCommand):
         run = SUBCOMMANDS[options["subcommand"]][1]
         try:
             try:
-                with refusing_without_database():
+                with reporting_database_errors():
                     run(Terminal(self, options["verbosity"]), Namespace(**options))
             finally:
                 self.stdout.flush()
-        except (CommandError, ImproperlyConfigured, Refusal) as error:
-            raise CommandError(printable(str(error), LONGEST_LINE)) from error
+        except (CommandError, ImproperlyConfigured, OperationError) as error:
+            raise CommandError(printable(str(error), MAX_LINE_LENGTH)) from error
         except KeyboardInterrupt:
             raise CommandError("Interrupted.", returncode=INTERRUPTED) from None
         except BrokenPipeError:

@@ -24,7 +24,7 @@ def sweep_scope(app: App, scope: str, hostname: str | None = None) -> int:
     # Eager tasks have no queue. And a rollback could undo the cutoff, but not the sweep.
     if app.conf.task_always_eager or (not running.in_worker() and transactions.open_connections()):
         return 0
-    main = _database(conf.settings().database)
+    main = Database()
     cutoff = main.run(revocations.cutoffs, conf.namespace(app), [scope]).get(scope)
     if cutoff is None:
         return 0
@@ -44,7 +44,7 @@ def sweep_scope(app: App, scope: str, hostname: str | None = None) -> int:
         else:
             sweep_rows(main, matcher, finalizer)
         # Last, since any of them may be down.
-        for database in map(_database, _other_aliases()):
+        for database in map(Database, _other_aliases()):
             if database.run(schema.is_ready):
                 sweep_rows(database, matcher, finalizer)
     return finalizer.count
@@ -76,7 +76,3 @@ def _other_aliases() -> list[str]:
         for alias in django_connections
         if alias != conf.settings().database and schema.may_hold_rows(django_connections[alias])
     ]
-
-
-def _database(alias: str) -> Database:
-    return Database(alias)

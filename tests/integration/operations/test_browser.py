@@ -9,8 +9,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from celery_safeguards import now, revoke
 from tests.integration.operations import tasks
-from tests.integration.operations.rows import HOSTILE, beat, safeguards, store
 from tests.support.deployment import MANAGE
+from tests.support.operations import HOSTILE, beat, safeguards, store
 from tests.support.ports import HOST, Port, is_listening
 from tests.support.servers.programs import find_program
 from tests.support.waiting import wait_until
@@ -122,7 +122,6 @@ def test_someone_on_call_finds_replays_discards_and_revokes(site, page):
     look(page, "revoke")
     page.get_by_role("button", name="Continue").click()
     page.get_by_role("button", name="Yes, revoke").click()
-    expect(page.locator("#revocations")).to_contain_text("campaign:8")
-    look(page, "revocations")
+    expect(page.locator("#result_list")).to_contain_text("campaign:8")
     page.get_by_role("link", name="Home").click()
     expect(page.locator("#recent-actions-module li")).to_have_count(3)

@@ -3,13 +3,12 @@
 import random
 
 import pytest
-from django.db import connections
 
 from celery_safeguards import revoke
-from celery_safeguards.operations import finding, reports
-from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.reports import Selection
-from tests.integration.operations.rows import column, listed, safeguards, store
+from celery_safeguards.operations import search
+from celery_safeguards.operations.queries import Selection
+from celery_safeguards.operations.storage import Storage
+from tests.support.operations import column, listed, safeguards, store
 from tests.support.ports import HOST, Port
 
 SCOPES = [
@@ -50,13 +49,13 @@ def test_filters_pages_and_changes_agree_with_a_plain_model(site, database):
             assert set(listed("--scope", scope)) == expected, scope
         assert set(listed("--task", "Bill")) == {n for n, r in rows.items() if r["task"] == "Bill"}
 
-        places, paged = Places(), []
-        found = finding.groups(places, Selection())
-        while page := finding.first_keys(
-            places, Selection(), found, 7, paged[-1] if paged else None
+        storage, paged = Storage(), []
+        found = search.groups(storage, Selection())
+        while page := search.first_keys(
+            storage, Selection(), found, 7, paged[-1] if paged else None
         ):
             paged += page
-        assert paged == finding.all_keys(places, Selection())
+        assert paged == search.all_keys(storage, Selection())
         assert len(paged) == 80
 
         assert "Nothing" not in safeguards("status", "--check", fails=True).out
@@ -64,8 +63,6 @@ def test_filters_pages_and_changes_agree_with_a_plain_model(site, database):
         safeguards("replay", "--task", "bill")
         safeguards("discard", "--task", "Bill", "--no-input")
         revoke("Unused:1", created_before=0)
-        search = {"containing": "unUSED", "covers_unstamped": False, "limit": 5}
-        assert len(reports.revocations(connections["default"], "project", **search)) == 1
         assert "Deleted 1 cutoff" in safeguards("prune", "--older-than", "1d").out
         assert column("state") | column("state", "other") == {
             name: row["state"].replace("failed", "waiting")

@@ -1,5 +1,6 @@
 import asyncio
 import re
+import subprocess
 import sys
 from collections import Counter
 from contextlib import ExitStack
@@ -14,9 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from celery_safeguards import metrics, revoke, signals
 from tests.integration.operations import tasks
-from tests.integration.operations.rows import DAY, store
 from tests.support.deployment import MANAGE
 from tests.support.environment import ROOT
+from tests.support.operations import DAY, store
 from tests.support.ports import HOST, Port, is_listening
 from tests.support.waiting import wait_until
 
@@ -145,7 +146,7 @@ def test_invented_names_cannot_grow_the_counters_without_bound(site):
     def _():
         metrics.install()
         metrics.install()
-        for number in range(metrics.MOST_PAIRS + 50):
+        for number in range(metrics.MAX_PAIRS + 50):
             signals.sent.emit(f"task\ud800{number}", task_id="", queue="q")
         other = {"task": "other", "queue": "other"}
         assert REGISTRY.get_sample_value("celery_safeguards_sent_total", other) == 50
@@ -173,3 +174,8 @@ def test_a_scrape_connects_once_to_each_database_and_leaves_djangos_alone(site, 
         assert [each.connection for each in made] == [None, None]
         assert (connections["default"].connection, kept.closed) == (kept, False)
         assert connections["other"].connection is None
+
+
+def test_counting_can_be_installed_before_django_is_set_up():
+    code = "from celery_safeguards import metrics; metrics.install()"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

@@ -9,8 +9,8 @@ from celery import chain, chord
 from django.db import transaction
 
 from tests.integration.operations import tasks
-from tests.integration.operations.rows import column, listed, safeguards, store
 from tests.support.deployment import CELERY, MANAGE
+from tests.support.operations import column, listed, safeguards, store
 from tests.support.ports import HOST, Port
 from tests.support.waiting import assert_stays, wait_until
 

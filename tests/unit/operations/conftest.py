@@ -3,8 +3,8 @@ import pickle
 import pytest
 
 from celery_safeguards.message import PICKLE
-from tests.integration.operations.rows import Bomb, ElsewhereRouter, store
 from tests.project.celery import app
+from tests.support.operations import Bomb, ElsewhereRouter, store
 
 
 @pytest.fixture

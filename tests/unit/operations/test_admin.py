@@ -12,8 +12,8 @@ from celery_safeguards import revoke
 from celery_safeguards.admin import messages as message_pages
 from celery_safeguards.db import revocations
 from celery_safeguards.utils.timestamps import from_datetime, to_datetime
-from tests.integration.operations.rows import DAY, HOSTILE, column, fail_parked, listed, now, store
 from tests.project.celery import app
+from tests.support.operations import DAY, HOSTILE, column, fail_parked, listed, now, store
 
 pytestmark = [pytest.mark.django_db(databases="__all__"), pytest.mark.usefixtures("tables")]
 
@@ -39,7 +39,7 @@ def staff(django_user_model, client):
 
 
 def ids_on(response):
-    return [row["entry"].task_id for row in response.context["rows"]]
+    return [row["message"].task_id for row in response.context["rows"]]
 
 
 def confirm(client, address, asked):
@@ -129,6 +129,13 @@ def test_search_filters_and_pages_span_the_databases(admin_client):
         assert 'class="problems"' in admin_client.get(MESSAGES, query).text
 
 
+def test_the_overview_links_each_count_to_its_messages(admin_client):
+    odd, foreign = store("parked", "a&b", queue="c d+"), store(namespace="items")
+    links = re.findall(rf'href="({MESSAGES}\?[^"]+)"', admin_client.get(OVERVIEW).text)
+    found = [ids_on(admin_client.get(html.unescape(link))) for link in links]
+    assert found == [[], [odd], [], [], [odd], [foreign]]
+
+
 def test_odd_rows_show_as_text_on_every_page(admin_client, pickled):
     revoke(HOSTILE)
     odd = [
@@ -161,9 +168,9 @@ def test_an_action_is_confirmed_bounded_by_its_filter_and_logged(admin_client, v
     assert column("state", "other").get(chosen) == left
     assert listed("--state", "failed") == [spared, later]
     assert app.AsyncResult(chosen).state == ("PENDING" if left else "REVOKED")
-    [entry] = LogEntry.objects.all()
-    assert (entry.user.username, entry.object_id) == ("admin", chosen)
-    assert entry.change_message == f"{verb.capitalize()}ed."
+    [row] = LogEntry.objects.all()
+    assert (row.user.username, row.object_id) == ("admin", chosen)
+    assert row.change_message == f"{verb.capitalize()}ed."
     assert "shop.bill" in admin_client.get("/admin/").text
 
 
@@ -212,7 +219,7 @@ def test_a_task_that_was_on_its_queue_when_the_question_was_asked_is_left_alone(
 
 
 def test_one_request_does_a_bounded_amount(admin_client, monkeypatch):
-    monkeypatch.setattr(message_pages, "MOST_AT_ONCE", 2)
+    monkeypatch.setattr(message_pages, "MAX_MESSAGES", 2)
     newest = [store(alias=alias) for alias in ("default", "other", "default")][-1]
     asked = admin_client.post(ACT, {"action": "discard all"})
     assert "Discard 2 messages?" in asked.text
@@ -222,7 +229,7 @@ def test_one_request_does_a_bounded_amount(admin_client, monkeypatch):
 
 
 def test_one_request_stops_at_its_deadline(admin_client, monkeypatch):
-    monkeypatch.setattr(message_pages, "MOST_SECONDS", 0)
+    monkeypatch.setattr(message_pages, "MAX_SECONDS", 0)
     store(), store()
     done = confirm(admin_client, ACT, admin_client.post(ACT, {"action": "discard all"}))
     assert ("For the rest" in done.text, len(listed())) == (True, 1)
@@ -239,6 +246,8 @@ def test_a_large_confirmation_fits_the_limits_on_a_request(admin_client, setting
 
 
 def test_revoking_everything_takes_the_cutoff_that_was_confirmed(admin_client):
+    both = {"scope": "x", "everything": "on", "before": "1h ago"}
+    assert "not both" in admin_client.post(REVOKE, both).text
     asked = admin_client.post(REVOKE, {"scope": "x", "everything": "on"})
     later = now()
     confirm(admin_client, REVOKE, asked)
@@ -266,9 +275,13 @@ def test_revoking_takes_the_cutoff_that_was_confirmed(admin_client):
     revoke(*(f"bulk:{number}" for number in range(100)), created_before=1)
 
     def scopes(**query):
-        return [row["scope"] for row in admin_client.get(REVOCATIONS, query).context["revocations"]]
+        return [row.scope for row in admin_client.get(REVOCATIONS, query).context["cl"].result_list]
 
     assert scopes(q="CAMPAIGN") == scopes(covers="stamped", newer_than="1h") == ["campaign:7"]
     assert scopes(covers="everything") == ["another"]
     assert scopes(q="%") == scopes(namespace="billing") == []
-    assert len({*scopes(), *scopes(page=1)}) == 102
+    assert len({*scopes(), *scopes(p=2)}) == 102
+    assert len(scopes(older_than="30 days")) == 100
+    assert (
+        "number with a unit" in admin_client.get(REVOCATIONS, {"older_than": 3}, follow=True).text
+    )

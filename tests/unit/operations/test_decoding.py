@@ -11,8 +11,8 @@ from celery.backends.cache import CacheBackend
 from kombu import compression, serialization
 
 from celery_safeguards.message import accepted_content
-from tests.integration.operations.rows import Bomb, listed, safeguards, store
 from tests.project.celery import app
+from tests.support.operations import Bomb, listed, safeguards, store
 
 pytestmark = [pytest.mark.django_db(databases="__all__"), pytest.mark.usefixtures("tables")]
 

@@ -3,9 +3,9 @@ import time
 import pytest
 
 from celery_safeguards import revoke
-from tests.integration.operations import tasks
-from tests.integration.operations.rows import DAY, beat, listed, now, safeguards, store
+from celery_safeguards.tasks import revoke_scope
 from tests.project.celery import app
+from tests.support.operations import DAY, beat, listed, now, safeguards, store
 
 pytestmark = [pytest.mark.django_db(databases="__all__"), pytest.mark.usefixtures("tables")]
 
@@ -65,7 +65,7 @@ def test_bad_input_is_named_and_changes_nothing(arguments, expected):
 
 
 def test_a_known_name_with_no_rows_is_no_error():
-    ran = safeguards("list", "--task", tasks.send.name)
+    ran = safeguards("list", "--task", revoke_scope.name)
     assert (ran.out, ran.err) == ("", "No message matches.\n")
     assert safeguards("list", "--json").json == []
 

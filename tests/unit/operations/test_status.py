@@ -2,7 +2,7 @@ import pytest
 from django.db import connections
 
 from celery_safeguards import revoke
-from tests.integration.operations.rows import DAY, HOSTILE, beat, safeguards, store
+from tests.support.operations import DAY, HOSTILE, beat, safeguards, store
 
 pytestmark = [pytest.mark.django_db(databases="__all__"), pytest.mark.usefixtures("tables")]
 

@@ -1,4 +1,4 @@
-"""What the pages share. They use no queryset: rows span databases, and routers must have no say."""
+"""What the pages share: permissions, addresses, errors and the log."""
 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -10,12 +10,12 @@ from django.contrib.admin.models import LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.core.exceptions import PermissionDenied
 from django.db import connections, transaction
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 from django.utils.translation import gettext
 
-from celery_safeguards.operations.places import Places, Refusal, refusing_without_database
+from celery_safeguards.operations.storage import OperationError, Storage, reporting_database_errors
 from celery_safeguards.utils.text import printable
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ else:
     ModelAdmin = admin.ModelAdmin
 
 PAGE_SIZE = 100
-View = Callable[[HttpRequest, Places], HttpResponse]
+View = Callable[[HttpRequest, Storage], HttpResponse]
 
 
 def may(request: HttpRequest, codename: str) -> bool:
@@ -36,7 +36,7 @@ def require(request: HttpRequest, codename: str) -> None:
         raise PermissionDenied
 
 
-class Pages(ModelAdmin):
+class BaseAdmin(ModelAdmin):
     view_permission = "view_storedmessage"
 
     def views(self) -> dict[str, View]:
@@ -54,14 +54,14 @@ class Pages(ModelAdmin):
             for name, view in self.views().items()
         ]
 
-    def _wrap(self, view: View) -> Callable[..., Any]:
+    def _wrap(self, view: View) -> Callable[..., HttpResponseBase]:
         def guarded(request: HttpRequest) -> HttpResponse:
             require(request, self.view_permission)
             try:
-                with refusing_without_database():
-                    return view(request, Places())
-            except Refusal as refusal:
-                return self.render(request, "base", "Celery safeguards", 503, errors=[refusal])
+                with reporting_database_errors():
+                    return view(request, Storage())
+            except OperationError as error:
+                return self.render(request, "base", "Celery safeguards", 503, errors=[error])
 
         wrapped = self.admin_site.admin_view(guarded)
         # Relays must see a claim at once, and no rollback can take back a task's ending.
@@ -69,13 +69,13 @@ class Pages(ModelAdmin):
             wrapped = transaction.non_atomic_requests(alias)(wrapped)
         return wrapped
 
-    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+    def has_view_permission(self, request: HttpRequest, obj: object = None) -> bool:
         return may(request, self.view_permission)
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
 
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+    def has_change_permission(self, request: HttpRequest, obj: object = None) -> bool:
         return False
 
     has_delete_permission = has_change_permission
@@ -85,7 +85,7 @@ class Pages(ModelAdmin):
         return f"{address}?{urlencode(query)}" if query else address
 
     def render(
-        self, request: HttpRequest, template: str, title: str, status: int = 200, **context: Any
+        self, request: HttpRequest, template: str, title: str, status: int = 200, **context: object
     ) -> HttpResponse:
         request.current_app = self.admin_site.name
         section_url = self.url(f"{self.opts.model_name}_changelist")
@@ -125,9 +125,3 @@ class Pages(ModelAdmin):
             ],
             batch_size=500,
         )
-
-
-def with_query(request: HttpRequest, **changes: str | None) -> str:
-    """The query string of this page, changed."""
-    query = {**request.GET.dict(), **changes}
-    return "?" + urlencode({name: value for name, value in query.items() if value})

@@ -14,7 +14,8 @@ from django.db import connections
 from celery_safeguards import lifecycle, revoke, signals
 from celery_safeguards.db import revocations
 from celery_safeguards.utils.timestamps import SECOND, to_datetime
-from tests.integration.operations.rows import (
+from tests.project.celery import app
+from tests.support.operations import (
     DAY,
     column,
     fail_parked,
@@ -23,7 +24,6 @@ from tests.integration.operations.rows import (
     safeguards,
     store,
 )
-from tests.project.celery import app
 
 pytestmark = [pytest.mark.django_db(databases="__all__"), pytest.mark.usefixtures("tables")]
 

@@ -5,41 +5,41 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from celery import Celery, current_app
+from celery import current_app
 from django.db import Error, connections
 from django.urls import get_script_prefix, set_script_prefix
 
 from celery_safeguards import conf
 from celery_safeguards.db import schema, sql
 from celery_safeguards.db.connections import Database
+from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
 
 BROKER_TIMEOUT = 2
 
 
-class Refusal(Exception):
-    """Why a request cannot be carried out, in words for the person who made it."""
+class OperationError(Exception):
+    """Why an operation cannot be done, in words for the person who asked for it."""
 
 
-def _of_this_thread(alias: str) -> Database:
-    return Database(alias)
+class Storage:
+    """The databases that have our tables.
 
-
-class Places:
-    """One look at the databases. One that is down, unless it is the main one, is left out."""
+    A database that is down is left out, unless it is the main one.
+    """
 
     def __init__(self) -> None:
-        self.app: Celery = current_app._get_current_object()
+        self.app: App = current_app._get_current_object()
         self.namespace = conf.namespace(self.app)
         self.main_alias = conf.settings().database
-        self.main = _of_this_thread(self.main_alias)
-        with refusing_without_database():
+        self.main = Database(self.main_alias)
+        with reporting_database_errors():
             self.main.run(schema.require)
         self.databases = {self.main_alias: self.main}
         #: Each alias that could not be read, and why.
         self.unreachable: dict[str, str] = {}
         for alias in _other_aliases(self.main_alias):
-            database = _of_this_thread(alias)
+            database = Database(alias)
             try:
                 # `is_ready` remembers its answer, so it alone would not show an outage.
                 database.run(sql.fetch, "SELECT 1")
@@ -49,9 +49,9 @@ class Places:
                 self.unreachable[alias] = describe(error)
 
     def now(self) -> int:
-        return self.main.run(sql.clock)
+        return self.main.clock()
 
-    def gaps(self) -> list[str]:
+    def warnings(self) -> list[str]:
         return [
             f"Database {alias!r} cannot be read, so its messages are left out ({error})."
             for alias, error in self.unreachable.items()
@@ -59,13 +59,13 @@ class Places:
 
 
 @contextmanager
-def refusing_without_database() -> Iterator[None]:
+def reporting_database_errors() -> Iterator[None]:
     try:
         yield
     except schema.NotMigrated as error:
-        raise Refusal(str(error)) from None
+        raise OperationError(str(error)) from None
     except Error as error:
-        raise Refusal(f"The database did not answer ({describe(error)}).") from error
+        raise OperationError(f"The database did not answer ({describe(error)}).") from error
 
 
 def _other_aliases(main: str) -> list[str]:
@@ -84,14 +84,14 @@ def _other_aliases(main: str) -> list[str]:
 
 
 @contextmanager
-def broker_connection(app: Celery) -> Iterator[Any]:
+def broker_connection(app: App) -> Iterator[Any]:
     """Raises at once if the broker is away."""
     with app.connection_for_write(connect_timeout=BROKER_TIMEOUT) as connection:
         yield connection.ensure_connection(max_retries=0)
 
 
 @cache
-def load_tasks(app: Celery) -> None:
+def load_tasks(app: App) -> None:
     """Import the project's task modules, as a worker does."""
     prefix = get_script_prefix()
     try:

@@ -1,4 +1,4 @@
-"""Whether a deploy has settled: nothing is parked, and nothing is on its way to be parked again.
+"""Whether a deploy is over: nothing is parked, and nothing is on its way to be parked again.
 
 A parked task leaves the table at each requeue, and can sit in a long queue before an old worker
 parks it again. So an empty table counts only while no queue could be hiding one.
@@ -7,30 +7,30 @@ parks it again. So an empty table counts only while no queue could be hiding one
 import json
 from contextlib import suppress
 from time import monotonic
-from typing import Any
 
-from celery import Celery
 from kombu.exceptions import ChannelError
 
 from celery_safeguards import lifecycle
 from celery_safeguards.db.rows import State
-from celery_safeguards.operations import finding, fleet
-from celery_safeguards.operations.places import Places, broker_connection, load_tasks
-from celery_safeguards.operations.reports import Selection
-from celery_safeguards.operations.wording import counted
+from celery_safeguards.operations import search
+from celery_safeguards.operations.formatting import counted
+from celery_safeguards.operations.queries import Selection
+from celery_safeguards.operations.storage import Storage, broker_connection, load_tasks
+from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
 from celery_safeguards.worker.capabilities import Capabilities, parameters_of
 
-#: Seconds for which all must stay clear: a task that a worker has just taken is in neither place.
+#: Seconds for which all must stay clear: a task that a worker has just taken is not visible.
 QUIET_FOR = 3
+_ROUTING_OPTIONS = ("queue", "exchange", "routing_key")
 
 
-class Settling:
-    def __init__(self, places: Places, namespace: str | None) -> None:
-        self._places, self._namespace = places, namespace
+class DeployCheck:
+    def __init__(self, storage: Storage, namespace: str | None) -> None:
+        self._storage, self._namespace = storage, namespace
         #: Each (task, queue, shape) of ours that has been seen parked.
         self._seen: set[tuple[str, str, str]] = set()
-        self._released = _routed_tasks(places.app)
+        self._released = _routed_tasks(storage.app)
         self._failed_before = self._count(State.FAILED)
         self._clear_since: float | None = None
 
@@ -38,10 +38,14 @@ class Settling:
         """What there is still to wait for. Call it again and again."""
         clear_since, self._clear_since = self._clear_since, None
         if parked := self._count(State.PARKED):
-            self._seen.update(self._places.main.run(lifecycle.parked_kinds, self._places.namespace))
+            self._seen.update(
+                self._storage.main.run(lifecycle.parked_kinds, self._storage.namespace)
+            )
             return f"{counted(parked, 'message')} parked"
-        if self._namespace in (None, self._places.namespace) and (doubt := self._doubt()):
-            return doubt
+        if self._namespace in (None, self._storage.namespace) and (
+            suspect := self._suspect_queue()
+        ):
+            return suspect
         self._clear_since = monotonic() if clear_since is None else clear_since
         if monotonic() - self._clear_since < QUIET_FOR:
             return "nothing is parked; making sure that none comes back"
@@ -55,21 +59,25 @@ class Settling:
         return max(self._count(State.FAILED) - self._failed_before, 0)
 
     def _count(self, state: str) -> int:
-        return finding.total(finding.groups(self._places, Selection(self._namespace, [state])))
+        return search.total(search.groups(self._storage, Selection(self._namespace, [state])))
 
-    def _doubt(self) -> str | None:
-        live = [member.capabilities for member in fleet.alive(self._places, self._places.namespace)]
-        doubted = {}
+    def _suspect_queue(self) -> str | None:
+        """Describe a queue that may hold a task which one of its workers would park."""
+        live = [
+            relay.capabilities
+            for relay in search.live_relays(self._storage, self._storage.namespace)
+        ]
+        suspects = {}
         for task, (queue, parameters) in self._released.items():
             if any(queue in each.queues and _differs(each, task, parameters) for each in live):
-                doubted[queue] = task
+                suspects[queue] = task
         for task, queue, shape in self._seen:
-            verdicts = [each.can_run(task, queue, shape) for each in live if queue in each.queues]
-            if not verdicts or not all(verdicts):
-                doubted[queue] = task
-        for queue, task in doubted.items():
+            can_run = [each.can_run(task, queue, shape) for each in live if queue in each.queues]
+            if not can_run or not all(can_run):
+                suspects[queue] = task
+        for queue, task in suspects.items():
             try:
-                length = _queue_length(self._places.app, queue)
+                length = _queue_length(self._storage.app, queue)
             except Exception as error:
                 return f"queue {queue} cannot be read ({describe(error)})"
             if length:
@@ -80,7 +88,7 @@ class Settling:
         return None
 
 
-def _differs(worker: Capabilities, task: str, parameters: Any) -> bool:
+def _differs(worker: Capabilities, task: str, parameters: object) -> bool:
     """Whether a worker lacks one of this release's tasks, or has it with another signature."""
     if task not in worker.tasks:
         return True
@@ -88,18 +96,20 @@ def _differs(worker: Capabilities, task: str, parameters: Any) -> bool:
     return None not in (theirs, parameters) and json.dumps(theirs) != json.dumps(parameters)
 
 
-def _routed_tasks(app: Celery) -> dict[str, tuple[str, Any]]:
+def _routed_tasks(app: App) -> dict[str, tuple[str, object]]:
     """This release's tasks, each with the queue that it goes to by default, and its parameters."""
     load_tasks(app)
-    routed = {}
+    routed: dict[str, tuple[str, object]] = {}
     for name, task in app.tasks.items():
         with suppress(Exception):  # A router may need the arguments.
-            route = app.amqp.router.route(dict(task._get_exec_options()), name, (), {}, task)
+            route = app.amqp.router.route(
+                {key: getattr(task, key, None) for key in _ROUTING_OPTIONS}, name, (), {}, task
+            )
             routed[name] = route["queue"].name, parameters_of(task)
     return routed
 
 
-def _queue_length(app: Celery, queue: str) -> int:
+def _queue_length(app: App, queue: str) -> int:
     with broker_connection(app) as connection:
         try:
             return int(connection.default_channel.queue_declare(queue, passive=True).message_count)

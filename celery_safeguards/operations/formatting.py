@@ -8,7 +8,7 @@ from celery_safeguards.utils.timestamps import END_OF_TIME, SECOND, span, to_dat
 _UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _UNIT = "weeks?|days?|h(?:ou)?rs?|min(?:ute)?s?|sec(?:ond)?s?|[wdhms]"
 _AMOUNT = rf"(\d+(?:\.\d+)?|\.\d+) *({_UNIT})"
-LONGEST_DURATION = timedelta(days=36_500)
+MAX_DURATION = timedelta(days=36_500)
 
 
 def counted(number: int, noun: str) -> str:
@@ -36,8 +36,8 @@ def parse_duration(typed: str) -> int:
             f"{typed[:50]!r} is not a number with a unit, like 90s, 15m, 1h30m, 30d or '2 weeks'."
         )
     seconds = sum(float(number) * _UNITS[unit[0]] for number, unit in re.findall(_AMOUNT, text))
-    if seconds > LONGEST_DURATION.total_seconds():
-        raise ValueError(f"{typed!r} is longer than {LONGEST_DURATION.days:,} days.")
+    if seconds > MAX_DURATION.total_seconds():
+        raise ValueError(f"{typed!r} is longer than {MAX_DURATION.days:,} days.")
     return span(seconds)
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celery_safeguards.operations.wording import duration, parse_duration
+from celery_safeguards.operations.formatting import duration, parse_duration
 from celery_safeguards.utils.timestamps import SECOND
 
 

@@ -7,40 +7,41 @@ from celery_safeguards import lifecycle
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.rows import State, stored_header
 from celery_safeguards.db.sql import batches
-from celery_safeguards.operations import reports
-from celery_safeguards.operations.places import Places
-from celery_safeguards.operations.reports import Revoked, Selection
+from celery_safeguards.models import Revocation
+from celery_safeguards.operations import queries
+from celery_safeguards.operations.queries import Selection
 from celery_safeguards.operations.snapshot import Snapshot, current_rows
+from celery_safeguards.operations.storage import Storage
 
-ROWS_READ_AT_ONCE = 10_000
+BATCH_SIZE = 10_000
 
 
 @dataclass(frozen=True)
 class Pruning:
-    places: Places
+    storage: Storage
     namespace: str | None
     until: int
 
     def old_failed(self) -> Snapshot:
         selection = Selection(self.namespace, states=[State.FAILED], until=self.until)
-        return Snapshot.take(self.places, selection)
+        return Snapshot.take(self.storage, selection)
 
     def delete_failed(self, snapshot: Snapshot, advance: Callable[[int], object]) -> int:
         deleted = 0
-        for alias, rows in current_rows(self.places, snapshot.targets(), snapshot.states):
+        for alias, rows in current_rows(self.storage, snapshot.targets(), snapshot.states):
             ids = [row.id for row in rows]
-            deleted += self.places.databases[alias].run(lifecycle.delete_failed, ids)
+            deleted += self.storage.databases[alias].run(lifecycle.delete_failed, ids)
             advance(len(ids))
         return deleted
 
     def old_cutoffs(
         self, *, with_failed: bool, advance: Callable[[int], object]
-    ) -> tuple[list[Revoked], int]:
-        """Those that can go, and how many stay because they may still stop a stored message.
+    ) -> tuple[list[Revocation], int]:
+        """The old cutoffs that can go, and how many stay to stop a stored message.
 
         `with_failed` is for a dry run: the old failed messages would be gone, and need no cutoff.
         """
-        found = self.places.main.run(reports.revocations, self.namespace, until=self.until)
+        found = self.storage.main.run(queries.revocations, self.namespace, until=self.until)
         old = {(revoked.namespace, revoked.scope): revoked for revoked in found}
         # The scopes of a workflow's later steps are in its body, so any cutoff may be one of them.
         oldest_workflow: dict[str, int] = {}
@@ -61,18 +62,18 @@ class Pruning:
         unused = [r for r in old.values() if r.cutoff <= oldest_workflow.get(r.namespace, r.cutoff)]
         return unused, len(found) - len(unused)
 
-    def delete_cutoffs(self, cutoffs: list[Revoked], advance: Callable[[int], object]) -> int:
+    def delete_cutoffs(self, cutoffs: list[Revocation], advance: Callable[[int], object]) -> int:
         deleted = 0
         # In the order of the keys, as `revoke` locks them.
         for keys in batches((key, 0) for key in sorted(revoked.id for revoked in cutoffs)):
-            deleted += self.places.main.run(lifecycle.delete_cutoffs, keys, self.until)
+            deleted += self.storage.main.run(lifecycle.delete_cutoffs, keys, self.until)
             advance(len(keys))
         return deleted
 
     def _stored(self, advance: Callable[[int], object]) -> Iterator[tuple[str, str, int, str]]:
-        for database in self.places.databases.values():
+        for database in self.storage.databases.values():
             last = -1
-            while rows := database.run(reports.marks_after, last, ROWS_READ_AT_ONCE):
+            while rows := database.run(queries.headers_after, last, BATCH_SIZE):
                 yield from (row[1:] for row in rows)
                 last = rows[-1][0]
                 advance(len(rows))

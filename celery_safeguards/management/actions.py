@@ -1,0 +1,143 @@
+"""`safeguards replay`, `discard` and `revoke`."""
+
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from django.core.management.base import CommandError
+
+from celery_safeguards.management import options
+from celery_safeguards.management.status import print_groups
+from celery_safeguards.management.terminal import Terminal, stop_requests
+from celery_safeguards.models import StoredMessage
+from celery_safeguards.operations import actions, explain, search
+from celery_safeguards.operations.actions import Listener, Outcome
+from celery_safeguards.operations.formatting import counted
+from celery_safeguards.operations.queries import Selection
+from celery_safeguards.operations.revoke import checked_cutoff, describe_cutoff, revoke_scopes
+from celery_safeguards.operations.snapshot import Snapshot
+from celery_safeguards.operations.status import group_lines
+from celery_safeguards.operations.storage import Storage
+from celery_safeguards.utils.timestamps import from_datetime
+
+
+def add_replay(parser: ArgumentParser) -> None:
+    parser.add_argument("task_ids", type=options.task_id, nargs="*", metavar="TASK_ID")
+    parser.add_argument("--all", action="store_true", help="no filter, on purpose")
+    options.add_filters(parser)
+    options.add_dry_run(parser)
+    parser.add_argument("--no-input", "--noinput", action="store_true", help="ask no question")
+
+
+add_discard = add_replay
+
+
+def replay(terminal: Terminal, parsed: Namespace) -> None:
+    """Send messages again now, with their counts of requeues and failed sends reset."""
+    storage = options.open_storage(terminal)
+    selection = _selection(storage, parsed)
+    if snapshot := _preview(terminal, storage, selection, "replay", parsed.dry_run):
+        outcome = _run(terminal, "Replaying", actions.replay, storage, snapshot)
+        terminal.say(f"Replayed {counted(outcome.done, 'message')}.")
+        for warning in actions.replay_warnings(storage, snapshot.groups()):
+            terminal.note(warning)
+        _fail_if_incomplete(storage, outcome)
+
+
+def discard(terminal: Terminal, parsed: Namespace) -> None:
+    """End messages as REVOKED, with their workflows, and delete them."""
+    storage = options.open_storage(terminal)
+    selection = _selection(storage, parsed)
+    if snapshot := _preview(terminal, storage, selection, "discard", parsed.dry_run):
+        for warning in actions.discard_warnings(storage, snapshot.groups()):
+            terminal.note(warning)
+        if not parsed.no_input:
+            amount = counted(len(snapshot), "message")
+            terminal.confirm(f"Discard {amount}? They will never run, and this cannot be undone.")
+        outcome = _run(terminal, "Discarding", actions.discard, storage, snapshot)
+        terminal.say(f"Discarded {counted(outcome.done, 'message')}.")
+        for caveat in outcome.caveats():
+            terminal.note(caveat)
+        _fail_if_incomplete(storage, outcome)
+
+
+def _selection(storage: Storage, parsed: Namespace) -> Selection:
+    if not (parsed.task_ids or parsed.all or options.has_filter(parsed)):
+        raise CommandError("Give task ids, a filter such as --state failed, or --all.")
+    selection = options.selection(storage, parsed)
+    for task_id in parsed.task_ids:
+        if not (anywhere := search.groups(storage, Selection(task_ids=[task_id]))):
+            raise CommandError(f"{explain.not_found(storage, task_id)} Nothing was changed.")
+        if selection.namespace not in (None, *(group.namespace for group in anywhere)):
+            raise CommandError(
+                f"Task {task_id!r} belongs to namespace {anywhere[0].namespace!r}. "
+                "Name that with --namespace. Nothing was changed."
+            )
+    return replace(selection, task_ids=parsed.task_ids)
+
+
+def _preview(
+    terminal: Terminal, storage: Storage, selection: Selection, verb: str, is_dry_run: bool
+) -> Snapshot | None:
+    """Print the groups of what matches, and return those very messages if they are to change."""
+    taken = actions.narrowed(verb, selection)
+    snapshot = None if is_dry_run else Snapshot.take(storage, taken)
+    found = search.groups(storage, taken) if snapshot is None else snapshot.groups()
+    search.require_known_names(storage, selection, found)
+    if not found:
+        terminal.say(actions.why_nothing_matches(storage, verb, selection))
+        return None
+    print_groups(terminal, storage, group_lines(found, storage.now()))
+    if is_dry_run:
+        terminal.say(f"Would {verb} {counted(search.total(found), 'message')}.")
+    return snapshot
+
+
+def _run(
+    terminal: Terminal,
+    doing: str,
+    action: Callable[[Storage, Snapshot, Listener], Outcome],
+    storage: Storage,
+    snapshot: Snapshot,
+) -> Outcome:
+    # Stopping between two rows: one that was left claimed would be sent.
+    with stop_requests() as stop, terminal.progress(doing, len(snapshot)) as progress:
+
+        def listen(rows: Sequence[StoredMessage]) -> bool:
+            progress.advance(len(rows))
+            return not stop.is_set()
+
+        return action(storage, snapshot, listen)
+
+
+def _fail_if_incomplete(storage: Storage, outcome: Outcome) -> None:
+    if outcome.is_cut_short:
+        raise CommandError("Interrupted. The other messages are as they were.")
+    if undone := outcome.left_alone() + storage.warnings():
+        raise CommandError(" ".join(undone))
+
+
+def add_revoke(parser: ArgumentParser) -> None:
+    parser.add_argument("scopes", nargs="+", metavar="SCOPE")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
+        "--before",
+        type=options.name,
+        metavar="TIME",
+        help="2030-01-31T09:30:00Z, epoch seconds or '10m ago' (default: now)",
+    )
+    either.add_argument("--everything", action="store_true", help="tasks with no stamp too")
+    options.add_dry_run(parser)
+
+
+def revoke(terminal: Terminal, parsed: Namespace) -> None:
+    """Skip a scope's tasks that were created before a cutoff."""
+    storage = Storage()
+    cutoff = checked_cutoff(storage, parsed.scopes, parsed.before or "")
+    if parsed.dry_run:
+        effect = describe_cutoff(from_datetime(cutoff), parsed.everything)
+        sentences = [f"Would revoke scope {scope!r}: {effect}" for scope in parsed.scopes]
+    else:
+        sentences = revoke_scopes(storage, parsed.scopes, cutoff, parsed.everything)
+    for sentence in sentences:
+        terminal.say(sentence)

@@ -1,0 +1,213 @@
+"""Why a task is in the table and what happens to it next, in words."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from reprlib import Repr
+from typing import Any
+
+from celery import states
+
+from celery_safeguards import conf
+from celery_safeguards.db import revocations
+from celery_safeguards.db.rows import FORMAT, State, stored_header
+from celery_safeguards.message import Header, Message
+from celery_safeguards.models import StoredMessage
+from celery_safeguards.operations import decoding, queries, search
+from celery_safeguards.operations.formatting import counted, duration, iso, moment
+from celery_safeguards.operations.queries import Selection, alias_of
+from celery_safeguards.operations.status import OVERDUE_AFTER
+from celery_safeguards.operations.storage import Storage
+from celery_safeguards.revocation.cutoffs import reason_to_skip
+from celery_safeguards.utils.protocols import App
+from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.timestamps import span
+
+MAX_ARGUMENTS_LENGTH = 1000
+MAX_BODY_BYTES = 2**20
+MAX_ROWS_EXPLAINED = 20
+
+_brief = Repr()
+_brief.maxstring = _brief.maxother = 200
+_brief.maxlist = _brief.maxdict = _brief.maxtuple = 20
+
+
+@dataclass(frozen=True)
+class Explanation:
+    row: StoredMessage
+    why: str
+    next_step: str
+    facts: dict[str, str]
+    #: For those who may see them.
+    arguments: str
+
+
+def explain(storage: Storage, task_id: str) -> list[Explanation]:
+    """One for each row with this id, in any namespace: a task's retries share its id."""
+    keys = search.all_keys(storage, Selection(task_ids=[task_id]))[:MAX_ROWS_EXPLAINED]
+    return [_explain(storage, row) for row in search.messages(storage, keys)]
+
+
+def not_found(storage: Storage, task_id: str) -> str:
+    """What can be said of a task that has no row."""
+    text = f"No stored message has the id {printable(task_id)!r}."
+    with suppress(Exception):  # The result backend only adds a hint.
+        if (state := decoding.result_state(storage.app, task_id)) not in (None, states.PENDING):
+            return f"{text} Its result says {printable(str(state))}."
+    return (
+        f"{text} If the id is right, the broker or a worker has the task, it has ended, or its "
+        "transaction did not commit. A parked task is also away for a moment at each requeue."
+    )
+
+
+def as_json(row: StoredMessage) -> dict[str, Any]:
+    return {
+        "id": row.task_id,
+        "state": row.state,
+        "task": row.task,
+        "queue": row.queue,
+        "scopes": Header.load(row.marks).scopes,
+        "reason": row.reason,
+        "stored_at": iso(row.created_at),
+        "due_at": None if row.due_at is None else iso(row.due_at),
+        "database": alias_of(row),
+        "namespace": row.namespace,
+    }
+
+
+def next_in_brief(row: StoredMessage, now: int) -> str:
+    if row.due_at is None:
+        return "never"
+    if row.due_at > now:
+        return "sending" if row.owner is not None else duration(row.due_at - now)
+    return "overdue" if now - row.due_at > span(OVERDUE_AFTER) else "now"
+
+
+def _explain(storage: Storage, row: StoredMessage) -> Explanation:
+    now, message = storage.now(), _message(storage, row)
+    header = message.header if message else Header.load(row.marks)
+    facts = {
+        "Task": row.task,
+        "Id": row.task_id,
+        "State": row.state,
+        "Queue": row.queue,
+        "Scopes": ", ".join(header.scopes or ()),
+        "Stored": moment(row.created_at, now),
+        "ETA": _epoch(message.eta if message else None, now),
+        "Expires": _epoch(message.expires if message else None, now),
+        "Requeues": str(header.requeues or ""),
+        "Failed sends": str(row.attempts or ""),
+        "Size": counted(row.size, "byte"),
+        "Database": alias_of(row),
+        "Namespace": row.namespace,
+    }
+    sentences = _next_step(storage, row, message, now)
+    return Explanation(
+        row,
+        why=printable(_why(row, now), 2000),
+        next_step=printable(" ".join(sentences), 2000),
+        facts={name: printable(value, 1000) for name, value in facts.items() if value},
+        arguments=_arguments(storage.app, row, message),
+    )
+
+
+def _epoch(seconds: float | None, now: int) -> str:
+    with suppress(TypeError, ValueError, OverflowError):
+        return moment(span(seconds), now) if seconds else ""
+    return ""
+
+
+def _message(storage: Storage, row: StoredMessage) -> Message | None:
+    content = storage.databases[alias_of(row)].run(queries.content, row, MAX_BODY_BYTES)
+    if content and row.format <= FORMAT:
+        with suppress(Exception):
+            return Message.load(*content, stored_header(row.marks, row.created_at))
+    return None
+
+
+def _why(row: StoredMessage, now: int) -> str:
+    # A reason either follows "it", or stands alone.
+    reason = f"it {row.reason}" if row.reason.startswith("could") else row.reason
+    if row.state == State.FAILED:
+        return f"It was given up on, and has not run: {reason or 'no reason was recorded'}."
+    if row.state == State.PARKED:
+        return f"A worker received it and could not run it: {reason or 'no reason was recorded'}."
+    if row.state == State.HELD:
+        text = "It is due later than HOLD_AFTER, so it waits here and not in a worker's memory."
+    elif row.state == State.WAITING:
+        text = "It was committed or replayed, and the broker does not have it yet."
+    else:
+        text = f"Its state, {row.state!r}, is one that this release does not know."
+    return f"{text} At the last try, {reason}." if reason else text
+
+
+def _next_step(
+    storage: Storage, row: StoredMessage, message: Message | None, now: int
+) -> list[str]:
+    if row.format > FORMAT:
+        return [
+            f"A newer release of celery_safeguards wrote it (format {row.format}). "
+            "Only that release can send, replay or discard it."
+        ]
+    live = search.live_relays(storage, row.namespace)
+    sentences = [_schedule(row, now, has_relay=bool(live))]
+    if message is None:
+        return [*sentences, "Its row cannot be read, so sending it will fail. Discard it."]
+    cutoffs = storage.main.run(revocations.cutoffs, row.namespace, message.header.scopes or ())
+    if reason := reason_to_skip(message.header, cutoffs):
+        return [*sentences, f"It will be skipped, not run: {reason}."]
+    if _epoch(message.expires, now) and message.has_expired():
+        return [*sentences, "It has expired, so it will end as REVOKED and not run."]
+    able = [
+        relay.hostname
+        for relay in live
+        if relay.capabilities.can_run(row.task, row.queue, row.shape)
+    ]
+    if able:
+        return [*sentences, f"{counted(len(able), 'live worker')} can run it, such as {able[0]}."]
+    if not any(row.queue in relay.capabilities.queues for relay in live):
+        return [*sentences, f"No live worker is known to consume queue {row.queue}."]
+    sentences.append(f"No live worker on queue {row.queue} can run it.")
+    if row.state == State.PARKED:
+        sentences.append(
+            "It is sent as soon as one starts. If none does, it fails after MAX_REQUEUES "
+            f"({conf.settings().max_requeues}); this is requeue {message.header.requeues or 0}."
+        )
+    return sentences
+
+
+def _schedule(row: StoredMessage, now: int, has_relay: bool) -> str:
+    if row.due_at is None:
+        return "Nothing happens until someone replays or discards it."
+    if row.owner is not None and row.due_at > now:
+        rest = duration(row.due_at - now)
+        return f"It is being sent now. If that has not ended in {rest}, a relay takes over."
+    if not has_relay:
+        return f"Its time to be sent is {moment(row.due_at, now)}, but no relay is alive."
+    if next_in_brief(row, now) == "overdue":
+        return (
+            f"It has been due for {duration(now - row.due_at)} though a relay is alive: "
+            "the broker may be down, or the relays behind."
+        )
+    when = f"in {duration(row.due_at - now)}" if row.due_at > now else "now"
+    return f"A relay sends it to queue {row.queue} {when}."
+
+
+def _arguments(app: App, row: StoredMessage, message: Message | None) -> str:
+    if message is None:
+        return "(unreadable)"
+    # Celery's own summaries come first: callers use them to keep secrets out of sight.
+    headers = message.headers if isinstance(message.headers, dict) else {}
+    summaries = [headers.get("argsrepr"), headers.get("kwargsrepr")]
+    if summaries == [None, None]:
+        if row.size > MAX_BODY_BYTES:
+            return "(too large to show)"
+        try:
+            request = decoding.request_of(app, message)
+        except Exception:
+            return "(unreadable)"
+        if request.args is None:
+            kind = printable(str(message.content_type))
+            return f"(not shown: a body of type {kind} that is not read here)"
+        summaries = [_brief.repr(request.args), _brief.repr(request.kwargs)]
+    text = printable("args={} kwargs={}".format(*summaries), MAX_ARGUMENTS_LENGTH + 1)
+    return text if len(text) <= MAX_ARGUMENTS_LENGTH else f"{text[: MAX_ARGUMENTS_LENGTH - 3]}..."

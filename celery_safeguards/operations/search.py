@@ -1,0 +1,131 @@
+"""Finding messages in every database, the oldest first, and the live relays."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from celery_safeguards.db.heartbeats import ALIVE_FOR
+from celery_safeguards.db.sql import batches
+from celery_safeguards.models import StoredMessage
+from celery_safeguards.operations import queries
+from celery_safeguards.operations.queries import Group, Key, Selection
+from celery_safeguards.operations.storage import OperationError, Storage, load_tasks
+from celery_safeguards.utils.text import printable, suggest
+from celery_safeguards.utils.timestamps import span
+from celery_safeguards.worker.capabilities import Capabilities
+
+MAX_NAMES_COMPARED = 5000
+
+
+class Relay(NamedTuple):
+    """A live worker, or with no queues a dedicated relay. Either sends the rows that are due."""
+
+    namespace: str
+    hostname: str
+    seen_at: int
+    capabilities: Capabilities
+
+
+def groups(storage: Storage, selection: Selection) -> list[Group]:
+    databases = storage.databases.values()
+    return [group for database in databases for group in database.run(queries.groups, selection)]
+
+
+def total(found: Iterable[Group]) -> int:
+    return sum(group.total for group in found)
+
+
+def all_keys(storage: Storage, selection: Selection) -> list[Key]:
+    databases = storage.databases.values()
+    return sorted(key for database in databases for key in database.run(queries.keys, selection))
+
+
+def first_keys(
+    storage: Storage,
+    selection: Selection,
+    found: Sequence[Group],
+    limit: int,
+    after: Key | None = None,
+) -> list[Key]:
+    """The oldest matches. `found` is the selection's groups.
+
+    No index orders the whole table, so this merges the oldest rows of each group.
+    """
+    best: list[Key] = []
+    for group in sorted(found, key=lambda group: group.oldest):
+        horizon = best[-1].created_at if len(best) == limit else group.newest
+        if group.oldest > horizon:
+            break
+        if after is None or group.newest >= after.created_at:
+            one_group = replace(
+                selection.narrowed_to(group.oldest, min(horizon, group.newest)),
+                namespace=group.namespace,
+                states=[group.state],
+                tasks=[group.task],
+                queues=[group.queue],
+            )
+            head = storage.databases[group.database].run(
+                queries.first_keys, one_group, after, limit
+            )
+            best = sorted(best + head)[:limit]
+    return best
+
+
+def messages(storage: Storage, keys: Sequence[Key]) -> Iterator[StoredMessage]:
+    """In the order of the keys, without the rows that have gone meanwhile."""
+    for batch in batches((key, 0) for key in keys):
+        found = {}
+        for alias, database in storage.databases.items():
+            ids = [key.id for key in batch if key.database == alias]
+            found[alias] = {row.id: row for row in database.run(queries.messages_by_id, ids)}
+        yield from filter(None, (found[key.database].get(key.id) for key in batch))
+
+
+def live_relays(storage: Storage, namespace: str | None) -> list[Relay]:
+    beats = storage.main.run(queries.heartbeats, storage.now() - span(ALIVE_FOR))
+    return [
+        Relay(beat.namespace, beat.hostname, beat.seen_at, Capabilities.load(beat.abilities))
+        for beat in beats
+        if namespace in (None, beat.namespace)
+    ]
+
+
+def task_id_in(typed: str) -> str:
+    """An id, also from `name[id]` as logs have it."""
+    text = typed.strip()
+    return text[text.index("[") + 1 : -1] if "[" in text[1:] and text.endswith("]") else text
+
+
+def require_known_names(storage: Storage, selection: Selection, found: Sequence[Group]) -> None:
+    """Refuse a task, queue or namespace that neither a row, a live worker nor this app knows."""
+    if (
+        {printable(task) for task in selection.tasks} <= {group.task for group in found}
+        and {printable(queue) for queue in selection.queues} <= {group.queue for group in found}
+        and (found or selection.namespace in (None, storage.namespace))
+    ):
+        return
+    load_tasks(storage.app)
+    stored, live = groups(storage, Selection()), live_relays(storage, None)
+    tasks = {*storage.app.tasks, *(group.task for group in stored)}
+    queues = {*storage.app.amqp.queues, *(group.queue for group in stored)}
+    namespaces = {storage.namespace, *(group.namespace for group in stored)}
+    for relay in live:
+        tasks.update(relay.capabilities.tasks)
+        queues.update(relay.capabilities.queues)
+        namespaces.add(relay.namespace)
+    for noun, typed, known in (
+        ("namespace", [selection.namespace] if selection.namespace else [], namespaces),
+        ("task", selection.tasks, tasks),
+        ("queue", selection.queues, queues),
+    ):
+        for name in map(printable, typed):
+            if name not in known:
+                raise OperationError(f"No {noun} is named {name!r}. {_hint(name, known)}")
+
+
+def _hint(name: str, known: set[str]) -> str:
+    # People often leave the module out.
+    full_names = [candidate for candidate in known if candidate.endswith(f".{name}")]
+    if full_names:
+        return f"Did you mean {min(full_names)!r}?"
+    return printable(suggest(name, sorted(known)[:MAX_NAMES_COMPARED]), 400)
