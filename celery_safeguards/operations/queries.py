@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from django.db.models import Count, Max, Min, QuerySet
+from django.db.models import Count, Max, Min, Q, QuerySet
 
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.models import Heartbeat, Revocation, StoredMessage
@@ -126,10 +126,9 @@ def first_keys(
     connection: Connection, selection: Selection, after: Key | None, limit: int
 ) -> list[Key]:
     """Quick for a selection of one group, whose rows the summary index holds in this order."""
-    found = _matching(connection, selection)
+    found = _matching(connection, selection.narrowed_to(since=after.created_at if after else None))
     if after:
-        found = found.filter(created_at__gte=after.created_at)
-        found = found.exclude(created_at=after.created_at, id__lte=after.id)
+        found = found.filter(Q(created_at__gt=after.created_at) | Q(id__gt=after.id))
     first = found.order_by("created_at", "id").values_list("created_at", "id")[:limit]
     return [Key(created_at, row_id, connection.alias) for created_at, row_id in first]
 
