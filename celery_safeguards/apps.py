@@ -4,7 +4,7 @@ from django.apps import AppConfig
 from django.core.checks import register
 
 from celery_safeguards import checks
-from celery_safeguards.compat import patches
+from celery_safeguards.producer import hooks
 
 
 class SafeguardsConfig(AppConfig):
@@ -15,5 +15,7 @@ class SafeguardsConfig(AppConfig):
         register(checks.check_settings)
         register(checks.check_bootstep)
         register(checks.check_tenants)
-        patches.install()
+        register(checks.check_hooks)
+        hooks.install()
+        hooks.install_if_all_tasks()
         import_module("celery_safeguards.tasks")

@@ -1,9 +1,18 @@
-"""Reading the signatures that a message carries: chain tails, callbacks and chord bodies."""
+"""The workflow that a message carries: reading its later steps, and ending them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
-Step: TypeAlias = Mapping[str, Any]
+from celery import states
+from celery.app.task import Context
+from celery.exceptions import ChordError
+
+from celery_safeguards.policy import backend_of, find_task, stores_errors
+from celery_safeguards.utils.protocols import App, Request, Step
+
+#: Makes one call of the result backend, and sees to its errors.
+Attempt: TypeAlias = Callable[[Callable[[], object]], object]
 
 CHORD_UNLOCK = "celery.chord_unlock"
 #: Tasks of Celery's own, which call another task's function for each item.
@@ -23,9 +32,9 @@ def name_of_work(step: Step) -> str:
     return str((mapped if isinstance(mapped, Mapping) else step).get("task"))
 
 
-def _walk(signatures: Any, *through: str) -> Iterator[tuple[Step, bool]]:
+def _walk(signatures: object, *through: str) -> Iterator[tuple[Step, bool]]:
     """Each single task, and whether it is in a chord's header. Follows the options `through`."""
-    unread = [(signatures, False)]
+    unread: list[tuple[Any, bool]] = [(signatures, False)]
     seen: dict[int, object] = {}
     while unread:
         current, in_header = unread.pop()
@@ -43,18 +52,18 @@ def _walk(signatures: Any, *through: str) -> Iterator[tuple[Step, bool]]:
             yield current, in_header
 
 
-def steps_in(signatures: Any) -> Iterator[Step]:
+def steps_in(signatures: object) -> Iterator[Step]:
     """The single tasks in a signature or a list of them, without what is linked to those."""
     return (step for step, _ in _walk(signatures))
 
 
-def up_to_outer_chords(signatures: Any) -> Iterator[tuple[Step, bool]]:
+def _up_to_outer_chords(signatures: object) -> Iterator[tuple[Step, bool]]:
     """These tasks and those after them, each with whether a chord around them all awaits it."""
     for step, in_header in _walk(signatures, "chain", "link"):
         yield step, not in_header and bool(options_of(step).get("chord"))
 
 
-def with_id(body: Step) -> Step:
+def _with_id(body: Step) -> Step:
     """Celery 5.4 gives a chord's body no id if it is a chain, and then cannot fail it."""
     if options_of(body).get("task_id") or not (steps := list(steps_in(body))):
         return body
@@ -79,3 +88,56 @@ def errbacks(options: Mapping[str, Any], steps: Sequence[Step]) -> list[Step]:
     """Every task that a failure could set off, of a call or of one of its later steps."""
     linked = [options.get("link_error"), *(options_of(step).get("link_error") for step in steps)]
     return following({"link_error": linked}, (*_ON_SUCCESS, "link_error")) if any(linked) else []
+
+
+def end_workflow(
+    app: App, request: Request, error: Exception, state: str, attempt: Attempt
+) -> None:
+    """End what was to follow a task that will not run, and answer each chord that awaits it."""
+    tail = [request.chain, request.callbacks]
+    if request.task == CHORD_UNLOCK and request.args:
+        tail.append(request.args[1])
+    end_steps = partial(_end_steps, app, attempt, {request.id, None})
+    members = [*([request] if request.chord else []), *end_steps(tail, error, state)]
+    answers = [(member, state, error) for member in members]
+    # The list grows: the body of one chord may be a member of the next.
+    for member, _, _ in answers:
+        failure = ChordError(f"Dependency {member.id} raised {error!r}")
+        bodies = end_steps(member.chord, failure, states.FAILURE)
+        answers += [(body, states.FAILURE, failure) for body in bodies]
+    # Once its whole header has answered, a chord calls the errbacks of its body.
+    for member, *outcome in answers:
+        attempt(partial(_answer_chord, app, member, *outcome))
+
+
+def _answer_chord(app: App, member: Request, state: Any, error: Any) -> None:
+    member = Context(vars(member), chord=_with_id(member.chord or {}))
+    backend_of(app, member.task).on_chord_part_return(member, state, error)
+
+
+def _end_steps(
+    app: App,
+    attempt: Attempt,
+    ended: set[str | None],
+    signatures: object,
+    error: Exception,
+    state: str,
+) -> list[Request]:
+    """Store the results of steps that will not run. Returns those that owe a chord an answer."""
+    members = []
+    for step, is_member in _up_to_outer_chords(signatures):
+        options = options_of(step)
+        request = Context(
+            options, task=step["task"], id=options.get("task_id"), group=options.get("group_id")
+        )
+        if request.id in ended:
+            continue
+        ended.add(request.id)
+        backend = backend_of(app, request.task)
+        if is_member:
+            if attempt(partial(backend.get_state, request.id)) in states.READY_STATES:
+                continue  # Another task before it has failed too, and has answered for it.
+            members.append(request)
+        if stores_errors(find_task(app, request.task), request):
+            attempt(partial(backend.store_result, request.id, error, state, request=request))
+    return members

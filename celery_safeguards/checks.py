@@ -1,17 +1,16 @@
 """Mistakes that `manage.py check` can find."""
 
-from typing import Any
-
 from celery import current_app
 from django.conf import settings
 from django.core import checks
 from django.db import connections
 
 from celery_safeguards import conf
+from celery_safeguards.compat import selftest
 from celery_safeguards.db.sql import VENDORS
 
 
-def check_settings(**_: Any) -> list[checks.CheckMessage]:
+def check_settings(**_: object) -> list[checks.CheckMessage]:
     parsed, problems = conf.parse()
     vendor = connections[parsed.database].vendor
     if vendor not in VENDORS:
@@ -23,7 +22,7 @@ def check_settings(**_: Any) -> list[checks.CheckMessage]:
     return [checks.Error(message, id=f"celery_safeguards.{check}") for check, message in problems]
 
 
-def check_bootstep(**_: Any) -> list[checks.CheckMessage]:
+def check_bootstep(**_: object) -> list[checks.CheckMessage]:
     if conf.has_step(current_app):
         return []
     return [
@@ -37,7 +36,7 @@ def check_bootstep(**_: Any) -> list[checks.CheckMessage]:
     ]
 
 
-def check_tenants(**_: Any) -> list[checks.CheckMessage]:
+def check_tenants(**_: object) -> list[checks.CheckMessage]:
     if not any(app.startswith("celery_safeguards") for app in getattr(settings, "TENANT_APPS", ())):
         return []
     return [
@@ -47,3 +46,10 @@ def check_tenants(**_: Any) -> list[checks.CheckMessage]:
             id="celery_safeguards.E007",
         )
     ]
+
+
+def check_hooks(**_: object) -> list[checks.CheckMessage]:
+    failures = selftest.failures(current_app)
+    if not failures:
+        return []
+    return [checks.Warning(selftest.describe(failures), id="celery_safeguards.W002")]

@@ -6,18 +6,18 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from celery import Celery
 from django.conf import settings as django_settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 from kombu.utils.imports import symbol_by_name
 
+from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import printable, suggest
 
 SETTING = "CELERY_SAFEGUARDS"
-LONGEST_TIME = timedelta(days=3650)
-LONGEST_NAMESPACE = 100
+MAX_TIME = timedelta(days=3650)
+MAX_NAMESPACE_LENGTH = 100
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ def _seconds(value: object) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()
     seconds = _number(value, "a number of seconds or a timedelta")
-    if seconds > LONGEST_TIME.total_seconds():
-        raise _OutOfRange(f"must be at most {LONGEST_TIME.days} days")
+    if seconds > MAX_TIME.total_seconds():
+        raise _OutOfRange(f"must be at most {MAX_TIME.days} days")
     return seconds
 
 
@@ -136,8 +136,8 @@ def _database(value: object) -> str:
 def _namespace(value: object) -> str | None:
     if value is None:
         return None
-    if not isinstance(value, str) or not value or printable(value, LONGEST_NAMESPACE) != value:
-        raise _Invalid(f"must be text of 1 to {LONGEST_NAMESPACE} printable characters")
+    if not isinstance(value, str) or not value or printable(value, MAX_NAMESPACE_LENGTH) != value:
+        raise _Invalid(f"must be text of 1 to {MAX_NAMESPACE_LENGTH} printable characters")
     return value
 
 
@@ -185,11 +185,11 @@ def settings() -> Settings:
     return parsed
 
 
-def namespace(app: Celery) -> str:
-    return settings().namespace or printable(app.main or "celery", LONGEST_NAMESPACE)
+def namespace(app: App) -> str:
+    return settings().namespace or printable(app.main or "celery", MAX_NAMESPACE_LENGTH)
 
 
-def has_step(app: Celery) -> bool:
+def has_step(app: App) -> bool:
     """Whether the app's workers run `SafeguardsStep`, or a subclass of it."""
     steps = map(symbol_by_name, app.steps["consumer"])
     return any(base.__name__ == "SafeguardsStep" for step in steps for base in step.__mro__)

@@ -1,116 +1,64 @@
-"""Each change of state of a stored message.
+"""The life of a stored message. Every change of a row's state is here.
 
-A publisher owns a row by lease: `owner` is its token, and `due_at` is when the lease ends. That
-needs no lock or open transaction, so it is the same on every database and behind PgBouncer.
+    a call ──────── insert, keep ─► waiting ─┐
+    a far-off call ─ insert, keep ─► held ───┼─ claim ─► (leased) ─ delete ─► the broker has it,
+    a worker cannot run it ─ keep ─► parked ─┘             │ │                or it was skipped
+                                       ▲  release, postpone│ │fail
+                                       └───────────────────┘ ▼
+                                      waiting ◄─ restart ─ failed ─ delete_failed ─► gone
+
+`waiting`: committed, and not yet with the broker. `held`: not due for a long time. `parked`: a
+worker received it and could not run it. `failed`: given up on, and kept for replay.
+
+A row is owned by lease: `owner` is its holder's token, and `due_at` is when the lease ends. That
+needs no lock or open transaction, so it is the same on every database and behind PgBouncer. Each
+arrow is one statement, and its condition lets only one process win.
+
+`finalize`, at the end of this page, is the one way to end a task that will not run.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from math import inf
 from typing import Any
 
-from celery_safeguards.db import schema, sql, starts
-from celery_safeguards.db.rows import FORMAT, RawRow, Row, State
-from celery_safeguards.db.schema import REVOCATIONS
+from celery import states
+from celery.app.task import Context
+from celery.backends.base import DisabledBackend
+from celery.exceptions import TaskRevokedError
+from celery.signals import task_revoked
+
+from celery_safeguards import canvas, signals
+from celery_safeguards.contrib import locks
+from celery_safeguards.db import rows as table
+from celery_safeguards.db import sql, starts
+from celery_safeguards.db.connections import Database
+from celery_safeguards.db.rows import FORMAT, Row, State
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.utils.text import printable
-from celery_safeguards.utils.timestamps import SECOND, span
+from celery_safeguards.policy import backend_of, find_task, stores_errors
+from celery_safeguards.utils import log
+from celery_safeguards.utils.calls import raise_if_interrupt
+from celery_safeguards.utils.protocols import App, Backend, Request
+from celery_safeguards.utils.text import describe, printable
+from celery_safeguards.utils.timestamps import span
 
-_TYPES = {
-    "id": "int8",
-    "format": "int2",
-    **dict.fromkeys(["namespace", "state", "task", "task_id", "queue", "shape", "reason"], "text"),
-    "attempts": "int4",
-    "owner": "int8",
-    "size": "int8",
-    "marks": "text",
-    "envelope": "text",
-    "body": "bytea",
-    "created_at": "int8",
-    "due_at": "int8",
-}
-_COLUMNS = ", ".join(_TYPES)
-_VALUES = f"({sql.placeholders(len(_TYPES))})"
-# No need to wait for the disk: if a crash undoes a DELETE, the task is sent twice, not lost.
-_UNHURRIED = "AND set_config('synchronous_commit', 'off', true) = 'off'"
+#: Seconds for which a claimed row is its owner's alone.
+LEASE = 15
+#: Seconds until the next try at ending a row, while the result backend is away.
+END_AGAIN_AFTER = 5
+
+_PROBE_ID = "celery-safeguards-probe"
 # A row of a newer format is left for a newer worker.
-_OURS = f"namespace = %s AND format <= {FORMAT}"
-
-
-def _table(connection: Connection) -> str:
-    return schema.table(connection, schema.MESSAGES)
-
-
-def size_of(row: Row) -> int:
-    return len(row.message.body) + len(row.envelope)
-
-
-def fits(connection: Connection, row: Row) -> bool:
-    """MySQL drops the connection, and with it the transaction, over a statement that is too big."""
-    if connection.vendor != "mysql" or (size := size_of(row)) < sql.BATCH_BYTES // 4:
-        return True
-    # Escaping can double the size.
-    return bool(2 * size + 2**16 < sql.fetch(connection, "SELECT @@max_allowed_packet")[0][0])
-
-
-def _untimed(namespace: str, row: Row) -> list[Any]:
-    message = row.message
-    shape = message.header.shape or ""
-    return [
-        row.id,
-        FORMAT,
-        namespace,
-        row.state,
-        printable(message.task),
-        printable(str(message.task_id)),
-        printable(message.queue),
-        shape if printable(shape) == shape else "",
-        row.reason,
-        row.attempts,
-        row.owner,
-        size_of(row),
-        message.header.dump(),
-        row.envelope,
-        message.body_bytes(),
-    ]
-
-
-def _values(namespace: str, row: Row, now: int) -> list[Any]:
-    due_at = None if row.delay is None else now + span(row.delay)
-    return [*_untimed(namespace, row), row.created_at or now, due_at]
+_READABLE = f"format <= {FORMAT}"
 
 
 def insert(connection: Connection, namespace: str, rows: Sequence[Row]) -> int:
-    """Write new rows in the open transaction. Returns the instant of writing."""
-    if connection.vendor == "postgresql" and len(rows) == 1:
-        now = sql.now(connection)
-        statement = (
-            f"INSERT INTO {_table(connection)} ({_COLUMNS}) VALUES "
-            f"({sql.placeholders(len(_TYPES) - 2)}, {now}, {now} + %s) RETURNING created_at"
-        )
-        return int(sql.fetch(connection, statement, _timed(namespace, rows[0]))[0][0])
-    at = sql.clock(connection)
-    if sql.has_psycopg3(connection) and not sql.in_pipeline(connection):
-        with (
-            connection.wrap_database_errors,
-            sql.cursor(connection).copy(
-                f"COPY {_table(connection)} ({_COLUMNS}) FROM STDIN (FORMAT BINARY)"
-            ) as copy,
-        ):
-            copy.set_types(list(_TYPES.values()))
-            for row in rows:
-                copy.write_row(_values(namespace, row, at))
-    else:
-        _insert_batches(connection, namespace, rows, at, "")
-    return at
-
-
-def _timed(namespace: str, row: Row) -> list[Any]:
-    return [*_untimed(namespace, row), span(row.delay or 0)]
-
-
-def clock_once_unlocked(connection: Connection) -> int:
-    """Read the clock. If the table is locked, as by a migration, wait here and not in a write."""
-    statement = f"SELECT {sql.now(connection)}, COUNT(*) FROM {_table(connection)} WHERE id = 0"
-    return int(sql.fetch(connection, statement)[0][0])
+    """New rows, in the caller's transaction. Returns the instant of writing."""
+    return table.write(connection, namespace, rows)
 
 
 def keep(
@@ -119,194 +67,333 @@ def keep(
     rows: Sequence[Row],
     before_commit: Callable[[], None] = lambda: None,
 ) -> None:
-    """Write rows in a transaction of our own. Writing one again changes nothing."""
-    # Without one, a blocked INSERT would go through after its writer has left.
-    schema.require(connection)
+    """New rows, in a transaction of our own. Writing one again changes nothing.
+
+    `before_commit` can raise, so that a write which was blocked does not outlive its writer.
+    """
     with sql.transaction(connection):
-        _insert_batches(
-            connection, namespace, rows, sql.clock(connection), sql.unless_present(connection)
-        )
+        table.write(connection, namespace, rows, once=True)
         for header in (row.message.header for row in rows):
             if header.once is not None and header.copy is not None:
                 starts.hand_over(connection, header.once, header.copy)
         before_commit()
 
 
-def _insert_batches(
-    connection: Connection, namespace: str, rows: Sequence[Row], now: int, ending: str
-) -> None:
-    for batch in sql.batches((row, size_of(row)) for row in rows):
-        statement = (
-            f"INSERT INTO {_table(connection)} "
-            f"({_COLUMNS}) VALUES {', '.join([_VALUES] * len(batch))} {ending}"
-        )
-        params = [value for row in batch for value in _values(namespace, row, now)]
-        sql.execute(connection, statement, params)
-
-
-def seconds_until_due(connection: Connection, namespace: str) -> float | None:
-    first = sql.fetch(
-        connection,
-        f"SELECT due_at - {sql.now(connection)} FROM {_table(connection)} "
-        f"WHERE {_OURS} AND due_at IS NOT NULL ORDER BY due_at LIMIT 1",
-        [namespace],
-    )
-    return first[0][0] / SECOND if first else None
-
-
-def claim_due(connection: Connection, namespace: str, owner: int, lease: float) -> list[RawRow]:
-    """Take one batch of the rows that are due, oldest first."""
-    is_due = f"due_at <= {sql.now(connection)}"
+def claim_due(connection: Connection, namespace: str, owner: int) -> list[Row]:
+    """Lease one batch of the rows that are due, oldest first."""
+    is_due = f"{_READABLE} AND due_at <= {sql.now(connection)}"
     due = sql.fetch(
         connection,
-        f"SELECT id, size FROM {_table(connection)} WHERE {_OURS} AND {is_due} "
+        f"SELECT id, size FROM {table.table(connection)} WHERE namespace = %s AND {is_due} "
         f"ORDER BY due_at, id LIMIT {sql.BATCH_ROWS}",
         [namespace],
     )
-    return _claim(connection, next(sql.batches(due), []), is_due, owner, lease)
+    return _claim(connection, next(sql.batches(due), []), is_due, owner)
 
 
-def claim(connection: Connection, ids: Sequence[int], owner: int, lease: float) -> list[RawRow]:
-    """Take these rows, due or not, except those that someone is sending."""
-    is_free = f"format <= {FORMAT} AND (owner IS NULL OR due_at <= {sql.now(connection)})"
-    return _claim(connection, ids, is_free, owner, lease)
+def claim(connection: Connection, ids: Sequence[int], owner: int) -> list[Row]:
+    """Lease these rows, due or not, except those that someone else has."""
+    is_free = f"{_READABLE} AND (owner IS NULL OR due_at <= {sql.now(connection)})"
+    return _claim(connection, ids, is_free, owner)
 
 
-def _claim(
-    connection: Connection, ids: Sequence[int], condition: str, owner: int, lease: float
-) -> list[RawRow]:
+def _claim(connection: Connection, ids: Sequence[int], condition: str, owner: int) -> list[Row]:
     if not ids:
         return []
-    among = sql.id_among(connection, ids)
-    # The condition is tested again under the row's lock, so only one claimant wins.
+    name, among = table.table(connection), sql.id_among(connection, ids)
+    columns = ", ".join(table.READ_COLUMNS)
     # Its own rows count too, for a second try after a lost answer.
     take = (
-        f"UPDATE {_table(connection)} "
-        f"SET owner = {owner:d}, due_at = {sql.now(connection)} + {span(lease)} "
+        f"UPDATE {name} SET owner = {owner:d}, due_at = {_after(connection, LEASE)} "
         f"WHERE {among} AND ({condition} OR owner = {owner:d})"
     )
-    columns = "id, state, task, task_id, queue, attempts, created_at, marks, envelope, body"
     if connection.vendor == "postgresql":
         won = sql.fetch(connection, f"{take} RETURNING {columns}")
     else:
         sql.execute(connection, take)
         won = sql.fetch(
-            connection,
-            f"SELECT {columns} FROM {_table(connection)} WHERE {among} AND owner = {owner:d}",
+            connection, f"SELECT {columns} FROM {name} WHERE {_owned(connection, ids, owner)}"
         )
-    by_id = {values[0]: RawRow(*values) for values in won}
-    return [by_id[row_id] for row_id in ids if row_id in by_id]
+    by_id = {values[0]: values for values in won}
+    return [Row.load(by_id[row_id]) for row_id in ids if row_id in by_id]
 
 
-def renew(connection: Connection, ids: Sequence[int], owner: int, lease: float) -> set[int]:
+def renew(connection: Connection, ids: Sequence[int], owner: int) -> set[int]:
     """Extend a lease. Returns the rows that nobody else has taken meanwhile."""
-    owned = f"id IN ({sql.integers(ids)}) AND owner = {owner:d}"
-    statement = f"UPDATE {_table(connection)} SET due_at = {sql.now(connection)} + %s WHERE {owned}"
-    if sql.execute(connection, statement, [span(lease)]) == len(ids):
+    owned = _owned(connection, ids, owner)
+    if _update(connection, f"due_at = {_after(connection, LEASE)}", owned) == len(ids):
         return set(ids)
-    return {
-        row[0]
-        for row in sql.fetch(connection, f"SELECT id FROM {_table(connection)} WHERE {owned}")
-    }
+    statement = f"SELECT id FROM {table.table(connection)} WHERE {owned}"
+    return {row_id for (row_id,) in sql.fetch(connection, statement)}
 
 
-def delete(connection: Connection, ids: Sequence[int]) -> None:
-    unhurried = _UNHURRIED if connection.vendor == "postgresql" else ""
-    among = sql.id_among(connection, ids)
-    sql.execute(connection, f"DELETE FROM {_table(connection)} WHERE {among} {unhurried}")
-
-
-def give_back(connection: Connection, ids: Sequence[int], owner: int) -> None:
-    """End a lease. Failed rows rest again, and the others are due at once."""
-    sql.execute(
-        connection,
-        f"UPDATE {_table(connection)} SET owner = NULL, "
-        f"due_at = CASE WHEN state = '{State.FAILED}' THEN NULL ELSE {sql.now(connection)} END "
-        f"WHERE id IN ({sql.integers(ids)}) AND owner = %s",
-        [owner],
-    )
+def release(connection: Connection, ids: Sequence[int], owner: int, delay: float = 0) -> None:
+    """End a lease. A failed row is never due, and the others are after `delay` seconds."""
+    due_at = f"CASE WHEN state = '{State.FAILED}' THEN NULL ELSE {_after(connection, delay)} END"
+    _update(connection, f"owner = NULL, due_at = {due_at}", _owned(connection, ids, owner))
 
 
 def postpone(
-    connection: Connection, ids: Sequence[int], owner: int, reason: str, delay: float | None
+    connection: Connection, ids: Sequence[int], owner: int, reason: str, delay: float
 ) -> None:
-    """Count a failed attempt to send. With no `delay`, it was the last."""
-    if delay is None:
-        outcome = f"state = '{State.FAILED}', due_at = NULL"
-    else:
-        outcome = f"due_at = {sql.now(connection)} + {span(delay)}"
-    sql.execute(
+    """End a lease, and count a failed attempt to send."""
+    changes = "owner = NULL, attempts = attempts + 1, reason = %s, due_at = "
+    _update(connection, changes + _after(connection, delay), _owned(connection, ids, owner), reason)
+
+
+def fail(connection: Connection, row_id: int, owner: int, reason: str) -> bool:
+    """Give up on a row, if it is still ours. The lease goes on until its task is finalized."""
+    changes = f"state = '{State.FAILED}', attempts = attempts + 1, reason = %s, due_at = "
+    owned = _owned(connection, [row_id], owner)
+    return bool(_update(connection, changes + _after(connection, LEASE), owned, reason))
+
+
+def delete(connection: Connection, ids: Sequence[int]) -> None:
+    """The broker has these, or they were skipped. So whoever owns them now must not send them."""
+    condition = sql.id_among(connection, ids)
+    if connection.vendor == "postgresql":
+        # No need to wait for the disk: if a crash undoes this, the task is sent twice, not lost.
+        condition += " AND set_config('synchronous_commit', 'off', true) = 'off'"
+    sql.execute(connection, f"DELETE FROM {table.table(connection)} WHERE {condition}")
+
+
+def supersede(connection: Connection, newest: Row, ids: range) -> list[str]:
+    """Delete the unsent ticks of a beat entry that has a newer one. Returns their task ids."""
+    name = table.table(connection)
+    is_unsent = f"state = '{State.WAITING}' AND (owner IS NULL OR due_at <= {sql.now(connection)})"
+    older = sql.fetch(
         connection,
-        f"UPDATE {_table(connection)} "
-        f"SET owner = NULL, attempts = attempts + 1, reason = %s, {outcome} "
-        f"WHERE id IN ({sql.integers(ids)}) AND owner = %s",
-        [reason, owner],
+        f"SELECT id, task_id FROM {name} WHERE id BETWEEN {ids[0]:d} AND {ids[-1]:d} "
+        f"AND id <> {newest.id:d} AND task = %s",
+        [printable(newest.message.task)],
     )
+    return [
+        task_id
+        for row_id, task_id in older
+        if sql.execute(connection, f"DELETE FROM {name} WHERE id = {row_id:d} AND {is_unsent}")
+    ]
 
 
-def parked_kinds(connection: Connection, namespace: str) -> Sequence[tuple[str, str, str]]:
-    """Each (task, queue, shape) that is parked."""
-    return sql.fetch(
-        connection,
-        f"SELECT DISTINCT task, queue, shape FROM {_table(connection)} "
-        f"WHERE {_OURS} AND state = '{State.PARKED}'",
-        [namespace],
-    )
-
-
-def release_parked(connection: Connection, namespace: str, kind: tuple[str, str, str]) -> int:
-    """Make one kind of parked row due now."""
+def release_parked(connection: Connection, namespace: str, call: tuple[str, str, str]) -> int:
+    """A worker that can run this (task, queue, call signature) is alive: its rows are due now."""
     now = sql.now(connection)
-    return sql.execute(
-        connection,
-        f"UPDATE {_table(connection)} "
-        f"SET due_at = {now} WHERE {_OURS} AND state = '{State.PARKED}' "
-        f"AND task = %s AND queue = %s AND shape = %s AND owner IS NULL AND due_at > {now}",
-        [namespace, *kind],
+    condition = (
+        f"namespace = %s AND {_READABLE} AND state = '{State.PARKED}' AND task = %s "
+        f"AND queue = %s AND shape = %s AND owner IS NULL AND due_at > {now}"
     )
+    return _update(connection, f"due_at = {now}", condition, namespace, *call)
 
 
-def overdue_elsewhere(
-    connection: Connection, namespace: str, seconds: float
-) -> Sequence[tuple[str, int]]:
-    """Other namespaces, each with its count of rows that have been due for this long."""
-    return sql.fetch(
-        connection,
-        f"SELECT namespace, COUNT(*) FROM {_table(connection)} "
-        f"WHERE (namespace < %s OR namespace > %s) "
-        f"AND due_at < {sql.now(connection)} - %s GROUP BY namespace",
-        [namespace, namespace, span(seconds)],
+def restart(connection: Connection, headers: Mapping[int, str], owner: int) -> int:
+    """A replay. End a lease: each row is due now, with this header and no failed attempt."""
+    cases = " ".join([f"WHEN {row_id:d} THEN %s" for row_id in headers])
+    if_parked = f"CASE WHEN state = '{State.PARKED}' THEN"
+    changes = (
+        f"owner = NULL, attempts = 0, due_at = {sql.now(connection)}, marks = CASE id {cases} END, "
+        f"reason = {if_parked} reason ELSE '' END, "
+        f"state = {if_parked} state ELSE '{State.WAITING}' END"
     )
-
-
-def restart(connection: Connection, header: Mapping[int, str], owner: int) -> int:
-    """End a lease: each row is due now, with these marks and no failed attempt."""
-    cases = " ".join([f"WHEN {row_id:d} THEN %s" for row_id in header])
-    stays_parked = f"WHEN state = '{State.PARKED}' THEN"
-    return sql.execute(
-        connection,
-        f"UPDATE {_table(connection)} "
-        f"SET owner = NULL, attempts = 0, due_at = {sql.now(connection)}, "
-        f"marks = CASE id {cases} END, reason = CASE {stays_parked} reason ELSE '' END, "
-        f"state = CASE {stays_parked} state ELSE '{State.WAITING}' END "
-        f"WHERE id IN ({sql.integers(header)}) AND owner = %s",
-        [*header.values(), owner],
-    )
+    return _update(connection, changes, _owned(connection, list(headers), owner), *headers.values())
 
 
 def delete_failed(connection: Connection, ids: Sequence[int]) -> int:
-    """Leaves a row that someone has replayed meanwhile, or is replaying."""
-    return sql.execute(
-        connection,
-        f"DELETE FROM {_table(connection)} WHERE id IN ({sql.integers(ids)}) "
-        f"AND state = '{State.FAILED}' AND owner IS NULL",
-    )
+    """Pruning. It leaves a row that someone has replayed meanwhile, or is replaying."""
+    condition = f"{sql.id_among(connection, ids)} AND state = '{State.FAILED}' AND owner IS NULL"
+    return sql.execute(connection, f"DELETE FROM {table.table(connection)} WHERE {condition}")
 
 
-def delete_cutoffs(connection: Connection, keys: Sequence[str], until: int) -> int:
-    """Leaves a scope that has been revoked again meanwhile."""
-    return sql.execute(
-        connection,
-        f"DELETE FROM {REVOCATIONS} WHERE id IN ({sql.placeholders(len(keys))}) AND cutoff <= %s",
-        [*keys, until],
-    )
+def _update(connection: Connection, changes: str, condition: str, *params: object) -> int:
+    statement = f"UPDATE {table.table(connection)} SET {changes} WHERE {condition}"
+    return sql.execute(connection, statement, params)
+
+
+def _owned(connection: Connection, ids: Sequence[int], owner: int) -> str:
+    return f"{sql.id_among(connection, ids)} AND owner = {owner:d}"
+
+
+def _after(connection: Connection, seconds: float) -> str:
+    return f"{sql.now(connection)} + {span(seconds)}"
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A task ends as REVOKED. `cause` and `reason` are those of `signals.skipped`."""
+
+    cause: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A task ends as FAILURE. It has a `reason` if its row stays for replay."""
+
+    error: Exception
+    reason: str | None
+
+
+#: Another copy of a `once=True` message has started, and the result is that one's.
+DUPLICATE = Skip("duplicate", "another copy of it has started")
+
+
+def finalize_rows(
+    app: App,
+    database: Database,
+    owner: int,
+    endings: Sequence[tuple[Row, Request, Skip | Failure]],
+    events: Any = None,
+) -> Iterator[Row]:
+    """End the tasks of leased rows, and yield each row when that is done.
+
+    A row changes only once its task has ended, so that after a crash a relay takes it up again.
+    While the result backend is away this raises, and the rows are due again soon.
+    """
+    left, renewed_at = {row.id for row, _, _ in endings}, -inf
+    try:
+        for name in {request.task for _, request, _ in endings}:
+            require_backend(app, name)
+        for row, request, ending in endings:
+            # Only the owner may go on: ending a task twice would count a chord's member twice.
+            if left and time.monotonic() - renewed_at > LEASE / 3:
+                renewed_at = time.monotonic()
+                left = database.run(renew, list(left), owner)
+            if row.id in left:
+                left.remove(row.id)
+                _finalize_row(app, database, owner, row, request, ending, events)
+                yield row
+    finally:
+        if left:
+            database.run(release, list(left), owner, END_AGAIN_AFTER)
+
+
+def _finalize_row(
+    app: App,
+    database: Database,
+    owner: int,
+    row: Row,
+    request: Request,
+    ending: Skip | Failure,
+    events: Any,
+) -> None:
+    if isinstance(ending, Skip):
+        finalize(app, request, ending, events)
+        database.run(delete, [row.id])
+    elif database.run(fail, row.id, owner, ending.reason or ""):
+        finalize(app, request, ending, events)
+        database.run(release, [row.id], owner)
+
+
+def require_backend(app: App, task_name: str) -> None:
+    """Raise while the result backend is away, for a caller that would rather not wait for it."""
+    if _is_stored_by(backend := backend_of(app, task_name)):
+        backend.get_state(_PROBE_ID)
+
+
+def finalize(app: App, request: Request, ending: Skip | Failure, events: Any = None) -> None:
+    """End a task that will not run, so that nothing waits for it.
+
+    In order: its result, its lock, its workflow, its errbacks, the signals and the log, and
+    Celery's event, for which `events` may be an open dispatcher. While the result backend is away,
+    a step that needs it is repeated until it has worked.
+    """
+    if ending == DUPLICATE:
+        return announce(request, DUPLICATE)
+    task, backend = find_task(app, request.task), backend_of(app, request.task)
+    error = ending.error if isinstance(ending, Failure) else TaskRevokedError(ending.reason)
+    state = states.REVOKED if isinstance(ending, Skip) else states.FAILURE
+    until_done = partial(_until_done, backend, request)
+    if stores_errors(task, request):
+        until_done("store the result", partial(_store_result, backend, _alone(request), ending))
+    until_done("release the lock", partial(locks.release, task, request))
+    with logging_errors(request, "read the workflow"):
+        canvas.end_workflow(app, request, error, state, partial(until_done, "end the workflow"))
+    facts: dict[str, object]
+    if isinstance(ending, Skip):
+        event = "task-revoked"
+        facts = {"terminated": False, "signum": None, "expired": ending.cause == "expired"}
+        task_revoked.send(sender=task, request=request, **facts)
+    else:
+        event, facts = "task-failed", {"exception": repr(error)}
+        _call_errbacks(app, request, error)
+    announce(request, ending)
+    # Last, since it waits for a broker that is away. Whether events are on is known only to a
+    # worker's main process, so it is always sent.
+    if not request.is_eager:
+        opened = nullcontext(events) if events else app.events.default_dispatcher(request.hostname)
+        with logging_errors(request, "send the event"), opened as dispatcher:
+            dispatcher.send(event, uuid=request.id, **facts)
+    return None
+
+
+def announce(request: Request, ending: Skip | Failure) -> None:
+    """Send our signal, which also writes the line in the log."""
+    about = {"task_id": request.id, "queue": (request.delivery_info or {}).get("routing_key") or ""}
+    if isinstance(ending, Skip):
+        signals.skipped.emit(request.task, cause=ending.cause, reason=ending.reason, **about)
+    elif ending.reason is not None:
+        signals.given_up.emit(request.task, reason=ending.reason, **about)
+
+
+def _store_result(backend: Backend, request: Request, ending: Skip | Failure) -> None:
+    if isinstance(ending, Skip):
+        backend.mark_as_revoked(request.id, ending.reason, request=request)
+    else:
+        backend.mark_as_failure(request.id, ending.error, request=request)
+
+
+def _call_errbacks(app: App, request: Request, error: Exception) -> None:
+    # One at a time: on some releases of Celery, an errback that raises cancels the others.
+    for errback in request.errbacks if isinstance(request.errbacks, list | tuple) else ():
+        with logging_errors(request, "call an errback"):
+            caller = _alone(request, errbacks=[errback])
+            app.backend.mark_as_failure(request.id, error, request=caller, store_result=False)
+
+
+def _alone(request: Request, errbacks: object = None) -> Request:
+    """The workflow is ours to end: Celery misses groups, links and nested chords."""
+    alone: Request = Context(vars(request), chain=None, chord=None, errbacks=errbacks)
+    return alone
+
+
+def _until_done(
+    backend: Backend, request: Request, action: str, step: Callable[[], object]
+) -> object:
+    """Repeat a step while the backend is away. If it fails though that is up, log it and go on."""
+    with logging_errors(request, action):
+        while not request.is_eager:
+            try:
+                return step()
+            except Exception as error:
+                raise_if_interrupt(error)
+                if _takes_results(backend):
+                    break
+                template = "Cannot end tasks until the result backend is back (%s)."
+                log.once(logging.ERROR, "backend", template, describe(error))
+            time.sleep(1)
+        return step()
+    return None
+
+
+def _takes_results(backend: Backend) -> bool:
+    """By a write, since a full Redis can still be read."""
+    if _is_stored_by(backend):
+        try:
+            backend.store_result(_PROBE_ID, None, states.PENDING)
+        except Exception:
+            return False
+        with suppress(Exception):
+            backend.forget(_PROBE_ID)
+    return True
+
+
+def _is_stored_by(backend: Backend) -> bool:
+    return backend.persistent and not isinstance(backend, DisabledBackend)
+
+
+@contextmanager
+def logging_errors(request: Request, action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise_if_interrupt(error)
+        label = log.label(request.task, request.id)
+        log.logger.error("Could not %s of task %s: %s", action, label, describe(error))

@@ -1,31 +1,53 @@
-"""What a new message takes over from the running task that sends it: stamps and routes."""
+"""What a new message inherits from the running task that sends it: stamps and routes."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
-from celery import Celery
-
-from celery_safeguards import canvas, running
-from celery_safeguards.canvas import Step
+from celery_safeguards import canvas
+from celery_safeguards.compat.celery import current_worker_task, outermost_request
 from celery_safeguards.message import HEADER, Header, dump_declaration, load_declaration
 from celery_safeguards.policy import find_task, scopes_of
-from celery_safeguards.running import Origin
-from celery_safeguards.scopes import ANY_SCOPE, Scopes
+from celery_safeguards.scopes import ANY_SCOPE, Scopes, within_limits
 from celery_safeguards.utils.calls import raise_if_interrupt
+from celery_safeguards.utils.protocols import App, Args, Kwargs, Options, Request, Step, Task
+
+#: The queue, exchange and routing key of a step, as far as they are set.
+Route: TypeAlias = dict[str, object]
 
 #: The id of the task that is inside `self.replace()`.
 replacing: ContextVar[str | None] = ContextVar("replacing", default=None)
 
-_chord_bodies: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 _SENDERS_OF_STEPS = (canvas.CHORD_UNLOCK, "celery.chunks")
 _ROUTING = ("queue", "exchange", "routing_key")
 
 
-class Kin(Enum):
+@dataclass(slots=True)
+class Parent:
+    """A running task, as the sender of further work."""
+
+    header: Header
+    #: The cutoffs that this task set itself. What it sends afterwards outlives them.
+    own_cutoffs: dict[str, int] = field(default_factory=dict)
+    #: The ids, or else the names, of the steps of its chord's body, once they have been read.
+    chord_body: set[str] | None = None
+
+    def stamps(self) -> dict[str, int]:
+        """For each scope that it has or carries, when its further work counts as created."""
+        scopes = [*(self.header.scopes or ()), *(self.header.inherited or ())]
+        return {
+            scope: max(stamp, self.own_cutoffs.get(scope, 0))
+            for scope in scopes
+            if (stamp := self.header.stamp_for(scope)) is not None
+        }
+
+
+class Relation(Enum):
+    """What a new message is to the task that sends it."""
+
     CHILD = auto()
     #: These two raise, which rolls the task's own transaction back.
     RETRY = auto()
@@ -34,50 +56,97 @@ class Kin(Enum):
     STEP = auto()
 
 
-def trace(name: str, options: Mapping[str, Any], in_atomic: bool) -> tuple[Origin | None, Kin]:
-    task = running.task()
+# Not on the request, which users log and serialize.
+_parents: WeakKeyDictionary[Request, Parent] = WeakKeyDictionary()
+
+
+def in_worker() -> bool:
+    task = current_worker_task()
+    return task is not None and not task.request.is_eager
+
+
+def header_of(request: Request) -> str | None:
+    # Sentry's own header replaces `request.headers`, and eager tasks have nothing else.
+    return getattr(request, HEADER, None) or (request.headers or {}).get(HEADER)
+
+
+def is_inline(request: Request) -> bool:
+    """Whether it came from `apply()`, and so has no message and no stamp."""
+    return bool(request.is_eager) and header_of(request) is None
+
+
+def as_parent(request: Request) -> Parent:
+    if is_inline(request):  # It is a part of the task that applied it.
+        request = outermost_request() or request
+    if (parent := _parents.get(request)) is None:
+        parent = _parents[request] = Parent(Header.load(header_of(request)))
+    return parent
+
+
+def trace(name: str, options: Kwargs, in_atomic: bool) -> tuple[Parent | None, Relation]:
+    """Which task is sending this call, if any, and as what."""
+    task = current_worker_task()
     if task is None:
         # The main process retries a task whose pool process died.
-        if options.get("retries") and (header := (options.get("headers") or {}).get(HEADER)):
-            return Origin(Header.load(header)), Kin.RETRY
-        return None, Kin.CHILD
+        if options.get("retries") and (text := (options.get("headers") or {}).get(HEADER)):
+            return Parent(Header.load(text)), Relation.RETRY
+        return None, Relation.CHILD
     request = task.request
-    origin = running.origin_of(request)
+    parent = as_parent(request)
     if replacing.get() == request.id:
-        return origin, Kin.REPLACEMENT
+        return parent, Relation.REPLACEMENT
     if options.get("task_id") == request.id:
-        return origin, Kin.RETRY
-    if in_atomic or running.is_inline(request):  # `apply()` has no stamp for its steps to keep.
-        return origin, Kin.CHILD
-    is_step = task.name in _SENDERS_OF_STEPS or _is_step(request, name, options)
-    return origin, Kin.STEP if is_step else Kin.CHILD
+        return parent, Relation.RETRY
+    if in_atomic or is_inline(request):  # `apply()` has no stamp for its steps to keep.
+        return parent, Relation.CHILD
+    is_step = task.name in _SENDERS_OF_STEPS or _is_step(parent, request, name, options)
+    return parent, Relation.STEP if is_step else Relation.CHILD
 
 
-def _is_step(request: Any, name: str, options: Mapping[str, Any]) -> bool:
+def _is_step(parent: Parent, request: Request, name: str, options: Kwargs) -> bool:
     if options.get("parent_id") == request.id:
         return True
     # A chord's body, or its errback. By name only if need be: the task may call that one too.
-    if request not in _chord_bodies:
-        _chord_bodies[request] = {
+    if parent.chord_body is None:
+        parent.chord_body = {
             canvas.options_of(step).get("task_id") or step["task"]
             for step in canvas.steps_in(request.chord)
         }
-    return not _chord_bodies[request].isdisjoint(
+    return not parent.chord_body.isdisjoint(
         (name, options.get("task_id"), options.get("parent_id"))
     )
 
 
 def scopes_of_call(
-    rules: Scopes, args: Any, kwargs: Any, origin: Origin | None, kin: Kin
+    rules: Scopes,
+    args: Args | None,
+    kwargs: Kwargs | None,
+    parent: Parent | None,
+    relation: Relation,
 ) -> list[str] | None:
     try:
-        return rules.of(args, kwargs)
+        return within_limits(rules.of(args, kwargs), rules.task)
     except Exception as error:
         raise_if_interrupt(error)
         # Celery would drop the retry without a word, or fail the step before this one.
-        if origin and kin in (Kin.RETRY, Kin.STEP):
-            return origin.header.scopes if kin is Kin.RETRY else None
+        if parent and relation in (Relation.RETRY, Relation.STEP):
+            return parent.header.scopes if relation is Relation.RETRY else None
         raise
+
+
+def inherit_stamps(
+    header: Header, parent: Parent, relation: Relation, may_gain_scopes: bool
+) -> None:
+    """`may_gain_scopes`: it has later steps, or only the worker will know its scopes."""
+    if relation is not Relation.CHILD:
+        header.stamp = parent.header.stamp
+    if relation is Relation.STEP:
+        header.inherited = parent.header.inherited
+        return
+    stamps = parent.stamps()
+    if not may_gain_scopes:
+        stamps = {scope: stamps[scope] for scope in header.scopes or () if scope in stamps}
+    header.inherited = stamps or None
 
 
 def added_by_replacement(steps: Sequence[Step]) -> list[Step]:
@@ -86,41 +155,31 @@ def added_by_replacement(steps: Sequence[Step]) -> list[Step]:
     def identity(step: Step) -> tuple[str, str | None]:
         return step["task"], canvas.options_of(step).get("task_id")
 
-    request = running.task().request
-    options = {"chain": request.chain, "link": request.callbacks, "chord": request.chord}
-    tail = canvas.following(options)
+    task = current_worker_task()
+    assert task is not None
+    request = task.request
+    tail = canvas.following(
+        {"chain": request.chain, "link": request.callbacks, "chord": request.chord}
+    )
     known = set(map(identity, tail + canvas.errbacks({"link_error": request.errbacks}, tail)))
     return [step for step in steps if identity(step) not in known]
 
 
-def inherit_stamps(header: Header, origin: Origin, kin: Kin, may_gain_scopes: bool) -> None:
-    """`may_gain_scopes`: it has later steps, or only the worker will know its scopes."""
-    if kin is not Kin.CHILD:
-        header.stamp = origin.header.stamp
-    if kin is Kin.STEP:
-        header.inherited = origin.header.inherited
-        return
-    stamps = origin.stamps()
-    if not may_gain_scopes:
-        stamps = {scope: stamps[scope] for scope in header.scopes or () if scope in stamps}
-    header.inherited = stamps or None
-
-
-def scoped(app: Celery, steps: Sequence[Step]) -> list[Step]:
+def scoped(app: App, steps: Sequence[Step]) -> list[Step]:
     return [step for step in steps if scopes_of(find_task(app, canvas.name_of_work(step)))]
 
 
-def may_be_scoped(app: Celery, steps: Sequence[Step]) -> bool:
+def may_be_scoped(app: App, steps: Sequence[Step]) -> bool:
     tasks = [find_task(app, name) for name in set(map(canvas.name_of_work, steps))]
     return any(task is None or scopes_of(task) for task in tasks)
 
 
-def later_scopes(app: Celery, steps: Sequence[Step]) -> set[str]:
+def later_scopes(app: App, steps: Sequence[Step]) -> set[str]:
     """The scopes of the steps that will inherit a call's stamp."""
     return {scope for step in steps for scope in _scopes_of_step(app, step)}
 
 
-def _scopes_of_step(app: Celery, step: Step) -> Sequence[str]:
+def _scopes_of_step(app: App, step: Step) -> Sequence[str]:
     task = find_task(app, canvas.name_of_work(step))
     if (rules := scopes_of(task)) is None:
         return [ANY_SCOPE] if task is None else []
@@ -134,11 +193,9 @@ def _scopes_of_step(app: Celery, step: Step) -> Sequence[str]:
         return [ANY_SCOPE]  # The canvas around it may add arguments.
 
 
-def routes_for(
-    app: Celery, steps: Sequence[Step], origin: Origin | None
-) -> dict[str, dict[str, Any]] | None:
+def routes_for(app: App, steps: Sequence[Step], parent: Parent | None) -> dict[str, Route] | None:
     """Where this release sends each later step, for a worker that has never heard of it."""
-    earlier = (origin and origin.header.routes) or {}
+    earlier: Mapping[str, Route] = (parent.header.routes if parent else None) or {}
     routes = {}
     for name, step in {step["task"]: step for step in steps}.items():
         task = find_task(app, name)
@@ -149,7 +206,7 @@ def routes_for(
     return routes or None
 
 
-def _route(app: Celery, task: Any, step: Step) -> dict[str, Any] | None:
+def _route(app: App, task: Task | None, step: Step) -> Route | None:
     options = {key: value for key in _ROUTING if (value := getattr(task, key, None))}
     try:
         routed = app.amqp.router.route(options, step["task"], step["args"], step["kwargs"], task)
@@ -164,13 +221,15 @@ def _route(app: Celery, task: Any, step: Step) -> dict[str, Any] | None:
     return route
 
 
-def follow_route(name: str, options: dict[str, Any], origin: Origin) -> None:
+def follow_route(name: str, options: Options, parent: Parent) -> None:
     """Send a step that this release does not know where the release that made it would have."""
-    route = (origin.header.routes or {}).get(name)
+    route = (parent.header.routes or {}).get(name)
     if not route or any(options.get(key) for key in _ROUTING):
         return
-    with suppress(Exception):  # A header that makes no sense leaves the routing to Celery.
+    try:
         chosen = {key: str(route[key]) for key in _ROUTING if key in route}
         if "queue" in chosen:
             chosen["queue"] = load_declaration(chosen["queue"])
         options.update(chosen)
+    except Exception as error:  # A header that makes no sense leaves the routing to Celery.
+        raise_if_interrupt(error)

@@ -1,4 +1,4 @@
-"""Our one message header, and what it says about a task."""
+"""A finished task message, as the broker and the table hold it, and our header on it."""
 
 import json as plain_json
 from collections.abc import Callable, Collection, Mapping
@@ -9,13 +9,13 @@ from time import time
 from typing import Any
 
 import kombu
-from celery import Celery
 from celery.app.task import Context
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import Exchange, Queue, binding, compression, serialization
 from kombu.utils import json
 
-from celery_safeguards.compat.serializers import is_data
+from celery_safeguards.compat.serializers import decompress_bounded, is_data
+from celery_safeguards.utils.protocols import App, Request
 from celery_safeguards.utils.timestamps import END_OF_TIME
 
 HEADER = "safeguards"
@@ -39,7 +39,7 @@ class Header:
     once: int | None = None
     copy: int | None = None
     #: The cutoff in the key of its celery-singleton or celery-once lock.
-    era: int | None = None
+    lock_generation: int | None = None
     #: The row in which it was last parked, and when it first was.
     row: int | None = None
     kept_at: int | None = None
@@ -49,7 +49,7 @@ class Header:
     #: How often it missed a live worker that could have run it.
     misses: int | None = None
     #: The count of its positional arguments and the names of the others, as JSON.
-    shape: str | None = None
+    call_signature: str | None = None
     #: What a later release wrote, to be passed on unchanged.
     unknown: dict[str, Any] = field(default_factory=dict)
 
@@ -66,9 +66,9 @@ class Header:
         if _all_but_stamp(self) == _UNSET:  # Most tasks. This is quicker than the encoder.
             return _BARE if self.stamp is None else f'{{"v":{VERSION},"stamp":{self.stamp}}}'
         fields = {"v": VERSION, **self.unknown}
-        for name in _VALID:
+        for key, name in HEADER_KEYS.items():
             if (value := getattr(self, name)) is not None:
-                fields[name] = value
+                fields[key] = value
         return _encode(fields)
 
     @classmethod
@@ -84,7 +84,7 @@ class Header:
         for name, value in fields.items() if isinstance(fields, dict) else ():
             if name in _VALID:
                 if _VALID[name](value):
-                    setattr(header, name, value)
+                    setattr(header, HEADER_KEYS[name], value)
             elif (name, value) != ("v", VERSION):
                 header.unknown[name] = value
         return header
@@ -117,7 +117,9 @@ _VALID: dict[str, Callable[[Any], bool]] = {
     "misses": _is_count,
     "shape": lambda value: type(value) is str,
 }
-_all_but_stamp = attrgetter("unknown", *(name for name in _VALID if name != "stamp"))
+#: Each stored key, with its attribute. The keys never change.
+HEADER_KEYS = {key: key for key in _VALID} | {"era": "lock_generation", "shape": "call_signature"}
+_all_but_stamp = attrgetter("unknown", *(name for name in HEADER_KEYS.values() if name != "stamp"))
 _UNSET = _all_but_stamp(Header())
 
 
@@ -208,7 +210,7 @@ class Message:
 
     @classmethod
     def received(
-        cls, app: Celery, delivery: kombu.Message, queue: str, declare: kombu.Queue | None = None
+        cls, app: App, delivery: kombu.Message, queue: str, declare: kombu.Queue | None = None
     ) -> "Message":
         """A delivered message, addressed to the queue that it came from and no other."""
         facts = delivery.headers if "task" in delivery.headers else delivery.payload
@@ -242,8 +244,21 @@ class Message:
             raise TypeError("a field of the envelope has the wrong type")
         return cls(body=body.decode() if fields["text"] else body, header=header, **known)
 
+    @classmethod
+    def unreadable(cls, task: str, task_id: str, queue: str, header: Header) -> "Message":
+        """Enough of a message to end the task of a damaged row."""
+        return cls(task, task_id, queue, b"", "", "", {}, {}, None, "", queue, [], header=header)
+
+    def drop_stray_options(self) -> None:
+        """Celery makes a property of any option. A broker ignores those, whatever their type."""
+        for name, value in list(self.properties.items()):
+            try:
+                _encode_envelope(value)
+            except (TypeError, ValueError):
+                del self.properties[name]
+
     def envelope(self) -> str:
-        """All but the body and our marks, as ASCII JSON."""
+        """All but the body and our header, as ASCII JSON."""
         fields = {name: getattr(self, name) for name in _ENVELOPE}
         fields["text"] = isinstance(self.body, str)
         return str(_encode_envelope(fields))
@@ -257,18 +272,25 @@ class Message:
     def has_expired(self) -> bool:
         return self.expires is not None and self.expires <= time()
 
-    def payload(self, accept: Collection[str]) -> Any:
-        """The decoded body. Raises `ContentDisallowed` unless its content type is in `accept`."""
+    def _payload(self, app: App, data_only: bool) -> Any:
+        accept = accepted_content(app, data_only=data_only)
+        # Not left to kombu, which decodes a signed message though its type is not accepted.
+        if self.content_type not in accept:
+            raise ValueError("its content type is not accepted")
         body = self.body
         if codec := self.headers.get("compression"):
-            body = compression.decompress(body, codec)
+            decompress = decompress_bounded if data_only else compression.decompress
+            body = decompress(self.body_bytes(), codec)
         return serialization.loads(body, self.content_type, self.content_encoding, accept=accept)
 
-    def request(self, accept: Collection[str]) -> Context:
-        """What `task.request` would be. If the body cannot be read, it has the headers alone."""
+    def request(self, app: App, *, data_only: bool) -> Request:
+        """What `task.request` would be. Its `args` are None if the body is not read.
+
+        Only a worker may leave `data_only` off: decoding can then run code.
+        """
         fields = {**self.headers, "id": self.task_id, "task": self.task, HEADER: self.header.dump()}
         try:
-            payload = self.payload(accept)
+            payload = self._payload(app, data_only)
             if isinstance(payload, Mapping):
                 fields.update(payload)
             else:
@@ -276,24 +298,22 @@ class Message:
                 fields.update(workflow or {})
         except Exception:
             fields["args"] = fields["kwargs"] = None
-        return Context(
+        request: Request = Context(
             fields,
             reply_to=self.properties.get("reply_to"),
             correlation_id=self.properties.get("correlation_id"),
             delivery_info={"exchange": self.exchange, "routing_key": self.routing_key},
         )
+        return request
 
 
-def accepted_content(app: Celery, *, pickle: bool) -> set[str]:
-    """The content types that the app accepts. Without `pickle`, only those known to be data.
-
-    Check a message's type against them first: kombu decodes a signed one though it is left out.
-    """
+def accepted_content(app: App, *, data_only: bool) -> set[str]:
+    """The content types that the app accepts, or those of them that are known to be data."""
     accepted = set(serialization.prepare_accept_content(app.conf.accept_content))
-    return accepted if pickle else set(filter(is_data, accepted))
+    return set(filter(is_data, accepted)) if data_only else accepted
 
 
-def epoch_seconds(app: Celery, facts: Mapping[str, Any], name: str) -> float | None:
+def epoch_seconds(app: App, facts: Mapping[str, Any], name: str) -> float | None:
     if not (value := facts.get(name)):
         return None
     return float(maybe_make_aware(maybe_iso8601(value), app.timezone).timestamp())

@@ -16,6 +16,9 @@ from celery_safeguards.utils.text import describe, suggest
 ScopeSpec: TypeAlias = str | Callable[..., Any]
 
 MAX_SCOPE_LENGTH = 500
+#: Of one task. Past these, the message's headers could outgrow a frame of RabbitMQ's.
+MAX_SCOPES = 1000
+MAX_SCOPES_BYTES = 50_000
 #: Stands for a scope that cannot be known yet. No real scope is empty.
 ANY_SCOPE = ""
 
@@ -34,6 +37,19 @@ def validated(scope: object) -> str:
     if _UNSTORABLE.search(scope):
         raise ValueError("A scope must not contain a NUL or a lone surrogate.")
     return str.__str__(scope)
+
+
+def within_limits(scopes: list[str], task: str) -> list[str]:
+    if len(scopes) > MAX_SCOPES:
+        raise ValueError(
+            f"A task has at most {MAX_SCOPES:,} scopes, and this {task} has {len(scopes):,}."
+        )
+    if len(scopes) > 1 and (size := len(json.dumps(scopes))) > MAX_SCOPES_BYTES:
+        raise ValueError(
+            f"A task's scopes take at most {MAX_SCOPES_BYTES:,} bytes as JSON, and those of this "
+            f"call of {task} take {size:,}."
+        )
+    return scopes
 
 
 def _as_delivered(value: Any) -> Any:
@@ -61,7 +77,7 @@ class Scopes:
         self, specs: ScopeSpec | Sequence[ScopeSpec], function: Callable[..., Any], bind: bool
     ) -> None:
         parameters = list(signature(function).parameters.values())[1 if bind else 0 :]
-        self._task = function.__name__
+        self.task = function.__name__
         self._positional = [p.name for p in parameters if p.kind in _POSITIONAL]
         self._names = [p.name for p in parameters if p.kind not in _VARIADIC]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
@@ -89,7 +105,7 @@ class Scopes:
         if len(scopes) != 1:
             wanted = " or ".join(f"({', '.join(sorted(rule.fields))})" for rule in self._rules)
             raise TypeError(
-                f"scope_for({', '.join(fields)}) fills {len(scopes)} scopes of {self._task}, "
+                f"scope_for({', '.join(fields)}) fills {len(scopes)} scopes of {self.task}, "
                 f"and must fill one. Its scopes take {wanted or 'nothing: it has none'}."
             )
         return scopes.pop()
@@ -100,7 +116,7 @@ class Scopes:
 
     def _fill(self, rule: _Rule, values: Mapping[str, Any]) -> list[str]:
         if missing := rule.fields - values.keys():
-            raise TypeError(f"The scope of {self._task} needs {', '.join(sorted(missing))}.")
+            raise TypeError(f"The scope of {self.task} needs {', '.join(sorted(missing))}.")
         names = rule.fields | (rule.optional & values.keys())
         filled = rule.fill({name: _as_delivered(values[name]) for name in names})
         if isinstance(filled, list | tuple | set | frozenset | Iterator):
@@ -113,7 +129,7 @@ class Scopes:
         if callable(spec):
             return self._callable_rule(spec)
         raise TypeError(
-            f"The scope of {self._task} must be a template, a callable or a list of those, "
+            f"The scope of {self.task} must be a template, a callable or a list of those, "
             f"not {spec!r}."
         )
 
@@ -121,7 +137,7 @@ class Scopes:
         try:
             paths = [path for _, path, _, _ in Formatter().parse(template) if path is not None]
         except ValueError as error:
-            raise ValueError(f"Scope {template!r} of {self._task}: {error}.") from None
+            raise ValueError(f"Scope {template!r} of {self.task}: {error}.") from None
         fields = frozenset(re.split(r"[.\[]", path)[0] for path in paths)
         self._require_parameters(fields, f"Scope {template!r}")
 
@@ -130,7 +146,7 @@ class Scopes:
                 return template.format_map(values)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 raise ValueError(
-                    f"The arguments of {self._task} do not fill its scope {template!r}: "
+                    f"The arguments of {self.task} do not fill its scope {template!r}: "
                     f"{describe(error)}"
                 ) from None
 
@@ -163,6 +179,6 @@ class Scopes:
         for name in sorted(fields):
             if name not in self._names:
                 raise ValueError(
-                    f"{subject} names {name!r}, which is not a parameter of {self._task}. "
+                    f"{subject} names {name!r}, which is not a parameter of {self.task}. "
                     f"{suggest(name, self._names)}"
                 )

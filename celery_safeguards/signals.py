@@ -75,5 +75,5 @@ given_up = Event()
 revoked = Event()
 
 #: A task will not run, on purpose. Also carries `cause` ("revoked", "retired", "expired",
-#: "discarded" or "duplicate") and `reason`, a sentence.
+#: "discarded", "duplicate" or "superseded") and `reason`, a sentence.
 skipped = Event()

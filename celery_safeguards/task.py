@@ -9,7 +9,8 @@ from celery.local import Proxy
 
 from celery_safeguards.compat import patches
 from celery_safeguards.contrib import lock_keys
-from celery_safeguards.policy import Policy
+from celery_safeguards.policy import Policy, declared
+from celery_safeguards.producer import hooks
 from celery_safeguards.revocation import check
 from celery_safeguards.scopes import Scopes, ScopeSpec
 
@@ -104,7 +105,11 @@ def safe_task(
             raise TypeError(
                 "@safe_task takes the place of @shared_task or @app.task: use it alone."
             )
-        patches.install()
+        hooks.install()
+        if not function.__module__.startswith("celery_safeguards."):  # Ours does so when called.
+            hooks.install_for_waiting()
+        if scope is not None:
+            patches.CALL.install(check.unless_item_is_revoked)
         scopes = Scopes([] if scope is None else scope, function, bind)
         policy = Policy(None if scope is None else scopes, on_commit, durable, bool(once))
         # Celery makes each option an attribute of the task's class, so any `base=` is left whole.
@@ -113,6 +118,7 @@ def safe_task(
             "scope_for": lambda _, /, **fields: scopes.filled_by(fields),
             "on_bound": classmethod(_guarding(policy, options.get("on_bound"))),
         }
+        declared.append((function, {**options, **ours}))
         return shared_task(bind=bind, **{**options, **ours})(function)
 
     return decorate if function is None else decorate(function)

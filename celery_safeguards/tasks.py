@@ -6,6 +6,7 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from celery_safeguards.compat.consumer import argument_check_of_delay
 from celery_safeguards.db.schema import NotMigrated
+from celery_safeguards.producer import hooks
 from celery_safeguards.revocation.cutoffs import CutoffLike
 from celery_safeguards.revocation.revoking import revoke
 from celery_safeguards.scopes import validated
@@ -17,6 +18,7 @@ def _revoke_and_enqueue(
     task: Any, args: Args | None = None, kwargs: Kwargs | None = None, **options: object
 ) -> object:
     """Record the cutoff now, so that a pause holds even while this task's queue is backlogged."""
+    hooks.install_for_waiting()
     if options.get("retries"):  # It records the cutoff when it runs, and the database may be away.
         return super(type(task), task).apply_async(args, kwargs, **options)
     args, kwargs = args or (), dict(kwargs or {})

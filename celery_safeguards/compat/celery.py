@@ -1,6 +1,7 @@
 """Celery's private names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from celery import _state, canvas, states
 from celery.backends.base import Backend as BaseBackend
@@ -12,6 +13,12 @@ Chain, Chord = canvas._chain, canvas._chord
 
 def active_apps() -> Iterable[App]:
     return list(_state._get_active_apps())
+
+
+def current_app() -> App:
+    """The app itself. Celery's public `current_app` is a proxy, and differs in each thread."""
+    app: App = _state.get_current_app()
+    return app
 
 
 def registered_task(app: App, name: str) -> Task | None:
@@ -34,6 +41,17 @@ def current_worker_task() -> Task | None:
 def outermost_request() -> Request | None:
     tasks = _state._task_stack.stack
     return tasks[0].request_stack.stack[0] if tasks else None
+
+
+@contextmanager
+def running_as(task: Task, request: Request) -> Iterator[None]:
+    """Make `task.request` this one, as it is for a task's own handlers."""
+    stack = task.request_stack  # type: ignore[attr-defined]
+    stack.push(request)
+    try:
+        yield
+    finally:
+        stack.pop()
 
 
 def may_wait_for_results() -> bool:

@@ -1,51 +1,10 @@
-"""kombu's and py-amqp's private parts, for recording and publishing a message."""
+"""kombu's and py-amqp's private parts, for publishing a message."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 import amqp
-from kombu import Connection, Exchange, Producer, Queue
+from kombu import Connection
 from kombu.transport import virtual
-
-
-class Publication(NamedTuple):
-    """The first arguments of `Producer._publish`: a message that is serialized and compressed."""
-
-    body: str | bytes
-    priority: int | None
-    content_type: str
-    content_encoding: str
-    headers: dict[str, Any]
-    properties: dict[str, Any]
-    routing_key: str
-    mandatory: bool
-    immediate: bool
-    exchange: str
-    declare: list[Queue | Exchange]
-
-    @classmethod
-    def of(cls, arguments: tuple[Any, ...]) -> "Publication":
-        return cls._make(arguments[: len(cls._fields)])
-
-
-class RecordingProducer(Producer):  # type: ignore[misc]
-    """Builds messages as kombu's producer does, and calls `record` in place of sending them."""
-
-    exchange = Exchange("")
-    auto_declare = False
-
-    def __init__(self, connection: Connection) -> None:
-        self.__connection__ = connection
-
-    @property
-    def channel(self) -> object:
-        return self.connection.default_channel
-
-    def _publish(self, *arguments: object) -> None:
-        self.record(Publication.of(arguments), self.connection)
-
-    def record(self, publication: Publication, connection: Connection) -> None:
-        raise NotImplementedError
 
 
 def has_route(channel: object, exchange: str, routing_key: str) -> bool:

@@ -1,140 +1,118 @@
-"""Every method of Celery's that we wrap for the whole process.
+"""Every method that we wrap for a whole process, with the reason, and when it is installed.
 
-On the classes, so that it needs no set-up, leaves a user's `task_cls` and `amqp_cls` alone, and is
-there again in a pool process that was spawned.
+They are wrapped on their classes, which needs no set-up, leaves a user's `task_cls` and `amqp_cls`
+alone, and holds in a pool process that was spawned. For a call that uses no safeguard, each wrapper
+passes its arguments on, and the result back.
 """
 
-from collections.abc import Callable
-from contextvars import ContextVar
-from functools import cache, partial, wraps
+from collections.abc import Callable, Iterator
+from functools import wraps
 from inspect import signature
-from typing import Any
+from types import CellType, FunctionType
+from typing import Any, TypeAlias
 
 from asgiref.sync import AsyncToSync
 from celery import Celery, Task, canvas
 from celery.contrib.django.task import DjangoTask
 from celery.result import AsyncResult, ResultSet
-from celery.signals import beat_init
+from kombu import Producer
 
-from celery_safeguards import lineage
-from celery_safeguards.db import callers
-from celery_safeguards.producer import capture, eager, plans, results
-from celery_safeguards.revocation import check
+from celery_safeguards.compat.celery import Chain, Chord
+from celery_safeguards.utils.protocols import Options
 
-Method = Callable[..., Any]
-
-#: The task that is inside `apply_async`, which in eager mode goes on to `apply`.
-_being_called: ContextVar[Any] = ContextVar("being_called", default=None)
+Method: TypeAlias = Callable[..., Any]
 
 
-@cache
-def install() -> None:
-    _wrap(_send_task, Celery, "send_task")
-    _wrap(_call_task, Task, "apply_async")
-    _wrap(_apply_task, Task, "apply")
-    _wrap(check.checking_items, Task, "__call__")
-    _wrap(_replace, Task, "replace")
-    for workflow in (canvas._chain, canvas.group, canvas._chord):
-        _wrap(_apply_workflow, workflow, "apply_async")
-    _wrap(_wait, AsyncResult, "get", "wait")
-    _wrap(_wait, ResultSet, "join", "iter_native")
-    _wrap(partial(_on_commit, "delay"), DjangoTask, "delay_on_commit")
-    _wrap(partial(_on_commit, "apply_async"), DjangoTask, "apply_async_on_commit")
-    _wrap(_enter_async, AsyncToSync, "__call__")
-    beat_init.connect(_never_wait)
+class Patch:
+    """Methods that share one wrapper. It gets the stock method, and then that one's arguments."""
+
+    def __init__(self, *methods: tuple[type, str]) -> None:
+        self.methods = methods
+        self._installed: dict[tuple[type, str], Method] = {}
+
+    def install(self, wrapper: Method) -> None:
+        if not self._installed:
+            for owner, name in self.methods:
+                self._installed[owner, name] = wrap(owner, name, wrapper)
+
+    def replaced(self) -> list[str]:
+        """The methods that someone has since replaced with one that never calls ours."""
+        return [
+            f"{owner.__name__}.{name}"
+            for (owner, name), ours in self._installed.items()
+            if ours not in _reachable(getattr(owner, name, None))
+        ]
 
 
-def _wrap(wrapper_for: Callable[[Method], Method], owner: type, *names: str) -> None:
-    for name in names:
-        stock = getattr(owner, name)
-        setattr(owner, name, wraps(stock)(wrapper_for(stock)))
+def wrap(owner: object, name: str, wrapper: Method) -> Method:
+    stock = getattr(owner, name)
+
+    @wraps(stock)
+    def method(*args: object, **kwargs: object) -> object:
+        return wrapper(stock, *args, **kwargs)
+
+    setattr(owner, name, method)
+    return method
 
 
-def _send_task(stock: Method) -> Method:
-    later = list(signature(stock).parameters)[4:]
-
-    def send_task(
-        app: Any, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
-    ) -> Any:
-        options.update(zip(later, more, strict=False))
-        return capture.send_task(stock, app, name, args, kwargs, options)
-
-    return send_task
-
-
-def _call_task(stock: Method) -> Method:
-    def apply_async(task: Any, /, *args: Any, **options: Any) -> Any:
-        token = _being_called.set(task)
-        try:
-            return stock(task, *args, **options)
-        finally:
-            _being_called.reset(token)
-
-    return apply_async
+def _reachable(method: object) -> Iterator[object]:
+    """A method, and the functions that it holds on to, as a wrapper holds the one that it wraps."""
+    found = [method]
+    for each in found:
+        yield each
+        held = [getattr(each, "__wrapped__", None)]
+        if isinstance(each, FunctionType):
+            held += [cell.cell_contents for cell in each.__closure__ or () if cell != CellType()]
+            held += [*(each.__defaults__ or ()), *map(each.__globals__.get, each.__code__.co_names)]
+        found += [one for one in held if type(one) is FunctionType and one not in found]
 
 
-def _apply_task(stock: Method) -> Method:
-    later = list(signature(stock).parameters)[3:]
-
-    def apply(task: Any, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Any:
-        if _being_called.get() is not task or not task.app.conf.task_always_eager:
-            return stock(task, args, kwargs, *more, **options)
-        _being_called.set(None)  # An `apply()` in the task's body is not this call.
-        options.update(zip(later, more, strict=False))
-        return eager.apply_task(stock, task, args, kwargs, options)
-
-    return apply
+def by_name(method: Method, skipped: int, values: tuple[object, ...]) -> Options:
+    """The options that a caller gave by position, after the first parameters."""
+    if not values:
+        return {}
+    return dict(zip(list(signature(method).parameters)[skipped:], values, strict=False))
 
 
-def _apply_workflow(stock: Method) -> Method:
-    def apply_async(workflow: Any, *args: Any, **options: Any) -> Any:
-        if not workflow.app.conf.task_always_eager:
-            result = stock(workflow, *args, **options)
-            results.end_with_rollback(result)
-            return result
-        return eager.apply_workflow(stock, workflow, *args, **options)
+# Installed with the app.
 
-    return apply_async
+#: Every way of calling a task comes through it. Any workflow needs the routes of its later steps.
+SEND_TASK = Patch((Celery, "send_task"))
+#: Nothing else tells a task's replacement from its child.
+REPLACE = Patch((Task, "replace"))
+#: Its coroutine runs in another thread, which does not see the caller's transactions.
+ASYNC_TO_SYNC = Patch((AsyncToSync, "__call__"))
 
+# Installed at the first `safe_task`, or with `ALL_TASKS`.
 
-def _replace(stock: Method) -> Method:
-    def replace(task: Any, *args: Any, **kwargs: Any) -> Any:
-        token = lineage.replacing.set(task.request.id)
-        try:
-            return stock(task, *args, **kwargs)
-        finally:
-            lineage.replacing.reset(token)
+#: In eager mode these two are all there is to a call. It also shows a call that escapes us.
+APPLY_ASYNC = Patch((Task, "apply_async"))
+APPLY = Patch((Task, "apply"))
+#: A workflow's results must end with a rollback, and in eager mode the whole of it must wait.
+WORKFLOWS = Patch((Chain, "apply_async"), (canvas.group, "apply_async"), (Chord, "apply_async"))
+#: They would call the task after the commit, too late to write its row.
+ON_COMMIT = Patch((DjangoTask, "delay_on_commit"), (DjangoTask, "apply_async_on_commit"))
 
-    return replace
+# Installed at the first task with a scope.
 
+#: `map`, `starmap` and `chunks` call a task as a function, with no hook before each item.
+CALL = Patch((Task, "__call__"))
 
-def _wait(stock: Method) -> Method:
-    def wait(result: Any, *args: Any, **kwargs: Any) -> Any:
-        results.refuse_to_wait_for_own_commit(result)
-        return stock(result, *args, **kwargs)
+# Installed at the first call that waits for a commit.
 
-    return wait
+#: Waiting for that task inside its transaction would never end.
+WAIT = Patch(
+    (AsyncResult, "get"), (AsyncResult, "wait"), (ResultSet, "join"), (ResultSet, "iter_native")
+)
 
+# Installed at the first safe call of an app with an `amqp_cls`.
 
-def _on_commit(plain_name: str, stock: Method) -> Method:
-    def on_commit(task: Any, /, *args: Any, **kwargs: Any) -> None:
-        # Celery's callback would call the task after the commit, too late to write its row.
-        if capture.would_wait(task):
-            getattr(task, plain_name)(*args, **kwargs)
-        else:
-            stock(task, *args, **kwargs)
+#: That class may publish through a producer of its own.
+PUBLISH = Patch((Producer, "_publish"))
 
-    return on_commit
+ALL = [value for value in list(globals().values()) if isinstance(value, Patch)]
 
 
-def _enter_async(stock: Method) -> Method:
-    def enter_async(adapter: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with callers.lending_transactions():
-            return stock(adapter, *args, **kwargs)
-
-    return enter_async
-
-
-def _never_wait(**_: Any) -> None:
-    """With AUTOCOMMIT off, beat is in a transaction for ever."""
-    plans.is_immediate.set(True)
+def wrap_scheduler(scheduler: object, wrapper: Method) -> None:
+    """On beat's own scheduler alone. Nothing in a call says which entry it is a tick of."""
+    wrap(scheduler, "apply_async", wrapper)

@@ -1,28 +1,22 @@
 """The locks of celery-singleton and celery-once. Left behind, one swallows the next call."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from celery_safeguards import running
+from celery_safeguards import lineage
 from celery_safeguards.message import Header
+from celery_safeguards.utils.calls import setting
+from celery_safeguards.utils.protocols import Args, Kwargs, Request, Task
 
 #: The cutoff in the key of the lock that is being taken or freed. 0: it has none.
-era: ContextVar[int | None] = ContextVar("era", default=None)
+generation: ContextVar[int | None] = ContextVar("lock_generation", default=None)
 
 
-@contextmanager
-def in_era(cutoff: int) -> Iterator[None]:
-    token = era.set(cutoff)
-    try:
-        yield
-    finally:
-        era.reset(token)
-
-
-def releaser(task: Any, task_id: str, args: Any, kwargs: Any) -> Callable[[], None] | None:
+def releaser(
+    task: Any, task_id: str, args: Args | None, kwargs: Kwargs | None
+) -> Callable[[], None] | None:
     """What frees the lock that the call now being made took, if its task takes one."""
     if hasattr(type(task), "singleton_backend"):
         lock = task.generate_lock(task.name, args, kwargs)
@@ -32,12 +26,12 @@ def releaser(task: Any, task_id: str, args: Any, kwargs: Any) -> Callable[[], No
     return None
 
 
-def release(task: Any, request: Any) -> None:
+def release(task: Task | None, request: Request) -> None:
     """Free the lock of a message that will not run."""
     if request.args is None:
         return
     try:
-        with in_era(era_of(request)):
+        with setting(generation, generation_of(request)):
             free = releaser(task, request.id, request.args, request.kwargs)
     except TypeError:
         return  # Arguments that do not fit the task cannot name its lock.
@@ -45,8 +39,8 @@ def release(task: Any, request: Any) -> None:
         free()
 
 
-def era_of(request: Any) -> int:
-    return Header.load(running.header_of(request)).era or 0
+def generation_of(request: Request) -> int:
+    return Header.load(lineage.header_of(request)).lock_generation or 0
 
 
 def _release_singleton(task: Any, lock: str, task_id: str) -> None:

@@ -1,12 +1,14 @@
 """One row per revoked scope. Its cutoff only moves forward."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
 from celery_safeguards.db import schema, sql
 from celery_safeguards.db.schema import REVOCATIONS
 from celery_safeguards.db.sql import Connection
+from celery_safeguards.message import Header
+from celery_safeguards.utils.timestamps import to_datetime
 
 
 class Cutoff(NamedTuple):
@@ -19,6 +21,20 @@ class Cutoff(NamedTuple):
     def merged(self, other: "Cutoff") -> "Cutoff":
         covers_unstamped = self.covers_unstamped or other.covers_unstamped
         return Cutoff(max(self.instant, other.instant), covers_unstamped)
+
+
+def reason_to_skip(header: Header, cutoffs: Mapping[str, Cutoff]) -> str | None:
+    """A sentence with scope, stamp and cutoff, if one of the task's scopes has been revoked."""
+    for scope in header.scopes or ():
+        stamp = header.stamp_for(scope)
+        if (cutoff := cutoffs.get(scope)) and cutoff.covers(stamp):
+            created = "it has no stamp" if stamp is None else f"it was created at {_text(stamp)}"
+            return f"{created}, and scope {scope!r} was revoked with cutoff {_text(cutoff.instant)}"
+    return None
+
+
+def _text(instant: int) -> str:
+    return to_datetime(instant).isoformat(timespec="microseconds")
 
 
 def _forward_only(greatest: str, new: str) -> str:
@@ -70,3 +86,13 @@ def cutoffs(connection: Connection, namespace: str, scopes: Iterable[str]) -> di
             keys,
         )
     }
+
+
+def prune(connection: Connection, keys: Sequence[str], until: int) -> int:
+    """Leaves a scope that has been revoked again meanwhile."""
+    return sql.execute(
+        connection,
+        f"DELETE FROM {schema.table(connection, REVOCATIONS)} "
+        f"WHERE id IN ({sql.placeholders(len(keys))}) AND cutoff <= %s",
+        [*keys, until],
+    )

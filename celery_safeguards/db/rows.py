@@ -1,40 +1,48 @@
-"""A message as a row of the table."""
+"""A message as a row of the table, and the statements that write and read whole rows."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from os import urandom
-from typing import Final
+from typing import Any, Final
 
-from celery.app.task import Context
-
+from celery_safeguards.db import schema, sql
+from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Header, Message
+from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.timestamps import SECOND, span
 
 FORMAT = 1
 
+#: What `Row.load` takes. The header's column is `marks`.
+READ_COLUMNS = (
+    *("id", "state", "task", "task_id", "queue", "reason", "attempts", "created_at"),
+    *("marks", "envelope", "body"),
+)
+# With their types on PostgreSQL, for COPY. The two times come last.
+_WRITTEN = {
+    "id": "int8",
+    "format": "int2",
+    **dict.fromkeys(["namespace", "state", "task", "task_id", "queue", "shape", "reason"], "text"),
+    "attempts": "int4",
+    "owner": "int8",
+    "size": "int8",
+    "marks": "text",
+    "envelope": "text",
+    "body": "bytea",
+    "created_at": "int8",
+    "due_at": "int8",
+}
+_WRITTEN_COLUMNS = ", ".join(_WRITTEN)
+
 
 class State:
-    #: Committed, and not yet with the broker.
+    """`lifecycle` says what they mean."""
+
     WAITING: Final = "waiting"
-    #: Not due for a long time.
     HELD: Final = "held"
-    #: A worker got it and could not run it.
     PARKED: Final = "parked"
-    #: Given up on, and kept for replay.
     FAILED: Final = "failed"
     ALL: Final = (WAITING, HELD, PARKED, FAILED)
-
-
-def random_id() -> int:
-    """62 bits, which leaves room to count up from it. Not `random`: users seed that."""
-    return int.from_bytes(urandom(8), "big") >> 2
-
-
-def stored_header(text: str, created_at: int) -> Header:
-    header = Header.load(text)
-    if header.stamp is None and header.kept_at is None:
-        header.stamp = (
-            created_at  # The INSERT that wrote the row was also the reading of the clock.
-        )
-    return header
 
 
 @dataclass(slots=True)
@@ -49,31 +57,151 @@ class Row:
     reason: str = ""
     attempts: int = 0
     created_at: int | None = None
+    #: If the row is damaged: the kind of error. Its message then has its names, and no body.
+    damage: str | None = None
     #: Whether the table has it, and whether a signal has said that the broker has it.
     is_stored: bool = True
     is_announced: bool = False
 
+    @classmethod
+    def load(cls, values: Sequence[Any]) -> "Row":
+        row_id, state, task, task_id, queue, reason, attempts, created_at, *content = values
+        text, envelope, body = content
+        header, damage = stored_header(text, created_at), None
+        try:
+            message = Message.load(envelope, bytes(body), header)
+        except Exception as error:  # Its text may quote the message.
+            message, damage = Message.unreadable(task, task_id, queue, header), type(error).__name__
+        return cls(
+            row_id, state, message, envelope, reason=reason, attempts=attempts, damage=damage
+        )
 
-@dataclass(slots=True)
-class RawRow:
-    """A row as it was fetched, which may turn out to be unreadable."""
+    @property
+    def size(self) -> int:
+        return len(self.message.body) + len(self.envelope)
 
-    id: int
-    state: str
-    task: str
-    task_id: str
-    queue: str
-    attempts: int
-    created_at: int
-    header: str
-    envelope: str
-    body: bytes
 
-    def read(self) -> Row:
-        header = stored_header(self.header, self.created_at)
-        message = Message.load(self.envelope, bytes(self.body), header)
-        return Row(self.id, self.state, message, self.envelope, attempts=self.attempts)
+def random_id() -> int:
+    """62 bits, which leaves room to count up from it. Not `random`: users seed that."""
+    return int.from_bytes(urandom(8), "big") >> 2
 
-    def request(self) -> Context:
-        """Enough of a request to end the result of a row that cannot be read."""
-        return Context(id=self.task_id, task=self.task, delivery_info={"routing_key": self.queue})
+
+def stored_header(text: str, created_at: int) -> Header:
+    header = Header.load(text)
+    if header.stamp is None and header.kept_at is None:
+        header.stamp = created_at  # The INSERT that wrote the row also read the clock.
+    return header
+
+
+def table(connection: Connection) -> str:
+    return schema.table(connection, schema.MESSAGES)
+
+
+def in_batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    return sql.batches((row, row.size) for row in rows)
+
+
+def fits(connection: Connection, row: Row) -> bool:
+    """MySQL drops the connection, and with it the transaction, over a statement that is too big."""
+    if connection.vendor != "mysql" or row.size < sql.BATCH_BYTES // 4:
+        return True
+    # Escaping can double the size.
+    return bool(2 * row.size + 2**16 < sql.fetch(connection, "SELECT @@max_allowed_packet")[0][0])
+
+
+def write(
+    connection: Connection, namespace: str, rows: Sequence[Row], *, once: bool = False
+) -> int:
+    """INSERT, in the quickest way. Returns the instant of writing.
+
+    With `once`, a row whose id is there already stays as it is.
+    """
+    target = f"{table(connection)} ({_WRITTEN_COLUMNS})"
+    if connection.vendor == "postgresql" and len(rows) == 1 and not once:
+        clock = sql.now(connection)
+        statement = (
+            f"INSERT INTO {target} VALUES ({sql.placeholders(len(_WRITTEN) - 2)}, "
+            f"{clock}, {clock} + %s) RETURNING created_at"
+        )
+        params = [*_untimed(namespace, rows[0]), span(rows[0].delay or 0)]
+        return int(sql.fetch(connection, statement, params)[0][0])
+    now = sql.clock(connection)
+    if sql.has_psycopg3(connection) and not sql.in_pipeline(connection) and not once:
+        statement = f"COPY {target} FROM STDIN (FORMAT BINARY)"
+        with connection.wrap_database_errors, sql.cursor(connection).copy(statement) as copy:
+            copy.set_types(list(_WRITTEN.values()))
+            for row in rows:
+                copy.write_row(_values(namespace, row, now))
+        return now
+    ending = sql.unless_present(connection) if once else ""
+    for batch in in_batches(rows):
+        tuples = ", ".join([f"({sql.placeholders(len(_WRITTEN))})"] * len(batch))
+        params = [value for row in batch for value in _values(namespace, row, now)]
+        sql.execute(connection, f"INSERT INTO {target} VALUES {tuples} {ending}", params)
+    return now
+
+
+def _untimed(namespace: str, row: Row) -> list[object]:
+    message = row.message
+    call = message.header.call_signature or ""
+    return [
+        row.id,
+        FORMAT,
+        namespace,
+        row.state,
+        printable(message.task),
+        printable(str(message.task_id)),
+        printable(message.queue),
+        call if printable(call) == call else "",
+        row.reason,
+        row.attempts,
+        row.owner,
+        row.size,
+        message.header.dump(),
+        row.envelope,
+        message.body_bytes(),
+    ]
+
+
+def _values(namespace: str, row: Row, now: int) -> list[object]:
+    due_at = None if row.delay is None else now + span(row.delay)
+    return [*_untimed(namespace, row), row.created_at or now, due_at]
+
+
+def clock_once_unlocked(connection: Connection) -> int:
+    """Read the clock. If the table is locked, as by a migration, wait here and not in a write."""
+    statement = f"SELECT {sql.now(connection)}, COUNT(*) FROM {table(connection)} WHERE id = 0"
+    return int(sql.fetch(connection, statement)[0][0])
+
+
+def parked_calls(connection: Connection, namespace: str) -> Sequence[tuple[str, str, str]]:
+    """Each (task, queue, call signature) that is parked."""
+    return sql.fetch(
+        connection,
+        f"SELECT DISTINCT task, queue, shape FROM {table(connection)} "
+        f"WHERE namespace = %s AND format <= {FORMAT} AND state = '{State.PARKED}'",
+        [namespace],
+    )
+
+
+def seconds_until_due(connection: Connection, namespace: str) -> float | None:
+    """Until the next row falls due, if any will."""
+    statement = (
+        f"SELECT due_at - {sql.now(connection)} FROM {table(connection)} "
+        f"WHERE namespace = %s AND format <= {FORMAT} AND due_at IS NOT NULL "
+        "ORDER BY due_at LIMIT 1"
+    )
+    return next((wait / SECOND for (wait,) in sql.fetch(connection, statement, [namespace])), None)
+
+
+def overdue_elsewhere(
+    connection: Connection, namespace: str, seconds: float
+) -> Sequence[tuple[str, int]]:
+    """Other namespaces, each with its count of rows that have been due for this long."""
+    return sql.fetch(
+        connection,
+        f"SELECT namespace, COUNT(*) FROM {table(connection)} "
+        f"WHERE (namespace < %s OR namespace > %s) "
+        f"AND due_at < {sql.now(connection)} - %s GROUP BY namespace",
+        [namespace, namespace, span(seconds)],
+    )

@@ -27,7 +27,7 @@ _CLOCKS = {
 }
 VENDORS = frozenset({*_CLOCKS, "sqlite"})
 # Both versions of psycopg give these as `info.transaction_status`.
-_IDLE, _IN_ERROR = 0, 3
+_IDLE, _IN_ERROR, _LOST = 0, 3, 4
 
 
 class _HostClock:
@@ -119,7 +119,7 @@ def is_idle(connection: Connection) -> bool:
         return not session.in_transaction
     with connection.wrap_database_errors, _synced(connection):
         pass
-    return bool(session.info.transaction_status == _IDLE)
+    return bool(session.info.transaction_status in (_IDLE, _LOST))
 
 
 def is_aborted(connection: Connection) -> bool:

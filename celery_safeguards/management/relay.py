@@ -6,16 +6,16 @@ from argparse import ArgumentParser, Namespace
 from importlib import import_module
 from time import sleep
 
-from celery import current_app
 from django.core.management.base import CommandError
 
 from celery_safeguards import conf
+from celery_safeguards.compat.celery import current_app
+from celery_safeguards.db.capabilities import Capabilities
 from celery_safeguards.db.pool import close_pools
 from celery_safeguards.management import options
 from celery_safeguards.management.terminal import Terminal, stop_requests
 from celery_safeguards.operations.storage import load_tasks
-from celery_safeguards.worker.capabilities import Capabilities
-from celery_safeguards.worker.service import Services
+from celery_safeguards.services import Services
 
 
 def add_relay(parser: ArgumentParser) -> None:
@@ -27,14 +27,14 @@ def add_relay(parser: ArgumentParser) -> None:
 
 def relay(terminal: Terminal, parsed: Namespace) -> None:
     """Send stored messages as they fall due, as every worker does, until stopped."""
-    app = current_app._get_current_object()
+    app = current_app()
     hostname = parsed.hostname or f"relay-{os.getpid()}@{socket.gethostname()}"
     with stop_requests() as stop:
         load_tasks(app)  # To end an expired task as its options say.
         if parsed.metrics_port is not None:
             _serve_metrics(parsed.metrics_port, parsed.metrics_address)
         nothing = Capabilities()
-        services = Services(app, hostname, lambda: nothing)
+        services = Services(app, hostname, lambda: nothing, is_worker=False)
         services.start()
         try:
             terminal.note(

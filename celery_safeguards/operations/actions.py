@@ -8,14 +8,15 @@ from typing import Any, TypeAlias
 
 from celery.app.task import Context
 
-from celery_safeguards import endings, lifecycle
-from celery_safeguards.compat.serializers import refusing_to_decode
+from celery_safeguards import lifecycle
+from celery_safeguards.compat.serializers import non_data_backends, refusing_to_decode
 from celery_safeguards.db import sql
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.rows import FORMAT, RawRow, State, random_id
+from celery_safeguards.db.rows import FORMAT, Row, State, random_id
+from celery_safeguards.lifecycle import Skip
 from celery_safeguards.message import Header
 from celery_safeguards.models import StoredMessage
-from celery_safeguards.operations import decoding, queries, search
+from celery_safeguards.operations import queries, search
 from celery_safeguards.operations.formatting import counted
 from celery_safeguards.operations.queries import Group, Selection, Target
 from celery_safeguards.operations.snapshot import Snapshot, current_rows, target_of
@@ -25,14 +26,14 @@ from celery_safeguards.operations.storage import (
     broker_connection,
     load_tasks,
 )
-from celery_safeguards.relay.outbox import LEASE
-from celery_safeguards.utils.protocols import App, Request
+from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
 
 #: Is called with the rows that are done, and returns whether to go on.
 Listener: TypeAlias = Callable[[Sequence[StoredMessage]], bool]
 
 MAX_PASSES = 3
+DISCARDED = Skip("discarded", "it was discarded")
 
 
 @dataclass
@@ -95,7 +96,7 @@ def replay(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome:
     for database, found in _batches(storage, snapshot.targets(), snapshot.states, outcome):
         for batch in sql.batches((row, row.size) for row in found):
             if claimed := _claim(database, [row.id for row in batch], snapshot.states, outcome):
-                headers = {raw.id: _with_requeues_reset(raw.header) for raw in claimed}
+                headers = {row.id: _with_requeues_reset(row.message.header) for row in claimed}
                 outcome.done += database.run(lifecycle.restart, headers, outcome.owner)
                 if not listener([row for row in batch if row.id in headers]):
                     return replace(outcome, is_cut_short=True)
@@ -110,9 +111,7 @@ def replay_warnings(storage: Storage, found: Sequence[Group]) -> list[str]:
     ]
 
 
-def _with_requeues_reset(text: str) -> str:
-    # Not through `RawRow.read`: the row may be unreadable, and its stamp must stay as it is.
-    header = Header.load(text)
+def _with_requeues_reset(header: Header) -> str:
     header.renew_patience()
     header.misses = None
     return header.dump()
@@ -121,7 +120,7 @@ def _with_requeues_reset(text: str) -> str:
 def discard(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome:
     """End messages as REVOKED, with their workflows, and delete them."""
     load_tasks(storage.app)
-    backends = decoding.non_data_backends(storage.app)
+    backends = non_data_backends(storage.app)
     outcome, remaining = Outcome(has_unread_results=bool(backends)), snapshot.targets()
     with _task_events(storage.app) as events, refusing_to_decode(backends):
         # A parked task is out of the table during a requeue, and then has a new row.
@@ -131,8 +130,8 @@ def discard(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome
                 _require_result_backend(storage.app, {row.task for row in found}, outcome)
                 # One by one: if this process dies, a relay sends what it had claimed.
                 for row in found:
-                    for raw in _claim(database, [row.id], snapshot.states, outcome):
-                        _end(storage.app, database, raw, outcome, events)
+                    for claimed in _claim(database, [row.id], snapshot.states, outcome):
+                        _end(storage.app, database, claimed, outcome, events)
                         remaining[target_of(row)] -= 1
                         if not listener([row]):
                             return replace(outcome, is_cut_short=True)
@@ -165,7 +164,7 @@ def discard_warnings(storage: Storage, found: Sequence[Group]) -> list[str]:
 def _require_result_backend(app: App, tasks: set[str], outcome: Outcome) -> None:
     try:
         for task in tasks:
-            endings.require_backend(app, task)
+            lifecycle.require_backend(app, task)
     except Exception as error:
         raise OperationError(
             f"Stopped after {counted(outcome.done, 'message')}: the result backend did not answer "
@@ -173,25 +172,18 @@ def _require_result_backend(app: App, tasks: set[str], outcome: Outcome) -> None
         ) from error
 
 
-def _end(app: App, database: Database, raw: RawRow, outcome: Outcome, events: Any) -> None:
-    request = _request(app, raw)
-    if raw.state == State.FAILED:
+def _end(app: App, database: Database, row: Row, outcome: Outcome, events: Any) -> None:
+    request = row.message.request(app, data_only=True)
+    if row.state == State.FAILED:
         # Its workflow and lock were ended when it failed. Twice would count a chord's part twice.
         request = Context(vars(request), args=None, chain=None, chord=None, callbacks=None)
     elif request.args is None:
         outcome.unread += 1
-    endings.skip(app, request, "discarded", "it was discarded", events=events)
-    database.run(lifecycle.delete, [raw.id])
-    outcome.done += 1
-    outcome.was_parked |= raw.state == State.PARKED
-
-
-def _request(app: App, raw: RawRow) -> Request:
-    try:
-        return decoding.request_of(app, raw.read().message)
-    except Exception:
-        bare: Request = raw.request()
-        return bare
+    endings = [(row, request, DISCARDED)]
+    outcome.done += len(
+        list(lifecycle.finalize_rows(app, database, outcome.owner, endings, events))
+    )
+    outcome.was_parked |= row.state == State.PARKED
 
 
 def _batches(
@@ -204,12 +196,12 @@ def _batches(
 
 def _claim(
     database: Database, ids: Sequence[int], states: Sequence[str], outcome: Outcome
-) -> list[RawRow]:
-    claimed = database.run(lifecycle.claim, ids, outcome.owner, LEASE)
-    if lost := set(ids) - {raw.id for raw in claimed}:
+) -> list[Row]:
+    claimed = database.run(lifecycle.claim, ids, outcome.owner)
+    if lost := set(ids) - {row.id for row in claimed}:
         outcome.busy += len(database.run(queries.messages_by_id, list(lost)))
     # Someone may have replayed a failed row since it was selected.
-    changed = {raw.id for raw in claimed if states and raw.state not in states}
+    changed = {row.id for row in claimed if states and row.state not in states}
     if changed:
-        database.run(lifecycle.give_back, list(changed), outcome.owner)
-    return [raw for raw in claimed if raw.id not in changed]
+        database.run(lifecycle.release, list(changed), outcome.owner)
+    return [row for row in claimed if row.id not in changed]

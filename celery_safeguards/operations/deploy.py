@@ -10,15 +10,15 @@ from time import monotonic
 
 from kombu.exceptions import ChannelError
 
-from celery_safeguards import lifecycle
-from celery_safeguards.db.rows import State
+from celery_safeguards.db.capabilities import Capabilities
+from celery_safeguards.db.rows import State, parked_calls
 from celery_safeguards.operations import search
 from celery_safeguards.operations.formatting import counted
 from celery_safeguards.operations.queries import Selection
 from celery_safeguards.operations.storage import Storage, broker_connection, load_tasks
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
-from celery_safeguards.worker.capabilities import Capabilities, parameters_of
+from celery_safeguards.worker.capabilities import parameters_of
 
 #: Seconds for which all must stay clear: a task that a worker has just taken is not visible.
 QUIET_FOR = 3
@@ -28,7 +28,7 @@ _ROUTING_OPTIONS = ("queue", "exchange", "routing_key")
 class DeployCheck:
     def __init__(self, storage: Storage, namespace: str | None) -> None:
         self._storage, self._namespace = storage, namespace
-        #: Each (task, queue, shape) of ours that has been seen parked.
+        #: Each (task, queue, call signature) of ours that has been seen parked.
         self._seen: set[tuple[str, str, str]] = set()
         self._released = _routed_tasks(storage.app)
         self._failed_before = self._count(State.FAILED)
@@ -38,9 +38,7 @@ class DeployCheck:
         """What there is still to wait for. Call it again and again."""
         clear_since, self._clear_since = self._clear_since, None
         if parked := self._count(State.PARKED):
-            self._seen.update(
-                self._storage.main.run(lifecycle.parked_kinds, self._storage.namespace)
-            )
+            self._seen.update(self._storage.main.run(parked_calls, self._storage.namespace))
             return f"{counted(parked, 'message')} parked"
         if self._namespace in (None, self._storage.namespace) and (
             suspect := self._suspect_queue()
@@ -71,8 +69,8 @@ class DeployCheck:
         for task, (queue, parameters) in self._released.items():
             if any(queue in each.queues and _differs(each, task, parameters) for each in live):
                 suspects[queue] = task
-        for task, queue, shape in self._seen:
-            can_run = [each.can_run(task, queue, shape) for each in live if queue in each.queues]
+        for task, queue, call in self._seen:
+            can_run = [each.can_run(task, queue, call) for each in live if queue in each.queues]
             if not can_run or not all(can_run):
                 suspects[queue] = task
         for queue, task in suspects.items():

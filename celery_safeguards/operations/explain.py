@@ -8,16 +8,17 @@ from typing import Any
 from celery import states
 
 from celery_safeguards import conf
+from celery_safeguards.compat.serializers import result_state
 from celery_safeguards.db import revocations
+from celery_safeguards.db.revocations import reason_to_skip
 from celery_safeguards.db.rows import FORMAT, State, stored_header
 from celery_safeguards.message import Header, Message
 from celery_safeguards.models import StoredMessage
-from celery_safeguards.operations import decoding, queries, search
+from celery_safeguards.operations import queries, search
 from celery_safeguards.operations.formatting import counted, duration, iso, moment
 from celery_safeguards.operations.queries import Selection, alias_of
 from celery_safeguards.operations.status import OVERDUE_AFTER
 from celery_safeguards.operations.storage import Storage
-from celery_safeguards.revocation.cutoffs import reason_to_skip
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import printable
 from celery_safeguards.utils.timestamps import span
@@ -51,7 +52,7 @@ def not_found(storage: Storage, task_id: str) -> str:
     """What can be said of a task that has no row."""
     text = f"No stored message has the id {printable(task_id)!r}."
     with suppress(Exception):  # The result backend only adds a hint.
-        if (state := decoding.result_state(storage.app, task_id)) not in (None, states.PENDING):
+        if (state := result_state(storage.app, task_id)) not in (None, states.PENDING):
             return f"{text} Its result says {printable(str(state))}."
     return (
         f"{text} If the id is right, the broker or a worker has the task, it has ended, or its "
@@ -201,10 +202,7 @@ def _arguments(app: App, row: StoredMessage, message: Message | None) -> str:
     if summaries == [None, None]:
         if row.size > MAX_BODY_BYTES:
             return "(too large to show)"
-        try:
-            request = decoding.request_of(app, message)
-        except Exception:
-            return "(unreadable)"
+        request = message.request(app, data_only=True)
         if request.args is None:
             kind = printable(str(message.content_type))
             return f"(not shown: a body of type {kind} that is not read here)"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from celery_safeguards import lifecycle
+from celery_safeguards.db import revocations
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.rows import State, stored_header
 from celery_safeguards.db.sql import batches
@@ -66,7 +67,7 @@ class Pruning:
         deleted = 0
         # In the order of the keys, as `revoke` locks them.
         for keys in batches((key, 0) for key in sorted(revoked.id for revoked in cutoffs)):
-            deleted += self.storage.main.run(lifecycle.delete_cutoffs, keys, self.until)
+            deleted += self.storage.main.run(revocations.prune, keys, self.until)
             advance(len(keys))
         return deleted
 

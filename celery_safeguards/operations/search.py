@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from celery_safeguards.db.capabilities import Capabilities
 from celery_safeguards.db.heartbeats import ALIVE_FOR
 from celery_safeguards.db.sql import batches
 from celery_safeguards.models import StoredMessage
@@ -12,7 +13,6 @@ from celery_safeguards.operations.queries import Group, Key, Selection
 from celery_safeguards.operations.storage import OperationError, Storage, load_tasks
 from celery_safeguards.utils.text import printable, suggest
 from celery_safeguards.utils.timestamps import span
-from celery_safeguards.worker.capabilities import Capabilities
 
 MAX_NAMES_COMPARED = 5000
 

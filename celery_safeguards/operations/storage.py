@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from celery import current_app
 from django.db import Error, connections
 from django.urls import get_script_prefix, set_script_prefix
 
 from celery_safeguards import conf
+from celery_safeguards.compat.celery import current_app
 from celery_safeguards.db import schema, sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.utils.protocols import App
@@ -29,7 +29,7 @@ class Storage:
     """
 
     def __init__(self) -> None:
-        self.app: App = current_app._get_current_object()
+        self.app = current_app()
         self.namespace = conf.namespace(self.app)
         self.main_alias = conf.settings().database
         self.main = Database(self.main_alias)

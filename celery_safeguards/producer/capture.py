@@ -1,46 +1,39 @@
 """`send_task` with the safeguards. Every way of calling a task comes through it."""
 
-import weakref
-from collections.abc import Callable
+import logging
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
-from celery import Celery
-from django.db import DEFAULT_DB_ALIAS
 from kombu import Connection
 
 from celery_safeguards import conf, signals
+from celery_safeguards.compat import recorder
 from celery_safeguards.compat.celery import active_apps
+from celery_safeguards.compat.patches import Method
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import transactions
 from celery_safeguards.message import HEADER
-from celery_safeguards.policy import find_task, waits_for_commit
-from celery_safeguards.producer import plans, recorder
-from celery_safeguards.producer.outbox import Outgoing, send_now
+from celery_safeguards.policy import find_task
+from celery_safeguards.producer import plans, results
+from celery_safeguards.producer.outbox import PendingMessage, send_now
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.publisher import Publisher
-
-#: An option of `send_task`: send this through Celery, with the header that it has.
-VERBATIM = "safeguards_verbatim"
+from celery_safeguards.utils import log
+from celery_safeguards.utils.calls import setting
+from celery_safeguards.utils.protocols import App, Args, Kwargs, Options
+from celery_safeguards.utils.text import printable
 
 
 def immediately() -> AbstractContextManager[None]:
     """Tasks sent inside this block do not wait for the commit, and a rollback leaves them sent."""
-    return plans.immediacy(True)
+    return setting(plans.is_immediate, True)
 
 
 def send_task(
-    stock: Callable[..., Any],
-    app: Celery,
-    name: str,
-    args: Any,
-    kwargs: Any,
-    options: dict[str, Any],
-) -> Any:
+    stock: Method, app: App, name: str, args: Args | None, kwargs: Kwargs | None, options: Options
+) -> object:
+    """Plan the call, let Celery build its message, and send that now or at the commit."""
     send = partial(stock, app, name, args, kwargs)
-    if options.pop(VERBATIM, False):
-        return send(**options)
     task = options.get("task_type") or find_task(app, name)
     plan = plans.plan(app, task, name, args, kwargs, options)
     if plan is None:
@@ -50,50 +43,41 @@ def send_task(
 
     if plan.needs_stamp and not plan.awaited:
         plan.header.stamp = plans.read_stamp()
-    broker = publisher.for_callers(app)
-    lent = _chosen_connection(options)
+    broker, lent = publisher.for_callers(app), _chosen_connection(options)
     elsewhere = _other_broker(app, broker, lent)
     if plan.policy is None or (elsewhere and not plan.awaited):
         options["headers"] = {**(options.get("headers") or {}), HEADER: plan.header.dump()}
         return send(**options)
 
-    message, result = recorder.record(send, app, broker.template, options)
+    message, result, its_own = recorder.record(send, app, name, broker.template, options)
     if message is None:
+        template = "A %s task has no safeguard: its app's amqp_cls did not publish it with kombu."
+        log.once(logging.ERROR, (name, "escaped"), template, printable(name))
         return result
+    if its_own:
+        elsewhere = _other_broker(app, broker, its_own)
     message.header = plan.header
     if options.get("headers") and not elsewhere:
         broker.transport_class.check(message)
-    outgoing = Outgoing(app, message, plan, elsewhere)
-    if result.backend.is_async and not (result.ignored or hasattr(result.backend, "binding")):
-        outgoing.listener = weakref.ref(result)
+    pending = PendingMessage(app, message, result, plan, elsewhere)
     if plan.awaited:
         # Only `apply_async` takes a lock, and it alone names the task's type.
-        release = locks.releaser(options.get("task_type"), message.task_id, args, kwargs)
-        outgoing.on_drop(result, release, is_in_chord=bool(options.get("chord")))
-        transactions.wait(outgoing, plan.awaited)
+        pending.release_lock = locks.releaser(options.get("task_type"), result.id, args, kwargs)
+        pending.is_in_chord = bool(options.get("chord"))
+        results.guard_waits()
+        transactions.wait(pending, plan.awaited)
         signals.deferred.emit(name, task_id=message.task_id, queue=message.queue)
     else:
-        send_now([outgoing], lent)
+        send_now([pending], lent)
     return result
 
 
-def would_wait(task: Any) -> bool:
-    """Whether a call of this task, made now, waits for the default database's commit."""
-    opened = transactions.open_connections()
-    return (
-        waits_for_commit(task)
-        and any(c.alias == DEFAULT_DB_ALIAS and c.in_atomic_block for c in opened)
-        and not transactions.under_test_case(opened)
-        and not plans.is_immediate.get()
-    )
-
-
-def _chosen_connection(options: dict[str, Any]) -> Connection | None:
+def _chosen_connection(options: Options) -> Connection | None:
     producer = options.get("producer") or options.get("publisher")
     return options.get("connection") or (producer and producer.connection)
 
 
-def _other_broker(app: Celery, ours: Publisher, chosen: Connection | None) -> Connection | None:
+def _other_broker(app: App, ours: Publisher, chosen: Connection | None) -> Connection | None:
     """A connection to the call's broker, if that is one which no relay knows."""
     if chosen is not None:
         if "safeguards_address" not in vars(chosen):  # Groups ask once for each member.

@@ -1,6 +1,7 @@
 """Publishing messages that have no row. What the broker does not take gets one."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from math import inf
 from time import monotonic
@@ -19,9 +20,11 @@ from celery_safeguards.db.connections import (
 )
 from celery_safeguards.db.rows import Row, State, random_id
 from celery_safeguards.db.sql import Connection
+from celery_safeguards.lifecycle import LEASE
 from celery_safeguards.message import Message
+from celery_safeguards.producer import beat
 from celery_safeguards.relay import publisher
-from celery_safeguards.relay.outbox import LEASE, OutboxPublisher
+from celery_safeguards.relay.outbox import OutboxPublisher
 from celery_safeguards.relay.publisher import Attempt
 from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils import log
@@ -37,8 +40,9 @@ def store(
     app: App, rows: Sequence[Row], state: str, delay: float, owner: int | None = None
 ) -> None:
     """Write rows where no rollback of the caller's can take them. After an error there are none."""
-    timeout = CALL_TIMEOUT + sum(map(lifecycle.size_of, rows)) / MIN_BYTES_PER_SECOND
-    deadline, first_id = monotonic() + timeout, random_id()
+    timeout = CALL_TIMEOUT + sum(row.size for row in rows) / MIN_BYTES_PER_SECOND
+    tick_id = beat.id_of_tick(app, rows) if state == State.WAITING else None
+    deadline, first_id = monotonic() + timeout, tick_id or random_id()
 
     def unless_too_late() -> None:
         if monotonic() > deadline:  # The caller has gone on, and has sent them in another way.
@@ -50,6 +54,9 @@ def store(
     database.run(lifecycle.keep, conf.namespace(app), rows, unless_too_late)
     for row in rows:
         row.is_stored = True
+    if tick_id:
+        with suppress(Error):  # The next tick tries again.
+            database.run(beat.drop_older_ticks, rows[0])
 
 
 class DirectPublisher(OutboxPublisher):

@@ -1,9 +1,8 @@
 """With `task_always_eager` there is no message to defer, so the call itself waits."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn, cast
 
 from celery import canvas as celery_canvas
 from celery import states
@@ -12,11 +11,15 @@ from celery.result import EagerResult, denied_join_result
 from kombu.utils.uuid import uuid
 
 from celery_safeguards import canvas
+from celery_safeguards.compat.celery import Chain, Chord
+from celery_safeguards.compat.patches import Method
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import transactions
 from celery_safeguards.db.hooks import Call
 from celery_safeguards.message import HEADER, Header
 from celery_safeguards.producer import plans, results
+from celery_safeguards.utils.calls import call_each, setting
+from celery_safeguards.utils.protocols import Args, Kwargs, Options, Result, Task, Workflow
 from celery_safeguards.utils.timestamps import END_OF_TIME
 
 
@@ -26,18 +29,18 @@ class _AwaitedResult(EagerResult):  # type: ignore[misc]
     def ready(self) -> bool:
         return False
 
-    def get(self, *args: Any, **kwargs: Any) -> Any:
-        raise results.deadlock(self.id)
+    def get(self, timeout: float | None = None, *args: object, **kwargs: object) -> NoReturn:
+        raise results.deadlock(self.id, timeout)
 
     wait = get
 
 
-def _awaited(signature: Any, task_id: str | None) -> Any:
+def _awaited(signature: Any, task_id: str | None) -> Result:
     """Fix the ids of a cloned workflow, and make what stands for its result."""
     task_id = task_id or signature.id
-    if isinstance(signature, celery_canvas._chain) and signature.tasks:
+    if isinstance(signature, Chain) and signature.tasks:
         return _awaited(signature.tasks[-1], task_id)
-    if isinstance(signature, celery_canvas._chord) and signature.body:
+    if isinstance(signature, Chord) and signature.body:
         return _awaited(signature.body, task_id)
     # Not `freeze`, whose results subscribe to a backend that eager mode does without.
     task_id = signature.options["task_id"] = task_id or uuid()
@@ -46,32 +49,33 @@ def _awaited(signature: Any, task_id: str | None) -> Any:
     signature.tasks = [
         celery_canvas.maybe_signature(member, clone=True) for member in signature.tasks
     ]
-    return signature.app.GroupResult(task_id, [_awaited(each, None) for each in signature.tasks])
+    members = [_awaited(each, None) for each in signature.tasks]
+    return cast(Result, signature.app.GroupResult(task_id, members))
 
 
-def _become(awaited: Any, result: Any) -> None:
+def _become(awaited: Result, result: Result) -> None:
     for pair in zip(_members(awaited), _members(result), strict=False):
         _become(*pair)
     awaited.__class__, awaited.__dict__ = type(result), vars(result)
 
 
-def _end(awaited: Any, error: Exception, state: str) -> None:
+def _end(awaited: Result, error: Exception, state: str) -> None:
     for member in _members(awaited):
         _end(member, error, state)
     if isinstance(awaited, _AwaitedResult):
         _become(awaited, EagerResult(awaited.id, error, state))
 
 
-def _members(result: Any) -> Sequence[Any]:
+def _members(result: Result) -> Sequence[Result]:
     return getattr(result, "results", ())
 
 
 class _EagerCall(Call):
     def __init__(
         self,
-        result: Any,
+        result: Result,
         header: Header,
-        run: Callable[[], Any],
+        run: Callable[[], Result],
         release: Callable[[], None] | None,
     ) -> None:
         super().__init__(result.id, header)
@@ -91,28 +95,26 @@ class _EagerCall(Call):
 
     @classmethod
     def after_commit(cls, alias: str, hooks: Sequence["_EagerCall"]) -> None:
-        with ExitStack() as calls:  # One that raises does not stop the next.
-            for call in reversed(hooks):
-                calls.callback(call.run)
+        call_each([call.run for call in hooks])
 
 
 def apply_task(
-    stock: Callable[..., Any], task: Any, args: Any, kwargs: Any, options: dict[str, Any]
-) -> Any:
+    stock: Method, task: Task, args: Args | None, kwargs: Kwargs | None, options: Options
+) -> object:
     """`stock` is `Task.apply`. Celery has checked the arguments, and made a copy of them."""
     plan = plans.plan(task.app, task, task.name, args, kwargs, options)
     if plan is None or plan.policy is None:
         return stock(task, args, kwargs, **options)
     plan.header.once = None
 
-    def run() -> Any:
+    def run() -> Result:
         if plan.needs_stamp:
             plan.header.stamp = plans.read_stamp()
         if plan.header.stamp != END_OF_TIME:  # Or there is no database, as in a SimpleTestCase.
             options["headers"] = {**(options.get("headers") or {}), HEADER: plan.header.dump()}
         # `immediately()` is to escape the caller's transaction, and not the body's own.
         is_immediate = plans.is_immediate.get() and bool(transactions.open_connections())
-        with denied_join_result(), plans.immediacy(is_immediate):
+        with denied_join_result(), setting(plans.is_immediate, is_immediate):
             return _revoked_if_skipped(stock(task, args, kwargs, **options))
 
     if not plan.awaited:
@@ -123,15 +125,15 @@ def apply_task(
     return result
 
 
-def _revoked_if_skipped(result: Any) -> Any:
+def _revoked_if_skipped(result: EagerResult) -> Result:
     """The cutoff check raises `Ignore`, with the cause inside."""
     for cause in getattr(result.result, "args", ()) if result.state == states.IGNORED else ():
         if isinstance(cause, TaskRevokedError):
-            return EagerResult(result.id, cause, states.REVOKED)
-    return result
+            result = EagerResult(result.id, cause, states.REVOKED)
+    return cast(Result, result)
 
 
-def apply_workflow(stock: Callable[..., Any], workflow: Any, *args: Any, **options: Any) -> Any:
+def apply_workflow(stock: Method, workflow: Workflow, args: Args, options: Options) -> object:
     opened = transactions.open_connections()
     if (
         not opened

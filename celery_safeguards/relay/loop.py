@@ -3,35 +3,42 @@
 from collections import defaultdict
 from time import monotonic, time
 
-from celery import Celery
-
-from celery_safeguards import conf, endings, lifecycle
-from celery_safeguards.db import connections, schema
-from celery_safeguards.db.rows import RawRow, Row, random_id
-from celery_safeguards.message import accepted_content
-from celery_safeguards.relay.outbox import LEASE, RelayPublisher, back_off
+from celery_safeguards import conf, lifecycle
+from celery_safeguards.db import connections, rows, schema
+from celery_safeguards.db.rows import Row, random_id
+from celery_safeguards.lifecycle import LEASE, Skip
+from celery_safeguards.message import Message
+from celery_safeguards.relay.outbox import RelayPublisher
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.utils import log
-from celery_safeguards.utils.text import describe
+from celery_safeguards.utils.protocols import App
 
 POLL_EVERY = 1
-SHORTEST_PAUSE = 0.05
+MIN_PAUSE = 0.05
 LOOK_FOR_TABLES_EVERY = 30
 LOOK_FOR_ORPHANS_EVERY = 600
 ORPHANED_AFTER = 300
 
+EXPIRED = Skip("expired", "it expired before it could run")
+
 
 class Relay:
     def __init__(
-        self, app: Celery, alias: str, publisher: Publisher, returns: Publisher | None = None
+        self,
+        app: App,
+        alias: str,
+        publisher: Publisher,
+        returns: Publisher | None = None,
+        *,
+        is_in_worker: bool = False,
     ) -> None:
         """`returns` is for the messages that a worker has parked."""
         self._app, self._publisher, self._returns = app, publisher, returns or publisher
-        self._namespace = conf.namespace(app)
+        self._namespace, self._is_in_worker = conf.namespace(app), is_in_worker
         self._database = connections.Database(alias, background=True)
         self._next_orphan_report = 0.0
 
-    def turn(self) -> float:
+    def step(self) -> float:
         """Send one batch, if any is due. Returns the seconds until it is worth looking again."""
         if self._database.alias == conf.settings().database:
             self._database.run(schema.require)
@@ -40,61 +47,43 @@ class Relay:
         self._report_orphans()
         if self._publisher.outage or self._returns.outage:
             return POLL_EVERY / 4
-        due_in = self._database.run(lifecycle.seconds_until_due, self._namespace)
+        due_in = self._database.run(rows.seconds_until_due, self._namespace)
         if due_in is None:
             return POLL_EVERY
         if due_in > 0:
-            return min(max(due_in, SHORTEST_PAUSE), POLL_EVERY)
+            return min(max(due_in, MIN_PAUSE), POLL_EVERY)
         self._send_batch()
         return 0
 
     def _send_batch(self) -> None:
         owner, lease_ends = random_id(), monotonic() + LEASE
-        claimed = self._database.run(lifecycle.claim_due, self._namespace, owner, LEASE)
+
+        def through(publisher: Publisher) -> RelayPublisher:
+            outbox = RelayPublisher(self._app, publisher, self._database, owner, lease_ends)
+            outbox.is_in_worker = self._is_in_worker
+            return outbox
+
         live: dict[Publisher, list[Row]] = defaultdict(list)
-        expired: list[Row] = []
-        for raw in claimed:
-            if row := self._read(raw, owner):
-                publisher = self._publisher if row.message.header.kept_at is None else self._returns
-                (expired if row.message.has_expired() else live[publisher]).append(row)
-        for publisher, rows in live.items():
-            RelayPublisher(self._app, publisher, self._database, owner, lease_ends).send(rows)
-        self._end_expired(expired, owner)
-
-    def _read(self, raw: RawRow, owner: int) -> Row | None:
-        try:
-            row = raw.read()
-            # The broker counts this time to live from now, not from the call.
-            if row.message.expires is not None and "expiration" in row.message.properties:
-                whole = int(row.message.properties["expiration"])
-                left = min(int((row.message.expires - time()) * 1000), whole)
-                row.message.properties["expiration"] = str(max(left, 1))
-        except Exception as error:
-            # The kind of error alone: its text may quote the message.
-            reason = f"could not be read ({describe(error).partition(':')[0]})"
-            delay = back_off(raw.attempts)
-            self._database.run(lifecycle.postpone, [raw.id], owner, reason, delay)
-            if delay is None:
-                endings.fail(self._app, raw.request(), RuntimeError(f"The task {reason}."), reason)
+        damaged, expired = [], []
+        for row in self._database.run(lifecycle.claim_due, self._namespace, owner):
+            row.damage = row.damage or _shorten_time_to_live(row.message)
+            if row.damage:
+                damaged.append(row)
+            elif row.message.has_expired():
+                expired.append(row)
             else:
-                log.will_retry(raw.task, reason)
-            return None
-        return row
-
-    def _end_expired(self, rows: list[Row], owner: int) -> None:
-        accept = accepted_content(self._app, pickle=True) if rows else ()
-        for row in rows:
-            endings.require_backend(self._app, row.message.task)
-            # Ending is slow, and twice would count a chord's member twice.
-            if self._database.run(lifecycle.renew, [row.id], owner, LEASE):
-                request = row.message.request(accept)
-                endings.skip(self._app, request, "expired", "it expired before it could run")
-                self._database.run(lifecycle.delete, [row.id])
+                was_parked = row.message.header.kept_at is not None
+                live[self._returns if was_parked else self._publisher].append(row)
+        for publisher, its_own in live.items():
+            through(publisher).send(its_own)
+        for row in damaged:
+            through(self._publisher).postpone_or_fail([row], f"could not be read ({row.damage})")
+        through(self._publisher).finalize(expired, EXPIRED)
 
     def _report_orphans(self) -> None:
         if monotonic() < self._next_orphan_report:
             return
-        orphans = self._database.run(lifecycle.overdue_elsewhere, self._namespace, ORPHANED_AFTER)
+        orphans = self._database.run(rows.overdue_elsewhere, self._namespace, ORPHANED_AFTER)
         self._next_orphan_report = monotonic() + LOOK_FOR_ORPHANS_EVERY
         for namespace, count in orphans:
             log.logger.warning(
@@ -104,3 +93,15 @@ class Relay:
                 namespace,
                 self._namespace,
             )
+
+
+def _shorten_time_to_live(message: Message) -> str | None:
+    """The broker counts it from now, not from the call. Returns the kind of error, if any."""
+    try:
+        if message.expires is not None and "expiration" in message.properties:
+            left = int((message.expires - time()) * 1000)
+            whole = int(message.properties["expiration"])
+            message.properties["expiration"] = str(max(min(left, whole), 1))
+    except (TypeError, ValueError, OverflowError) as error:
+        return type(error).__name__
+    return None

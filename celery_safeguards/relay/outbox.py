@@ -11,11 +11,10 @@ from time import monotonic
 from django.db import Error
 from kombu import Connection
 
-from celery_safeguards import conf, endings, lifecycle, running, signals
-from celery_safeguards.db import sql
+from celery_safeguards import conf, lifecycle, lineage, signals
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.rows import Row
-from celery_safeguards.message import accepted_content
+from celery_safeguards.db.rows import Row, in_batches
+from celery_safeguards.lifecycle import LEASE, Failure, Skip
 from celery_safeguards.relay.publisher import Attempt, Publisher
 from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils import log
@@ -23,8 +22,7 @@ from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
 from celery_safeguards.utils.threads import Job
 
-#: Seconds for which a claimed row is its publisher's alone, and how many must be left to publish.
-LEASE = 15
+#: Seconds of a lease that must be left for a publish to begin.
 LEASE_MARGIN = 5
 LOOK_EVERY = 0.1
 #: A caller's thread awaits a slow broker for a lease, and for as long as a link this slow needs.
@@ -39,6 +37,8 @@ class OutboxPublisher:
     """
 
     is_relay = False
+    #: Only a worker may decode a body that is not known to be data.
+    is_in_worker = False
 
     def __init__(
         self, app: App, publisher: Publisher, database: Database, owner: int, lease_ends: float
@@ -92,7 +92,7 @@ class OutboxPublisher:
 
     def _finish(self, attempt: Attempt, rows: list[Row]) -> None:
         """A broker that is only slow has these messages: released now, they would go twice."""
-        size = sum(map(lifecycle.size_of, rows))
+        size = sum(row.size for row in rows)
         until = monotonic() + LEASE + size / MIN_BYTES_PER_SECOND
         if attempt.cancel_unless_started() or not self._await(
             attempt, rows, may_leave=False, until=until
@@ -143,7 +143,7 @@ class OutboxPublisher:
 
     def renew(self, rows: list[Row]) -> list[Row]:
         """Returns the rows that are still ours."""
-        owned = self.database.run(lifecycle.renew, _ids(rows), self.owner, LEASE)
+        owned = self.database.run(lifecycle.renew, _ids(rows), self.owner)
         return [row for row in rows if row.id in owned or not row.is_stored]
 
     def delete(self, rows: list[Row]) -> None:
@@ -155,22 +155,28 @@ class OutboxPublisher:
         others = [row for row in rows if row.message.queue != rows[0].message.queue]
         in_hand = [row for row in rows if row.message.queue == rows[0].message.queue]
         for part in filter(None, (others, in_hand)):
-            self.database.run(lifecycle.give_back, _ids(part), self.owner)
+            self.database.run(lifecycle.release, _ids(part), self.owner)
 
     def retry_later(self, failures: list[tuple[Row, Exception]]) -> None:
         alike = defaultdict(list)
         for row, error in failures:
             alike[row.attempts, f"could not be sent ({describe(error)})"].append(row)
-        for (attempts, reason), rows in alike.items():
-            delay = back_off(attempts)
-            self.database.run(lifecycle.postpone, _ids(rows), self.owner, reason, delay)
-            for row in rows:
-                if delay is None:
-                    pickle = self.is_relay or running.in_worker()
-                    request = row.message.request(accepted_content(self.app, pickle=pickle))
-                    endings.fail(self.app, request, RuntimeError(f"The task {reason}."), reason)
-                else:
-                    log.will_retry(row.message.task, reason)
+        for (_, reason), rows in alike.items():
+            self.postpone_or_fail(rows, reason)
+
+    def postpone_or_fail(self, rows: list[Row], reason: str) -> None:
+        """For rows that have failed equally often."""
+        if (delay := back_off(rows[0].attempts)) is None:
+            self.finalize(rows, Failure(RuntimeError(f"The task {reason}."), reason))
+            return
+        self.database.run(lifecycle.postpone, _ids(rows), self.owner, reason, delay)
+        for row in rows:
+            log.will_retry(row.message.task, reason)
+
+    def finalize(self, rows: list[Row], ending: Skip | Failure) -> None:
+        data_only = not (self.is_in_worker or lineage.in_worker())
+        endings = [(r, r.message.request(self.app, data_only=data_only), ending) for r in rows]
+        list(lifecycle.finalize_rows(self.app, self.database, self.owner, endings))
 
 
 class RelayPublisher(OutboxPublisher):
@@ -191,7 +197,7 @@ def _batches(rows: Sequence[Row]) -> Iterator[list[Row]]:
         if has_failed:
             yield from ([row] for row in run)
         else:
-            yield from sql.batches((row, lifecycle.size_of(row)) for row in run)
+            yield from in_batches(list(run))
 
 
 def _ids(rows: Sequence[Row]) -> list[int]:

@@ -74,12 +74,17 @@ class Publisher:
         self._probing = threading.Lock()
         self._closed = threading.Event()
 
-    def publish(self, messages: Sequence[Message]) -> PublishResult:
-        """Publish, and wait for as long as stock Celery would. In an outage, nothing is tried."""
+    def publish(self, messages: Sequence[Message], *, may_leave: bool = False) -> PublishResult:
+        """Publish, and wait for as long as stock Celery would. In an outage, nothing is tried.
+
+        With `may_leave`, a silent broker is not waited for, and may yet get the messages.
+        """
         if outage := self.outage:
             return PublishResult(outage=outage)
         attempt = Attempt(self, messages).start()
-        attempt.wait()
+        while not attempt.wait(PROBE_EVERY):
+            if may_leave and attempt.is_stalled():
+                return PublishResult(outage=TimeoutError("the broker did not answer in time"))
         return attempt.result
 
     def send(

@@ -20,6 +20,8 @@ MAX_KEY_BYTES = 255
 class RabbitMQTransport(Transport):
     """A refused declaration closes its channel, so messages have a channel of their own."""
 
+    marks_redeliveries = True
+
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         #: For each exchange, the size of the largest message that it has been seen to take.

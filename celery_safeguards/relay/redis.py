@@ -17,6 +17,8 @@ _PIPELINE_ERROR = re.compile(r"Command # (\d+) \(.*\) of pipeline caused error: 
 
 
 class RedisTransport(Transport):
+    marks_redeliveries = True
+
     def is_outage(self, error: Exception) -> bool:
         if isinstance(error, ResponseError):  # Full, read-only or unable to save, if not these.
             return not isinstance(error, NoPermissionError) and "WRONGTYPE" not in str(error)

@@ -56,6 +56,9 @@ class PublishResult:
 
 
 class Transport:
+    #: Whether the broker says so when it delivers a message for a second time.
+    marks_redeliveries = False
+
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.channel = connection.default_channel

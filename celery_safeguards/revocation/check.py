@@ -2,30 +2,36 @@
 
 import logging
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from math import inf
 from time import sleep
 from typing import Any
 
-from celery import Task, states
-from celery._state import get_current_task
+import celery
+from celery import states
 from celery.app.task import Context
 from celery.exceptions import Ignore, SoftTimeLimitExceeded, TaskRevokedError
 from django.db import Error
 
-from celery_safeguards import canvas, conf, endings, running
+from celery_safeguards import canvas, conf, lifecycle, lineage
+from celery_safeguards.compat import patches
+from celery_safeguards.compat.celery import current_task, current_worker_task
+from celery_safeguards.compat.patches import Method
 from celery_safeguards.db import connections, revocations, sql, starts
+from celery_safeguards.db.revocations import reason_to_skip
 from celery_safeguards.db.sql import Connection
+from celery_safeguards.lifecycle import DUPLICATE, Skip
 from celery_safeguards.message import Header
 from celery_safeguards.policy import Policy, scopes_of
-from celery_safeguards.revocation.cutoffs import reason_to_skip
+from celery_safeguards.relay import publisher
 from celery_safeguards.revocation.sending_back import send_back
 from celery_safeguards.utils import log
+from celery_safeguards.utils.protocols import Args, Kwargs, Task
 from celery_safeguards.utils.text import describe
 from celery_safeguards.utils.timestamps import END_OF_TIME
 
-LONGEST_WAIT = 5
+MAX_COUNTDOWN = 5
 
 
 def install(task_class: Any, policy: Policy) -> None:
@@ -33,8 +39,8 @@ def install(task_class: Any, policy: Policy) -> None:
     # Celery stores STARTED before our check, where a duplicate would overwrite the final state.
     is_tracked_by_us = policy.once and task_class.track_started
 
-    def before_start(task: Any, task_id: str, args: Any, kwargs: Any) -> None:
-        _admit(task, policy, args, kwargs)
+    def before_start(task: Task, task_id: str, args: Args, kwargs: Kwargs) -> None:
+        _admit(task, args, kwargs)
         if is_tracked_by_us:
             _store_started(task)
         (own or task_class.__base__.before_start)(task, task_id, args, kwargs)
@@ -42,34 +48,32 @@ def install(task_class: Any, policy: Policy) -> None:
     task_class.before_start = before_start
     if policy.once:
         task_class.track_started = False
-    if policy.scopes and task_class.__call__ is not Task.__call__:  # It may never call Celery's.
-        task_class.__call__ = checking_items(task_class.__call__)
+    if (
+        policy.scopes and task_class.__call__ is not celery.Task.__call__
+    ):  # It may never call Celery's.
+        patches.wrap(task_class, "__call__", unless_item_is_revoked)
 
 
-def _store_started(task: Any) -> None:
+def _store_started(task: Task) -> None:
     request = task.request
     if not (request.is_eager or request.ignore_result or task.ignore_result):
         facts = {"pid": os.getpid(), "hostname": request.hostname}
         task.backend.store_result(request.id, facts, states.STARTED, request=request)
 
 
-def checking_items(stock: Callable[..., Any]) -> Callable[..., Any]:
+def unless_item_is_revoked(stock: Method, task: Task, /, *args: object, **kwargs: object) -> object:
     """A task's `__call__`, which passes over the revoked items of `map`, `starmap` and `chunks`."""
-
-    def call(task: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return None if _skips_item(task, args, kwargs) else stock(task, *args, **kwargs)
-
-    return call
+    return None if _skips_item(task, args, kwargs) else stock(task, *args, **kwargs)
 
 
-def _skips_item(task: Any, args: Any, kwargs: Any) -> bool:
-    mapper = get_current_task()
+def _skips_item(task: Task, args: Args, kwargs: Kwargs) -> bool:
+    mapper = current_task()
     if mapper is None or mapper.name not in canvas.MAPS or not scopes_of(task):
         return False
-    if running.is_inline(request := mapper.request):
+    if lineage.is_inline(request := mapper.request):
         return False
     # While it runs, the item's scopes are the message's, for its children and `is_revoked`.
-    header = running.origin_of(request).header
+    header = lineage.as_parent(request).header
     header.scopes = _scopes_from_arguments(task, args, kwargs)
     while True:
         try:
@@ -81,45 +85,38 @@ def _skips_item(task: Any, args: Any, kwargs: Any) -> bool:
             sleep(1)  # Sent back, the message would repeat its earlier items.
         else:
             if reason:
-                endings.announce_skip(Context(vars(request), task=task.name), "revoked", reason)
+                lifecycle.announce(Context(vars(request), task=task.name), Skip("revoked", reason))
             return bool(reason)
 
 
-def _admit(task: Any, policy: Policy, args: Any, kwargs: Any) -> None:
+def _admit(task: Task, args: Args, kwargs: Kwargs) -> None:
     """Return if the task may run. Otherwise end it, or send it again, and raise `Ignore`."""
     request = task.request
-    if running.is_inline(request):
+    if lineage.is_inline(request):
         return
-    header = running.origin_of(request).header
+    header = lineage.as_parent(request).header
     if header.scopes is None:
         header.scopes = _scopes_from_arguments(task, args, kwargs)
     if not header.scopes and header.once is None:
         return
-    verdict = _await_verdict(task, header)
-    if verdict is None:
-        return
-    cause, reason = verdict
-    ended = Context(vars(request), task=task.name)
-    if cause == "duplicate":
-        endings.announce_skip(ended, cause, reason)  # The result is the other copy's.
-    else:
-        endings.skip(task.app, ended, cause, reason)
-    raise Ignore(TaskRevokedError(reason))  # An eager call makes its result from this.
+    if skip := _why_not_run(task, header):
+        lifecycle.finalize(task.app, Context(vars(request), task=task.name), skip)
+        raise Ignore(TaskRevokedError(skip.reason))  # An eager call makes its result from this.
 
 
 def is_revoked() -> bool:
     """Inside a running task: has one of its scopes been revoked since it was created?"""
-    task = running.task()
+    task = current_worker_task()
     if task is None:
         return False
-    origin = running.origin_of(task.request)
-    if not origin.header.scopes:
+    parent = lineage.as_parent(task.request)
+    if not parent.header.scopes:
         return False
-    header = replace(origin.header, inherited=origin.stamps())
+    header = replace(parent.header, inherited=parent.stamps())
     namespace = conf.namespace(task.app)
     try:
         cutoffs = connections.Database(timeout=connections.CALL_TIMEOUT).run(
-            revocations.cutoffs, namespace, origin.header.scopes
+            revocations.cutoffs, namespace, parent.header.scopes
         )
     except Error as error:
         template = "Cannot read cutoffs (%s). Until the database is back, is_revoked() says no."
@@ -128,7 +125,7 @@ def is_revoked() -> bool:
     return reason_to_skip(header, cutoffs) is not None
 
 
-def _scopes_from_arguments(task: Any, args: Any, kwargs: Any) -> list[str]:
+def _scopes_from_arguments(task: Task, args: Args, kwargs: Kwargs) -> list[str]:
     try:
         return rules.of(args, kwargs) if (rules := scopes_of(task)) else []
     except Exception as error:
@@ -137,20 +134,23 @@ def _scopes_from_arguments(task: Any, args: Any, kwargs: Any) -> list[str]:
         return []
 
 
-def _await_verdict(task: Any, header: Header) -> tuple[str, str] | None:
-    """The cause and the reason, if the task is not to run."""
-    database = connections.Database(timeout=connections.CALL_TIMEOUT)
+def _why_not_run(task: Task, header: Header) -> Skip | None:
+    """Why the task is not to run, if so."""
+    database = connections.Database()
+    database.timeout = _timeout(task, database.connect_time)
     # Sent back, it would be another copy, and one that this copy's claim shuts out.
-    may_hold_claim = header.once is not None and task.acks_late
+    may_hold_claim = header.once is not None and task.acks_late and _may_be_redelivery(task)
     while True:
         try:
             reason = database.run(_why_revoked, conf.namespace(task.app), header)
+            if reason and not task.request.is_eager:
+                lifecycle.require_backend(task.app, task.name)
             # Even if revoked: a late copy must not overwrite the result of one that ran.
             if header.once is not None:
                 may_hold_claim = True
                 if not database.run(starts.claim, header.once, header.copy or 0):
-                    return "duplicate", "another copy of it has started"
-            return ("revoked", reason) if reason else None
+                    return DUPLICATE
+            return Skip("revoked", reason) if reason else None
         except Exception as error:  # The soft time limit too, if the database hangs.
             if task.request.is_eager:
                 if isinstance(error, connections.BANS_ON_QUERIES):
@@ -163,9 +163,22 @@ def _await_verdict(task: Any, header: Header) -> tuple[str, str] | None:
                 sleep(1)
 
 
+def _timeout(task: Task, connect_time: float) -> float:
+    """The check runs inside the task's time limits, so it may take only a little of them."""
+    limits = (*(task.request.timelimit or ()), task.time_limit, task.soft_time_limit)
+    from_settings = (task.app.conf.task_time_limit, task.app.conf.task_soft_time_limit)
+    limit = min((float(each) for each in (*limits, *from_settings) if each), default=inf)
+    return min(max(limit / 10, 2 * connect_time), limit / 2, connections.CALL_TIMEOUT)
+
+
+def _may_be_redelivery(task: Task) -> bool:
+    is_told = publisher.for_callers(task.app).transport_class.marks_redeliveries
+    return not is_told or bool((task.request.delivery_info or {}).get("redelivered"))
+
+
 def _log_outage(error: Exception) -> None:
     template = "Cannot read cutoffs (%s). Tasks that need the database wait for it."
-    log.once(logging.ERROR, "gate", template, describe(error))
+    log.once(logging.ERROR, "cutoffs", template, describe(error))
 
 
 def _why_revoked(connection: Connection, namespace: str, header: Header) -> str | None:
@@ -181,12 +194,12 @@ def _why_revoked(connection: Connection, namespace: str, header: Header) -> str 
     return None
 
 
-def _try_again_later(task: Any) -> None:
+def _try_again_later(task: Task) -> None:
     """Send the task back with a countdown, and raise `Ignore`. Returns if the broker is away."""
     try:
-        send_back(task, countdown=min(max(conf.settings().requeue_delay, 1), LONGEST_WAIT))
+        send_back(task, countdown=min(max(conf.settings().requeue_delay, 1), MAX_COUNTDOWN))
     except Exception as refusal:
         template = "Cannot send tasks back to the broker (%s). They wait in this worker."
-        log.once(logging.ERROR, "gate's broker", template, describe(refusal))
+        log.once(logging.ERROR, "send back", template, describe(refusal))
     else:
         raise Ignore

@@ -1,6 +1,5 @@
-"""Reading a cutoff as people give it, and comparing stamps with it."""
+"""Reading a cutoff as people give it."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
@@ -8,9 +7,7 @@ from typing import TypeAlias
 
 from django.utils.dateparse import parse_datetime
 
-from celery_safeguards.db.revocations import Cutoff
-from celery_safeguards.message import Header
-from celery_safeguards.utils.timestamps import SECOND, from_datetime, to_datetime
+from celery_safeguards.utils.timestamps import SECOND, from_datetime
 
 CutoffLike: TypeAlias = datetime | str | float | Decimal
 
@@ -55,17 +52,3 @@ def _parse(cutoff: object) -> int:
             f"The cutoff {text[:50]!r} is not {_FORMS}, like '2030-01-31T09:30:00+00:00'."
         )
     return _parse(moment)
-
-
-def reason_to_skip(header: Header, cutoffs: Mapping[str, Cutoff]) -> str | None:
-    """A sentence with scope, stamp and cutoff, if one of the task's scopes has been revoked."""
-    for scope in header.scopes or ():
-        stamp = header.stamp_for(scope)
-        if (cutoff := cutoffs.get(scope)) and cutoff.covers(stamp):
-            created = "it has no stamp" if stamp is None else f"it was created at {_text(stamp)}"
-            return f"{created}, and scope {scope!r} was revoked with cutoff {_text(cutoff.instant)}"
-    return None
-
-
-def _text(instant: int) -> str:
-    return to_datetime(instant).isoformat(timespec="microseconds")

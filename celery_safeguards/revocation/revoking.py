@@ -16,16 +16,17 @@ from weakref import WeakKeyDictionary
 
 from celery import current_app
 
-from celery_safeguards import conf, running, signals
+from celery_safeguards import conf, lineage, signals
+from celery_safeguards.compat.celery import current_worker_task
 from celery_safeguards.db import connections, revocations, schema, transactions
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.hooks import CommitHook
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.db.transactions import Transaction
+from celery_safeguards.lineage import Parent
 from celery_safeguards.message import Header
 from celery_safeguards.revocation.cutoffs import CutoffLike, instant_of
-from celery_safeguards.running import Origin
 from celery_safeguards.scopes import ANY_SCOPE, validated
 from celery_safeguards.utils.timestamps import SECOND, to_datetime
 
@@ -66,8 +67,8 @@ def revoke_before(
     if created_before is not None and created_before is not _Default.NOW:
         instant = instant_of(created_before, clock)
     revocation = _Revocation(conf.namespace(current_app), scopes, Cutoff(instant, covers_unstamped))
-    if task := running.task():
-        revocation.spare_later_work_of(running.origin_of(task.request))
+    if task := current_worker_task():
+        revocation.spare_later_work_of(lineage.as_parent(task.request))
 
     alias = conf.settings().database
     if (awaited := transactions.open_connections()) and not transactions.under_test_case(awaited):
@@ -132,9 +133,9 @@ class _Revocation(CommitHook):
             self.undo.append(partial(_put_back, stamps, scope, stamps.get(scope)))
             stamps[scope] = self.cutoff.instant - 1
 
-    def spare_later_work_of(self, origin: Origin) -> None:
-        cutoffs = origin.own_cutoffs
-        for scope in origin.stamps().keys() & self.scopes:
+    def spare_later_work_of(self, parent: Parent) -> None:
+        cutoffs = parent.own_cutoffs
+        for scope in parent.stamps().keys() & self.scopes:
             self.undo.append(partial(_put_back, cutoffs, scope, cutoffs.get(scope)))
             cutoffs[scope] = max(self.cutoff.instant, cutoffs.get(scope, 0))
 

@@ -1,30 +1,30 @@
 """Putting a task that has not begun back on its queue, as it came and with no database."""
 
 from functools import partial
-from typing import Any
 
-from celery import Task
+import celery
 
-from celery_safeguards import running
+from celery_safeguards import lineage
+from celery_safeguards.compat import recorder
 from celery_safeguards.message import Header
-from celery_safeguards.producer import recorder
-from celery_safeguards.producer.capture import VERBATIM
 from celery_safeguards.relay import publisher
+from celery_safeguards.utils.protocols import Task
 
 
-def send_back(task: Any, countdown: float) -> None:
+def send_back(task: Task, countdown: float) -> None:
     """Return once the broker has it, or raise."""
     again = task.signature_from_request(countdown=countdown)
-    options = {**again.options, VERBATIM: True}
+    options = dict(again.options)
     for name in ("argsrepr", "kwargsrepr"):  # The caller may have hidden its arguments with these.
         options[name] = task.request.get(name)
     # Not the task's own method: celery-singleton would take this for a duplicate.
-    send = partial(Task.apply_async, task, again.args, again.kwargs)
+    send = partial(celery.Task.apply_async, task, again.args, again.kwargs)
     broker = publisher.for_callers(task.app)
-    message, _ = recorder.record(send, task.app, broker.template, options)
+    message = recorder.record(send, task.app, task.name, broker.template, options).message
     if message is None:
         return  # The app's own `amqp_cls` has published it.
-    message.header = Header.load(running.header_of(task.request))
-    report = broker.publish([message])
-    if not report.sent:
-        raise ConnectionError(report.outage or report.refused[0][1])
+    message.header = Header.load(lineage.header_of(task.request))
+    # Only with `once` is it harmless if the task both stays here and arrives after all.
+    result = broker.publish([message], may_leave=message.header.once is not None)
+    if not result.sent:
+        raise ConnectionError(result.outage or result.refused[0][1])

@@ -17,7 +17,7 @@ from celery_safeguards.testing.offline import offline
 
 __unittest = True  # Keeps these frames out of a failure's traceback.
 
-MOST_SHOWN = 20
+MAX_SHOWN = 20
 
 
 class CapturedTasks:
@@ -141,9 +141,9 @@ class CapturedTasks:
 
 
 def _section(title: str, items: Sequence[object]) -> str:
-    lines = [f"  {item}" for item in items[:MOST_SHOWN]]
-    if len(items) > MOST_SHOWN:
-        lines.append(f"  ... and {len(items) - MOST_SHOWN} more")
+    lines = [f"  {item}" for item in items[:MAX_SHOWN]]
+    if len(items) > MAX_SHOWN:
+        lines.append(f"  ... and {len(items) - MAX_SHOWN} more")
     return "\n".join([f"{title}:", *lines]) if lines else ""
 
 

@@ -25,7 +25,7 @@ class EnqueuedTask:
     """A message that reached the broker. Its arguments are as a worker would get them."""
 
     def __init__(self, app: Celery, queue: str, message: Message) -> None:
-        message.accept = accepted_content(app, pickle=True)
+        message.accept = accepted_content(app, data_only=False)
         self.app = app
         self.message = message
         if "task" in message.headers:

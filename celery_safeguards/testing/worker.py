@@ -10,7 +10,7 @@ from celery import Task, states
 from celery.app import trace
 from celery.worker.request import Request
 
-from celery_safeguards import running, signals
+from celery_safeguards import lineage, signals
 from celery_safeguards.testing.enqueued import EnqueuedTask
 
 
@@ -68,7 +68,7 @@ def _as_in_a_worker() -> Iterator[None]:
     with (
         patch.multiple(Task, create=True, __call__=Task.__call__, _stackprotected=is_protected),
         # A worker's own connections would not see the test's transaction.
-        patch.object(running, "in_worker", lambda: False),
+        patch.object(lineage, "in_worker", lambda: False),
         # It would look into every database, also those that the test may not use.
         patch("celery_safeguards.tasks.sweep", return_value=0),
     ):

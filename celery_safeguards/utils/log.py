@@ -5,7 +5,6 @@ from datetime import datetime
 from shlex import quote
 from time import monotonic
 from traceback import extract_tb
-from typing import Any
 
 from django.dispatch import receiver
 
@@ -15,8 +14,8 @@ from celery_safeguards.utils.text import printable
 logger = logging.getLogger("celery_safeguards")
 
 REPEAT_AFTER = 600
-MOST_TOPICS = 10_000
-MOST_CONDITIONS_SHOWN = 20
+MAX_TOPICS = 10_000
+MAX_CONDITIONS_SHOWN = 20
 _said: dict[object, tuple[float, str]] = {}
 
 
@@ -24,7 +23,7 @@ def once(level: int, topic: object, template: str, *args: object) -> None:
     """Log a lasting condition when it is first seen, and then every ten minutes."""
     if (said := _said.get(topic)) and monotonic() - said[0] < REPEAT_AFTER:
         return
-    if len(_said) >= MOST_TOPICS:
+    if len(_said) >= MAX_TOPICS:
         _said.clear()
     _said[topic] = monotonic(), template % args if args else template
     logger.log(level, template, *args)
@@ -49,7 +48,7 @@ def resolved(topic: object) -> bool:
 def conditions() -> list[str]:
     """What `once` has logged in the last ten minutes and is not resolved, the latest first."""
     recent = [said for said in _said.copy().values() if monotonic() - said[0] < REPEAT_AFTER]
-    return [text for _, text in sorted(recent, reverse=True)[:MOST_CONDITIONS_SHOWN]]
+    return [text for _, text in sorted(recent, reverse=True)[:MAX_CONDITIONS_SHOWN]]
 
 
 def label(task: str, task_id: str) -> str:
@@ -62,7 +61,7 @@ def will_retry(task: str, reason: str) -> None:
 
 
 @receiver(signals.parked)
-def _parked(sender: str, queue: str, reason: str, **_: Any) -> None:
+def _parked(sender: str, queue: str, reason: str, **_: object) -> None:
     once(
         logging.WARNING,
         (sender, queue, reason),
@@ -72,9 +71,9 @@ def _parked(sender: str, queue: str, reason: str, **_: Any) -> None:
 
 
 @receiver(signals.given_up)
-def _given_up(sender: str, task_id: str, reason: str, **_: Any) -> None:
+def _given_up(sender: str, task_id: str, reason: str, **_: object) -> None:
     logger.error(
-        "Gave up on task %s: %s. Its row stays: once that is mended, "
+        "Gave up on task %s: %s. Its row stays: once that is fixed, "
         "run `manage.py safeguards replay %s`.",
         label(sender, task_id),
         printable(reason, 1000),
@@ -83,10 +82,10 @@ def _given_up(sender: str, task_id: str, reason: str, **_: Any) -> None:
 
 
 @receiver(signals.skipped)
-def _skipped(sender: str, task_id: str, reason: str, **_: Any) -> None:
+def _skipped(sender: str, task_id: str, reason: str, **_: object) -> None:
     logger.warning("Skipped task %s: %s.", label(sender, task_id), printable(reason, 2000))
 
 
 @receiver(signals.revoked)
-def _revoked(scope: str, cutoff: datetime, **_: Any) -> None:
+def _revoked(scope: str, cutoff: datetime, **_: object) -> None:
     logger.info("Revoked the tasks of scope %r created before %s.", scope, cutoff.isoformat())

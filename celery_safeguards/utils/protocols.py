@@ -94,8 +94,17 @@ class Task(Protocol):
     def signature_from_request(self, **options: object) -> Any: ...
 
 
+class Workflow(Protocol):
+    """A chain, a group or a chord."""
+
+    app: "App"
+
+    def clone(self) -> "Workflow": ...
+
+
 class App(Protocol):
     main: str | None
+    finalized: bool
     tasks: MutableMapping[str, Task]
     steps: Mapping[str, set[object]]
     backend: Backend
@@ -110,6 +119,8 @@ class App(Protocol):
     def connection_for_read(self, **options: object) -> Any: ...
 
     def connection_for_write(self, **options: object) -> Any: ...
+
+    def gen_task_name(self, name: str, module: str) -> str: ...
 
     def set_current(self) -> None: ...
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from random import uniform
 from threading import Lock
 from time import monotonic
-from typing import NamedTuple
 
 import kombu
 
 from celery_safeguards.compat import consumer as compat
+from celery_safeguards.lifecycle import Skip
 from celery_safeguards.message import Message
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.threads import Background
@@ -21,13 +21,6 @@ ABANDON_WRITE_AFTER = 4
 # Redis serves the worker that has waited longest, and each asks anew every second. After a delay of
 # fixed length, a bounced message would reach the same worker every time.
 BOUNCE_DELAY_RANGE = (1, 2)
-
-
-class Skip(NamedTuple):
-    """Why a message is not to run on any worker."""
-
-    cause: str
-    reason: str
 
 
 @dataclass(slots=True)

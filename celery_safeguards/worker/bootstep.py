@@ -3,14 +3,18 @@
 Web processes import this module too, so it imports the rest of `worker` only in a worker.
 """
 
+import logging
 from typing import Any
 
 from celery import bootsteps
+from celery.signals import worker_ready
 from celery.worker.control import inspect_command
 
 from celery_safeguards import conf
 from celery_safeguards.compat import consumer as compat
+from celery_safeguards.compat import selftest
 from celery_safeguards.db.pool import close_pools
+from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import Consumer
 
 
@@ -30,6 +34,7 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
         conf.settings()  # A wrong setting stops the worker here.
         self._has_started = self._is_running = False
         inspection.start_counting()
+        worker_ready.connect(_test_hooks)
 
         def wrap(run: compat.StockHandler) -> compat.Handler:
             hook = ConsumerHook(consumer, run, self._parker.keep, self._acks.requeue_later)
@@ -39,13 +44,13 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def start(self, consumer: Consumer) -> None:
         """Called again after each reconnect to the broker."""
+        from celery_safeguards.services import Services
         from celery_safeguards.worker.acks import Acks
         from celery_safeguards.worker.capabilities import OwnCapabilities
         from celery_safeguards.worker.parking import Parker
-        from celery_safeguards.worker.service import Services
 
         capabilities = OwnCapabilities(consumer).current
-        self._services = Services(consumer.app, consumer.hostname, capabilities)
+        self._services = Services(consumer.app, consumer.hostname, capabilities, is_worker=True)
         self._acks: Acks = Acks(consumer)
         self._parker: Parker = Parker(
             consumer, self._acks, capabilities, self._services.returns, self._services.wake_relays
@@ -69,6 +74,13 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if self._has_started:
             self._acks.flush()  # A slow errback may have returned while the pool finished.
         close_pools()
+
+
+def _test_hooks(sender: Consumer, **_: object) -> None:
+    if not compat.has_step(sender, SafeguardsStep):
+        return
+    if failures := selftest.failures(sender.app) + compat.check(sender):
+        log.once(logging.ERROR, "hooks", "%s", selftest.describe(failures))
 
 
 @inspect_command()  # type: ignore[untyped-decorator]

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from celery_safeguards import conf, lifecycle
-from celery_safeguards.db import connections, revocations, schema
-from celery_safeguards.db.revocations import Cutoff
+from celery_safeguards import conf
+from celery_safeguards.db import connections, revocations, rows, schema
+from celery_safeguards.db.capabilities import Capabilities, WorkerRegistry
+from celery_safeguards.db.revocations import Cutoff, reason_to_skip
 from celery_safeguards.db.rows import Row
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.revocation.cutoffs import reason_to_skip
+from celery_safeguards.lifecycle import Skip
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
 from celery_safeguards.worker import patience
-from celery_safeguards.worker.backlog import KeptMessage, Skip
-from celery_safeguards.worker.capabilities import Capabilities, WorkerRegistry
+from celery_safeguards.worker.backlog import KeptMessage
 
 
 class Classifier:
@@ -30,7 +30,7 @@ class Classifier:
 
     def _refresh(self, connection: Connection) -> None:
         schema.require(connection)
-        self._now = lifecycle.clock_once_unlocked(connection)
+        self._now = rows.clock_once_unlocked(connection)
         self._workers.refresh(connection)
 
     def classify(self, batch: Sequence[KeptMessage]) -> list[Row | Skip]:
@@ -42,7 +42,7 @@ class Classifier:
 
     def _row(self, kept: KeptMessage, own: Capabilities) -> Row:
         message = kept.message
-        call = (message.task, message.queue, message.header.shape)
+        call = (message.task, message.queue, message.header.call_signature)
         is_runnable = self._workers.can_run(*call)
         if isinstance(kept.problem, TypeError):
             reason = f"its arguments do not fit ({describe(kept.problem)})"

@@ -10,11 +10,13 @@ from kombu.common import Broadcast
 
 from celery_safeguards import conf
 from celery_safeguards.compat import consumer as compat
+from celery_safeguards.db.capabilities import call_signature
+from celery_safeguards.lifecycle import Skip
 from celery_safeguards.message import PICKLE, Message, accepted_content, epoch_seconds
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App, Args, Consumer, Kwargs
-from celery_safeguards.worker.backlog import KeptMessage, Skip
-from celery_safeguards.worker.capabilities import argument_check, call_signature
+from celery_safeguards.worker.backlog import KeptMessage
+from celery_safeguards.worker.capabilities import argument_check
 
 RETIRED = Skip("retired", "its name is listed in RETIRED")
 REVOKED_BY_ID = Skip("revoked", "its id was revoked through Celery")
@@ -39,7 +41,7 @@ class ConsumerHook:
         self._task_consumer = consumer.task_consumer
         self._run, self._keep, self._requeue_later = run, keep, requeue_later
         self._renamed, self._retired = conf.settings().renamed, conf.settings().retired
-        self._accept = accepted_content(consumer.app, pickle=True)
+        self._accept = accepted_content(consumer.app, data_only=False)
         self._is_amqp = compat.is_amqp(consumer)
         self._checks: dict[str, Callable[..., object] | None] = {}
 
@@ -107,7 +109,7 @@ class ConsumerHook:
         # The arguments of an unknown task may be of types that this release lacks.
         if isinstance(problem, TypeError) or delivery.content_type != PICKLE:
             args, kwargs = _read_arguments(delivery, as_plain_json=True)
-            message.header.shape = call_signature(args, _without_added(kwargs, delivery))
+            message.header.call_signature = call_signature(args, _without_added(kwargs, delivery))
         if compat.is_revoked_by_id(message.task_id):
             problem = REVOKED_BY_ID
         return KeptMessage(delivery, message, problem)

@@ -1,22 +1,24 @@
 """Ending a kept message that will not be sent again: it is skipped, or it fails."""
 
-from celery.signals import task_unknown
+from billiard.einfo import ExceptionInfo  # type: ignore[import-untyped]
+from celery.signals import task_failure, task_unknown
 
-from celery_safeguards import conf, endings
+from celery_safeguards import conf, lifecycle
+from celery_safeguards.compat.celery import running_as
 from celery_safeguards.db.rows import Row
-from celery_safeguards.message import accepted_content
+from celery_safeguards.lifecycle import Failure, Skip
 from celery_safeguards.utils import log
-from celery_safeguards.utils.protocols import Consumer, Request
-from celery_safeguards.worker.backlog import KeptMessage, Skip
+from celery_safeguards.utils.protocols import Consumer, Request, Task
+from celery_safeguards.worker.backlog import KeptMessage
 
 
 def finalize(consumer: Consumer, kept: KeptMessage, outcome: Row | Skip | Exception) -> None:
     """`outcome` is its failed row, the reason to skip it, or why it can have no row."""
     app, message, error = consumer.app, kept.message, kept.problem
-    request = message.request(accepted_content(app, pickle=True))
+    request = message.request(app, data_only=False)
     request.hostname = consumer.hostname
     if isinstance(outcome, Skip):
-        endings.skip(app, request, *outcome)
+        lifecycle.finalize(app, request, outcome)
         return
     assert isinstance(error, Exception)
     if isinstance(outcome, Row):
@@ -24,9 +26,9 @@ def finalize(consumer: Consumer, kept: KeptMessage, outcome: Row | Skip | Except
             f"{outcome.reason}, after {message.header.requeues or 0} requeues. Deploy a worker "
             f"that can run it on queue {message.queue}, or list its name in RENAMED or RETIRED"
         )
-        endings.fail(app, request, error, reason)
+        lifecycle.finalize(app, request, Failure(error, reason))
     else:
-        endings.fail(app, request, error, reason=None)
+        lifecycle.finalize(app, request, Failure(error, reason=None))
         log.logger.error(
             "Task %s has failed: this worker cannot run it, and its message cannot be stored (%s).",
             log.label(message.task, message.task_id),
@@ -41,8 +43,23 @@ def _notify_as_celery_would(
     name, tasks = kept.message.task, consumer.app.tasks
     if isinstance(error, TypeError):
         task = tasks.get(conf.settings().renamed.get(name, name)) or tasks[name]
-        endings.call_failure_handlers(task, request, error)
+        _call_failure_handlers(task, request, error)
     else:
         task_unknown.send(
             sender=consumer, message=kept.delivery, exc=KeyError(name), name=name, id=request.id
+        )
+
+
+def _call_failure_handlers(task: Task, request: Request, error: Exception) -> None:
+    """What Celery would have called, had the task itself raised the error."""
+    try:
+        raise error
+    except Exception:
+        info = ExceptionInfo()
+    call = {"args": request.args, "kwargs": request.kwargs}
+    with running_as(task, request):
+        with lifecycle.logging_errors(request, "call on_failure"):
+            task.on_failure(error, request.id, request.args, request.kwargs, info)
+        task_failure.send(
+            sender=task, task_id=request.id, exception=error, traceback=info.tb, einfo=info, **call
         )

@@ -12,16 +12,17 @@ from typing import TypeGuard
 
 from django.db import DataError
 
-from celery_safeguards import conf, endings, lifecycle, signals
+from celery_safeguards import conf, lifecycle, signals
 from celery_safeguards.db import connections
+from celery_safeguards.db.capabilities import Capabilities
 from celery_safeguards.db.rows import Row, State
+from celery_safeguards.lifecycle import Skip
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import Consumer
 from celery_safeguards.utils.threads import Background
 from celery_safeguards.worker.acks import Acks
-from celery_safeguards.worker.backlog import STALLED_AFTER, Backlog, KeptMessage, Skip
-from celery_safeguards.worker.capabilities import Capabilities
+from celery_safeguards.worker.backlog import STALLED_AFTER, Backlog, KeptMessage
 from celery_safeguards.worker.classify import Classifier
 from celery_safeguards.worker.finalize import finalize
 
@@ -103,7 +104,7 @@ class Parker:
         """Skip or fail the next message, unless it can be parked after all."""
         if (first := self._to_end.first()) is None:
             return
-        endings.require_backend(self._consumer.app, first.message.task)
+        lifecycle.require_backend(self._consumer.app, first.message.task)
         for kept in self._to_end.take(1):  # It may have been bounced meanwhile.
             with self._writing(self._to_end, [kept]):
                 outcome = self._final_outcome(kept)

@@ -5,14 +5,13 @@ If a change is meant, keep the old samples and freeze new ones beside them:
     FREEZE_AS=v2 pytest tests/formats/test_writing.py
 """
 
-import dataclasses
 import json
 import os
 
 import pytest
 
 from celery_safeguards.db.rows import State
-from celery_safeguards.message import Header
+from celery_safeguards.message import HEADER_KEYS
 from tests.formats import frozen, writing
 
 
@@ -58,5 +57,5 @@ def test_every_state_and_every_key_of_the_header_has_a_sample():
     headers += [entry["headers"]["safeguards"] for entry in samples["queued"]]
 
     assert {row["state"] for row in samples["message"]} == set(State.ALL)
-    keys = {field.name for field in dataclasses.fields(Header)} - {"unknown"} | {"v"}
+    keys = {*HEADER_KEYS, "v"}
     assert {key for header in headers for key in json.loads(header)} == keys

@@ -10,11 +10,11 @@ from django.db import connections
 
 from celery_safeguards import lifecycle
 from celery_safeguards.db import heartbeats, sql
+from celery_safeguards.db.capabilities import Capabilities
 from celery_safeguards.db.rows import Row, random_id
 from celery_safeguards.db.schema import MESSAGES
 from celery_safeguards.message import Header, Message
 from celery_safeguards.utils.timestamps import span
-from celery_safeguards.worker.capabilities import Capabilities
 
 DAY = 86_400
 HOSTILE = "<script>alert(1)</script>\x1b[2J\x07"

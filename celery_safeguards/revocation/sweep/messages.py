@@ -7,14 +7,15 @@ from functools import cached_property
 
 from kombu import Connection
 
-from celery_safeguards import conf, endings
+from celery_safeguards import conf, lifecycle
 from celery_safeguards.compat.consumer import TASK_ID_TYPES, RedisChannel
 from celery_safeguards.db import starts
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.revocations import Cutoff
+from celery_safeguards.db.revocations import Cutoff, reason_to_skip
+from celery_safeguards.db.rows import Row
+from celery_safeguards.lifecycle import DUPLICATE, Skip
 from celery_safeguards.message import HEADER, Header, Message, accepted_content
 from celery_safeguards.policy import find_task, scopes_of
-from celery_safeguards.revocation.cutoffs import reason_to_skip
 from celery_safeguards.scopes import Scopes
 from celery_safeguards.utils.protocols import App, Request
 
@@ -45,7 +46,7 @@ class Matcher:
 
     def __init__(self, app: App, scope: str, cutoff: Cutoff) -> None:
         self.app, self.scope, self.cutoff = app, scope, cutoff
-        self._accept = accepted_content(app, pickle=False)
+        self._accept = accepted_content(app, data_only=True)
         self._scope_in_header, self._scope_in_entry = json.dumps(scope), _quoted_twice(scope)
 
     def may_match_row(self, task: str, header: str) -> bool:
@@ -93,7 +94,7 @@ class Matcher:
         if not (message.task_id and isinstance(message.task_id, TASK_ID_TYPES)):
             return None
         # Without its body, we could end neither its workflow nor its lock.
-        request = message.request(self._accept)
+        request = message.request(self.app, data_only=True)
         return None if request.args is None else RevokedMessage(position, request, header, reason)
 
     def _declared_scopes(self, task: str) -> Scopes | None:
@@ -115,16 +116,23 @@ class Finalizer:
         The caller removes that message before the next is ended, so a crash repeats one at most.
         """
         for name in {message.request.task for message in messages}:
-            endings.require_backend(self._app, name)
+            lifecycle.require_backend(self._app, name)
         for message in messages:
-            request = message.request
-            request.hostname = self._hostname
-            if self._is_duplicate(message.header):  # The result is the other copy's.
-                endings.announce_skip(request, "duplicate", "another copy of it has started")
-            else:
-                endings.skip(self._app, request, "revoked", message.reason, events=self._events)
+            lifecycle.finalize(self._app, *self._ending(message), self._events)
             self.count += 1
             yield message.position
+
+    def end_rows(
+        self, database: Database, owner: int, rows: Sequence[tuple[Row, RevokedMessage]]
+    ) -> None:
+        endings = [(row, *self._ending(message)) for row, message in rows]
+        for _ in lifecycle.finalize_rows(self._app, database, owner, endings, self._events):
+            self.count += 1
+
+    def _ending(self, message: RevokedMessage) -> tuple[Request, Skip]:
+        message.request.hostname = self._hostname
+        is_duplicate = self._is_duplicate(message.header)
+        return message.request, DUPLICATE if is_duplicate else Skip("revoked", message.reason)
 
     @cached_property
     def _events(self) -> object:

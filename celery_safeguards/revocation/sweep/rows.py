@@ -2,34 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from time import monotonic
 
 from django.db.models import QuerySet
 
 from celery_safeguards import conf, lifecycle
 from celery_safeguards.db import sql
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.rows import FORMAT, RawRow, State, random_id
+from celery_safeguards.db.rows import FORMAT, READ_COLUMNS, Row, State, random_id
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.revocation.sweep.messages import Finalizer, Matcher, RevokedMessage
 
 PAGE = 5000
-#: Seconds. If this process dies, a relay then sends the rows that it claimed, for workers to skip.
-LEASE = 15
-
-_RAW_ROW = (
-    "id",
-    "state",
-    "task",
-    "task_id",
-    "queue",
-    "attempts",
-    "created_at",
-    "marks",
-    "envelope",
-    "body",
-)
 
 
 def sweep_rows(database: Database, matcher: Matcher, finalizer: Finalizer) -> None:
@@ -42,34 +26,29 @@ def sweep_rows(database: Database, matcher: Matcher, finalizer: Finalizer) -> No
         ]
         for ids in sql.batches(candidates):
             if revoked := _revoked_among(database.run(_read, ids), matcher):
-                _claim_and_end(database, [each.position for each in revoked], matcher, finalizer)
+                _claim_and_end(database, [row.id for row, _ in revoked], matcher, finalizer)
 
 
 def _claim_and_end(
     database: Database, ids: Sequence[int], matcher: Matcher, finalizer: Finalizer
 ) -> None:
-    owner, renewed_at = random_id(), monotonic()
-    claimed = database.run(lifecycle.claim, ids, owner, LEASE)
-    left = {row.id for row in claimed}
-    for ended in finalizer.end_each(_revoked_among(claimed, matcher)):
-        database.run(lifecycle.delete, [ended])
-        left.remove(ended)
-        if left and monotonic() - renewed_at > LEASE / 3:
-            renewed_at = monotonic()
-            if database.run(lifecycle.renew, list(left), owner, LEASE) != left:
-                break  # The lease ran out, and a relay has taken some.
-    if left:
-        database.run(lifecycle.give_back, list(left), owner)
+    """If this process dies, a relay sends the rows that it claimed, for workers to skip."""
+    owner = random_id()
+    claimed = database.run(lifecycle.claim, ids, owner)
+    revoked = _revoked_among(claimed, matcher)
+    if changed := {row.id for row in claimed} - {row.id for row, _ in revoked}:
+        database.run(lifecycle.release, list(changed), owner)
+    finalizer.end_rows(database, owner, revoked)
 
 
-def _revoked_among(rows: Iterable[RawRow], matcher: Matcher) -> list[RevokedMessage]:
+def _revoked_among(rows: Iterable[Row], matcher: Matcher) -> list[tuple[Row, RevokedMessage]]:
     found = []
     for row in rows:
         with suppress(Exception):  # The relay reports a row that cannot be read.
-            if row.state != State.FAILED and (revoked := matcher.match(row.read().message, row.id)):
+            if row.state != State.FAILED and (revoked := matcher.match(row.message, row.id)):
                 # A row that was never sent has no copy yet. This one is the same after a crash.
                 revoked.header.copy = row.id
-                found.append(revoked)
+                found.append((row, revoked))
     return found
 
 
@@ -78,9 +57,9 @@ def _page(connection: Connection, namespace: str, after: int) -> list[tuple[int,
     return list(rows.values_list("id", "size", "task", "marks")[:PAGE])
 
 
-def _read(connection: Connection, ids: Sequence[int]) -> list[RawRow]:
+def _read(connection: Connection, ids: Sequence[int]) -> list[Row]:
     rows = _unsent(connection).filter(id__in=ids)
-    return [RawRow(*columns) for columns in rows.values_list(*_RAW_ROW)]
+    return list(map(Row.load, rows.values_list(*READ_COLUMNS)))
 
 
 def _unsent(connection: Connection) -> QuerySet[StoredMessage]:

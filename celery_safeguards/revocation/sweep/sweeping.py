@@ -4,16 +4,15 @@ from contextlib import nullcontext, suppress
 
 from django.db import connections as django_connections
 
-from celery_safeguards import conf, running
+from celery_safeguards import conf, lineage
 from celery_safeguards.compat.consumer import is_kombu_redis, routed_queue
-from celery_safeguards.db import heartbeats, revocations, schema, transactions
+from celery_safeguards.db import revocations, schema, transactions
+from celery_safeguards.db.capabilities import WorkerRegistry
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.sql import Connection
 from celery_safeguards.revocation.sweep.broker import connect
 from celery_safeguards.revocation.sweep.messages import Finalizer, Matcher
 from celery_safeguards.revocation.sweep.rows import sweep_rows
 from celery_safeguards.utils.protocols import App
-from celery_safeguards.worker.capabilities import Capabilities
 
 
 def sweep_scope(app: App, scope: str, hostname: str | None = None) -> int:
@@ -22,7 +21,7 @@ def sweep_scope(app: App, scope: str, hostname: str | None = None) -> int:
     In a worker it may raise `Busy`, before it has taken any.
     """
     # Eager tasks have no queue. And a rollback could undo the cutoff, but not the sweep.
-    if app.conf.task_always_eager or (not running.in_worker() and transactions.open_connections()):
+    if app.conf.task_always_eager or (not lineage.in_worker() and transactions.open_connections()):
         return 0
     main = Database()
     cutoff = main.run(revocations.cutoffs, conf.namespace(app), [scope]).get(scope)
@@ -37,7 +36,7 @@ def sweep_scope(app: App, scope: str, hostname: str | None = None) -> int:
 
             redis = RedisQueues(app, broker)
             queues, own_tasks = _known_queues_and_tasks(app, main)
-            with redis.throttled(queues) if running.in_worker() else nullcontext():
+            with redis.throttled(queues) if lineage.in_worker() else nullcontext():
                 # Rows first: one that a relay sends meanwhile is then found in its queue.
                 sweep_rows(main, matcher, finalizer)
                 redis.sweep(queues, own_tasks, matcher, finalizer)
@@ -58,16 +57,12 @@ def _known_queues_and_tasks(app: App, database: Database) -> tuple[list[str], se
         queues.append(getattr(task, "queue", None))
         with suppress(Exception):  # A router may need arguments.
             queues.append(routed_queue(app, task))
-    for worker in database.run(_live_workers, conf.namespace(app)):
+    workers = WorkerRegistry(conf.namespace(app))
+    database.run(workers.refresh)
+    for worker in workers.all():
         queues += worker.queues
         names.update(worker.tasks)
     return sorted({str(getattr(queue, "name", queue)) for queue in queues if queue}), names
-
-
-def _live_workers(connection: Connection, namespace: str) -> list[Capabilities]:
-    if not (alive := heartbeats.alive(connection, namespace)):
-        return []
-    return [Capabilities.load(text) for text in heartbeats.capabilities(connection, alive).values()]
 
 
 def _other_aliases() -> list[str]:

@@ -49,7 +49,7 @@ def left_to_the_relay():
 def relay_until_idle():
     """Be the relay, in a producer."""
     relay = Relay(app, "default", for_callers(app))
-    while relay.turn() == 0:
+    while relay.step() == 0:
         pass
 
 

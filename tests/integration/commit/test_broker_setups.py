@@ -75,7 +75,7 @@ def test_a_full_redis_spends_no_attempts_of_a_user_with_few_keys(site):
     def _():
         with left_to_the_relay():
             commit_call(tasks.job, "waits")
-        Relay(app, "default", for_callers(app)).turn()
+        Relay(app, "default", for_callers(app)).step()
 
     assert rows(site, "state, attempts") == [("waiting", 0)]
     redis.config_set("maxmemory", 0)

@@ -116,6 +116,7 @@ def test_patience_starts_at_the_eta(site):
 @pytest.mark.deployment(safeguards=PATIENT)
 def test_what_has_expired_or_was_revoked_is_not_kept(site):
     worker = site.start_worker(release="old")
+    wait_until(worker.ping)  # A command that comes before the worker listens is lost.
     site.client.app.control.revoke("revoked-by-id")
     worker.wait_for_log("revoked-by-id")
     site.client.send_task("novelty", task_id="revoked-by-id")

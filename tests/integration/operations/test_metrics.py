@@ -171,7 +171,7 @@ def test_a_scrape_connects_once_to_each_database_and_leaves_djangos_alone(site, 
 
         assert sum(sample.value for sample in backlog) == 2
         assert sorted(each.alias for each in made) == ["default", "other"]
-        assert [each.connection for each in made] == [None, None]
+        wait_until(lambda: [each.connection for each in made] == [None, None])
         assert (connections["default"].connection, kept.closed) == (kept, False)
         assert connections["other"].connection is None
 

@@ -46,11 +46,11 @@ def test_sets_of_results_and_progress(deploy, plugin):
         result = commit_call(tasks.progress) if in_transaction else tasks.progress.delay()
         ledger.wait_for("progressed", earlier + 1)
         result.get(
-            on_message=lambda meta: seen.append(meta["status"]),
+            on_message=lambda meta: seen.append((meta["task_id"], meta["status"])),
             on_interval=gate.release,
             timeout=20,
         )
-        return seen
+        return [state for task_id, state in seen if task_id == result.id]
 
     for in_transaction in (False, True):
         assert site.run(states_seen, in_transaction) == ["PROGRESS", "SUCCESS"]

@@ -90,10 +90,10 @@ def test_the_callers_own_keywords_have_to_fit(kwargs, options):
 def test_a_call_that_only_seems_to_fit_is_not_kept_for_ever(monkeypatch):
     own = OwnCapabilities(CONSUMER).current()
     kept = deliver(delivery("anything", kwargs={"self": 1}))
-    assert own.can_run("anything", "q", kept.message.header.shape)
+    assert own.can_run("anything", "q", kept.message.header.call_signature)
 
     no_cutoffs = SimpleNamespace(run=lambda *_: {})
-    monkeypatch.setattr(classify.connections, "pool", lambda: no_cutoffs)
+    monkeypatch.setattr(classify.connections, "Database", lambda **_: no_cutoffs)
     monkeypatch.setattr(classify, "WorkerRegistry", lambda namespace: own)
     with override_settings(CELERY_SAFEGUARDS={"MAX_REQUEUES": 0}):
         [row] = classify.Classifier(app, lambda: own).classify([kept])

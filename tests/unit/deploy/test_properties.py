@@ -11,12 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from celery_safeguards import checks
+from celery_safeguards.db.capabilities import Capabilities, call_signature
 from celery_safeguards.db.rows import State
 from celery_safeguards.message import _VALID, Header, Message
 from celery_safeguards.utils.timestamps import SECOND
 from celery_safeguards.worker import patience
 from celery_safeguards.worker.backlog import KeptMessage
-from celery_safeguards.worker.capabilities import Capabilities, OwnCapabilities, call_signature
+from celery_safeguards.worker.capabilities import OwnCapabilities
 
 NOW = 2_000_000_000 * SECOND
 MESSAGE = Message("a", "id", "q", "[]", "application/json", "utf-8", {}, {}, None, "", "q", [])

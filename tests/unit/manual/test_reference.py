@@ -7,7 +7,7 @@ import sys
 
 import celery_safeguards
 from celery_safeguards.conf import Settings
-from celery_safeguards.message import Header
+from celery_safeguards.message import HEADER_KEYS
 from tests.support.environment import child_environment
 from tests.unit.manual.pages import ROOT
 
@@ -42,5 +42,4 @@ def test_every_setting_is_listed():
 
 
 def test_every_key_of_the_header_is_listed():
-    keys = {field.name for field in dataclasses.fields(Header)} - {"unknown"}
-    assert keys <= names_in_first_columns("architecture.md")
+    assert HEADER_KEYS.keys() <= names_in_first_columns("architecture.md")

@@ -48,10 +48,13 @@ def test_replay_makes_rows_due_with_fresh_patience_and_the_same_stamp():
 
     assert listed("--state", "failed") == [other_task]
     assert json.loads(column("marks")[unstamped]) == {"v": 1, "kept_at": 5, "later": 1}
-    due = {raw.task_id: raw for raw in lifecycle.claim_due(connections["default"], "project", 1, 9)}
+    due = {
+        row.message.task_id: row
+        for row in lifecycle.claim_due(connections["default"], "project", 1)
+    }
     assert due.keys() == {unstamped, stamped_by_row, broken}
-    assert (due[unstamped].attempts, due[unstamped].read().message.header.stamp) == (0, None)
-    assert due[stamped_by_row].read().message.header.stamp == created[stamped_by_row]
+    assert (due[unstamped].attempts, due[unstamped].message.header.stamp) == (0, None)
+    assert due[stamped_by_row].message.header.stamp == created[stamped_by_row]
     assert column("due_at", "other")[parked] <= now()
     assert "Held messages are replayed only" in safeguards("replay", "--scope", "later").out
     safeguards("replay", held)

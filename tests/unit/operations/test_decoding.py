@@ -98,7 +98,7 @@ def test_data_is_decoded(settings, codec, dumps, content_type):
 
 
 def test_data_that_the_app_does_not_accept_is_not_decoded():
-    assert accepted_content(app, pickle=False) == {"application/json"}
+    assert accepted_content(app, data_only=True) == {"application/json"}
 
 
 @pytest.mark.parametrize("content_type", ["application/json", "application/x-unknown"])

@@ -38,7 +38,7 @@ def waiting() -> int:
 
 
 def relay(count: int) -> None:
-    while _relay().turn() == 0:
+    while _relay().step() == 0:
         pass
 
 
