@@ -60,3 +60,7 @@ $(VENV)/.%-installed: setup.cfg $(wildcard requirements/*.txt) | $(BIN)/python
 	@echo "Installing requirements/$*.txt into $(VENV)"
 	$(INSTALL) --editable ".[redis,prometheus]" --requirement requirements/$*.txt
 	@touch $@
+
+.PHONY: upstream
+upstream: servers $(VENV)/.upstream-installed
+	$(BIN)/python -m tools.upstream $(ARGS)
