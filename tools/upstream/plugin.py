@@ -2,8 +2,10 @@
 
 import json
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
@@ -24,7 +26,7 @@ MODE = UPSTREAM["mode"]
 TASKS = "t.integration.tasks"
 SCOPE = "upstream"
 TEST_TIMEOUT = 300
-PROBE_TIMEOUT = 30
+WAIT_TIMEOUT = 30
 
 _counts: Counter[str] = Counter()
 
@@ -88,6 +90,23 @@ def _worker(request: pytest.FixtureRequest, celery_session_app: Celery) -> Itera
     _record(evidence=asdict(_probe(celery_session_app)))
 
 
+@pytest.fixture(autouse=True)
+def _wait_for_trace_logs(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Celery's check gives the pool's log record 10 ms to arrive, too little on a busy machine."""
+    check = getattr(request.cls, "assert_trace_log", None)
+    if check is None:
+        return
+
+    def check_until_it_holds(*arguments: Any) -> None:
+        deadline = time.monotonic() + WAIT_TIMEOUT
+        while time.monotonic() < deadline:
+            with suppress(AssertionError):
+                return check(*arguments)
+        return check(*arguments)
+
+    monkeypatch.setattr(request.cls, "assert_trace_log", check_until_it_holds)
+
+
 def _count_deferred(**_: Any) -> None:
     _counts["deferred"] += 1
 
@@ -102,8 +121,8 @@ def _probe(app: Celery) -> Evidence:
     with transaction.atomic():
         result = app.tasks[f"{TASKS}.add"].delay(1, 2)
     connection.close()
-    assert result.get(timeout=PROBE_TIMEOUT) == 3
-    (reply,) = app.control.broadcast("safeguards", reply=True, limit=1, timeout=PROBE_TIMEOUT)
+    assert result.get(timeout=WAIT_TIMEOUT) == 3
+    (reply,) = app.control.broadcast("safeguards", reply=True, limit=1, timeout=WAIT_TIMEOUT)
     return Evidence(
         imported="celery_safeguards" in sys.modules,
         bootstep=any(view.get("enabled") for view in reply.values()),

@@ -16,8 +16,8 @@ from tools.upstream.allowed import LEFT_OUT
 from tools.upstream.comparison import Results
 
 SCRATCH = ROOT / ".upstream"
-# The back end's tests come first: they fail on a subscription that another test left behind.
-MODULES = ("test_redis_backend", "test_canvas", "test_group_chains", "test_tasks", "test_inspect")
+# The first two fail on a subscription or a scheduled task that the others leave behind.
+MODULES = ("test_redis_backend", "test_inspect", "test_canvas", "test_group_chains", "test_tasks")
 PLUGINS = ("celery.contrib.pytest", "pytest_rerunfailures", "pytest_timeout")
 RUN_TIMEOUT = 3600
 
