@@ -55,6 +55,8 @@ def _scoped_task(*function: Callable[..., Any], **options: Any) -> Any:
 @pytest.hookimpl(trylast=True)  # After -k and --deselect.
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     items[:] = items[UPSTREAM["shard"] :: UPSTREAM["shards"]]
+    # Even on stock, the pool's log records no longer arrive once many other tests have run.
+    items.sort(key=lambda item: "::test_trace_log_arguments::" not in item.nodeid)
     for item in items:
         _record(collected=item.nodeid)
         # One test's own limit is less than it sleeps. Without `func_only`, a retry has no limit.
