@@ -184,6 +184,19 @@ def release_parked(connection: Connection, namespace: str, call: tuple[str, str,
     return _update(connection, f"due_at = {now}", condition, namespace, *call)
 
 
+def cap_waits(connection: Connection, namespace: str, seconds: float) -> int:
+    """The clock has been set back if a waiting row is due later than this. It is due soon."""
+    condition = f"namespace = %s AND state = '{State.WAITING}' AND due_at > %s"
+    latest = sql.clock(connection) + span(seconds)
+    statement = f"SELECT id FROM {table.table(connection)} WHERE {condition} LIMIT {sql.BATCH_ROWS}"
+    # Read first: on MySQL, an UPDATE locks every row that it looks at.
+    ids = [row_id for (row_id,) in sql.fetch(connection, statement, [namespace, latest])]
+    condition += f" AND {sql.id_among(connection, ids)}"
+    return len(ids) and _update(
+        connection, f"due_at = {_after(connection, LEASE)}", condition, namespace, latest
+    )
+
+
 def restart(connection: Connection, headers: Mapping[int, str], owner: int) -> int:
     """A replay. End a lease: each row is due now, with this header and no failed attempt."""
     cases = " ".join([f"WHEN {row_id:d} THEN %s" for row_id in headers])

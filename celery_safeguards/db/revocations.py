@@ -2,25 +2,36 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2b
+from secrets import token_hex
 from typing import NamedTuple
 
 from celery_safeguards.db import schema, sql
 from celery_safeguards.db.schema import REVOCATIONS
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Header
-from celery_safeguards.utils.timestamps import to_datetime
+from celery_safeguards.utils.timestamps import span, to_datetime
+
+#: Seconds by which a cutoff must be ahead of the clock to show that the clock was set back.
+AHEAD_BY = 1
+# An extra row of a scope has an id that begins with this many digits of the scope's key.
+_SHARED_DIGITS = 20
 
 
 class Cutoff(NamedTuple):
     instant: int
     covers_unstamped: bool
+    #: The time now, if the clock has been set back to before the cutoff. A task with a stamp up to
+    #: then may have been created after the revocation.
+    clock: int | None = None
 
     def covers(self, stamp: int | None) -> bool:
-        return bool(self.covers_unstamped) if stamp is None else stamp < self.instant
+        if stamp is None:
+            return bool(self.covers_unstamped)
+        return stamp < self.instant and (self.clock is None or stamp > self.clock)
 
     def merged(self, other: "Cutoff") -> "Cutoff":
-        covers_unstamped = self.covers_unstamped or other.covers_unstamped
-        return Cutoff(max(self.instant, other.instant), covers_unstamped)
+        later = max(self, other, key=lambda each: (each.clock is None, each.instant))
+        return later._replace(covers_unstamped=self.covers_unstamped or other.covers_unstamped)
 
 
 def reason_to_skip(header: Header, cutoffs: Mapping[str, Cutoff]) -> str | None:
@@ -58,8 +69,25 @@ def key(namespace: str, scope: str) -> str:
 
 def advance(connection: Connection, cutoffs: Mapping[tuple[str, str], Cutoff]) -> None:
     """Record the cutoff of each (namespace, scope)."""
+    _upsert(connection, {key(*name): (name, cutoff) for name, cutoff in cutoffs.items()})
+
+
+def add_extra(connection: Connection, cutoffs: Mapping[tuple[str, str], Cutoff]) -> list[str]:
+    """Record them in new rows, whose ids are returned.
+
+    Under PostgreSQL's REPEATABLE READ, a row that someone else has changed cannot be written.
+    """
+    rows = {
+        key(*name)[:_SHARED_DIGITS] + token_hex(6): (name, cutoff)
+        for name, cutoff in cutoffs.items()
+    }
+    _upsert(connection, rows)
+    return list(rows)
+
+
+def _upsert(connection: Connection, by_id: Mapping[str, tuple[tuple[str, str], Cutoff]]) -> None:
     # Always in the order of the keys: A, B against B, A would deadlock.
-    rows = sorted((key(*name), *name, *cutoff) for name, cutoff in cutoffs.items())
+    rows = sorted((row_id, *name, *cutoff[:2]) for row_id, (name, cutoff) in by_id.items())
     for batch in sql.batches((row, 0) for row in rows):
         sql.execute(
             connection,
@@ -74,18 +102,50 @@ def advance(connection: Connection, cutoffs: Mapping[tuple[str, str], Cutoff]) -
 def cutoffs(connection: Connection, namespace: str, scopes: Iterable[str]) -> dict[str, Cutoff]:
     """The cutoffs of those scopes that have one. Before `migrate`, none can."""
     by_key = {key(namespace, scope): scope for scope in scopes}
-    if not by_key or not schema.is_ready(connection):
+    if not by_key or schema.find(connection) is None:
         return {}
-    return {
-        by_key[found]: Cutoff(instant, bool(covers_unstamped))
-        for keys in sql.batches((scope_key, 0) for scope_key in by_key)
-        for found, instant, covers_unstamped in sql.fetch(
-            connection,
-            f"SELECT id, cutoff, covers_unstamped FROM {schema.table(connection, REVOCATIONS)} "
-            f"WHERE id IN ({sql.placeholders(len(keys))})",
-            keys,
-        )
-    }
+    by_digits = {scope_key[:_SHARED_DIGITS]: scope for scope_key, scope in by_key.items()}
+    found: dict[str, Cutoff] = {}
+    for keys in sql.batches((scope_key, 0) for scope_key in by_key):
+        for row_id, instant, covers_unstamped, now in _rows(connection, keys):
+            # Read the clock again: the statement may have waited, since then, for a lock.
+            is_ahead = _is_ahead(instant, now) and _is_ahead(instant, now := sql.clock(connection))
+            cutoff = Cutoff(instant, bool(covers_unstamped), now if is_ahead else None)
+            scope = by_digits[row_id[:_SHARED_DIGITS]]
+            found[scope] = cutoff.merged(found[scope]) if scope in found else cutoff
+    return found
+
+
+def _rows(connection: Connection, keys: list[str]) -> Sequence[tuple[str, int, bool, int]]:
+    condition, params = f"id IN ({sql.placeholders(len(keys))})", keys
+    if connection.vendor == "postgresql":  # With any extra rows.
+        condition = " OR ".join(["id BETWEEN %s AND %s"] * len(keys))
+        params = [each[:_SHARED_DIGITS].ljust(len(each), end) for each in keys for end in "0f"]
+    columns = f"id, cutoff, covers_unstamped, {sql.now(connection)}"
+    statement = f"SELECT {columns} FROM {schema.table(connection, REVOCATIONS)} WHERE {condition}"
+    return sql.fetch(connection, statement, params)
+
+
+def _is_ahead(instant: int, now: int) -> bool:
+    return instant > now + span(AHEAD_BY)
+
+
+def ahead_of_clock(connection: Connection, namespace: str) -> list[tuple[str, int]]:
+    """The scopes, with their cutoffs, that were revoked before the clock was set back."""
+    found = sql.fetch(
+        connection,
+        f"SELECT scope, cutoff FROM {schema.table(connection, REVOCATIONS)} "
+        f"WHERE namespace = %s AND cutoff > %s",
+        [namespace, sql.clock(connection)],
+    )
+    now = sql.clock(connection) if found else 0
+    return [(scope, instant) for scope, instant in found if _is_ahead(instant, now)]
+
+
+def set_back(connection: Connection, namespace: str, scope: str, ahead: int, instant: int) -> None:
+    """The one way in which a cutoff moves back: in place of one that is ahead of the clock."""
+    statement = f"UPDATE {schema.table(connection, REVOCATIONS)} SET cutoff = %s WHERE id = %s"
+    sql.execute(connection, f"{statement} AND cutoff = %s", [instant, key(namespace, scope), ahead])
 
 
 def prune(connection: Connection, keys: Sequence[str], until: int) -> int:

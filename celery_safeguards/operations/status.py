@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 
+from celery_safeguards.db.revocations import AHEAD_BY
 from celery_safeguards.db.rows import State
 from celery_safeguards.operations import queries, search
 from celery_safeguards.operations.formatting import counted, duration, iso
@@ -214,6 +215,24 @@ def _orphaned(facts: Facts) -> Iterator[str]:
             )
 
 
+def _clock(facts: Facts) -> Iterator[str]:
+    latest = facts.storage.main.run(queries.revocations, facts.namespace, limit=RECENT_REVOCATIONS)
+    now = facts.storage.now()
+    if ahead := [row for row in latest if row.cutoff > now + span(AHEAD_BY)]:
+        yield (
+            f"The database's clock was set back: cutoffs are {duration(ahead[0].cutoff - now)} "
+            "ahead of it, and may not stop older tasks. Revoke their scopes again, such as "
+            f"{', '.join(repr(row.scope) for row in ahead)}."
+        )
+    for alias, database in facts.storage.databases.items():
+        ours = [group for group in facts.groups if facts.is_ours(group) and group.database == alias]
+        if ours and (step := max(g.newest for g in ours) - database.clock()) > span(AHEAD_BY):
+            yield (
+                f"The clock of database {alias!r} was set back by {duration(step)} or more. "
+                "Held and parked messages are late by as much, unless you replay them."
+            )
+
+
 def _describe(late: Overdue, now: int) -> str:
     return (
         f"{counted(late.total, 'message')} of namespace {late.namespace!r} in database "
@@ -227,5 +246,6 @@ PROBLEMS: dict[str, Callable[[Facts], Iterable[str]]] = {
     "overdue": _overdue,
     "no_relay": _no_relay,
     "orphaned": _orphaned,
+    "clock": _clock,
     "unreachable": lambda facts: facts.storage.warnings(),
 }

@@ -1,5 +1,6 @@
 """The relay: it sends one database's rows as they fall due."""
 
+import logging
 from collections import defaultdict
 from time import monotonic, time
 
@@ -18,6 +19,7 @@ MIN_PAUSE = 0.05
 LOOK_FOR_TABLES_EVERY = 30
 LOOK_FOR_ORPHANS_EVERY = 600
 ORPHANED_AFTER = 300
+CHECK_CLOCK_EVERY = 10
 
 EXPIRED = Skip("expired", "it expired before it could run")
 
@@ -36,7 +38,7 @@ class Relay:
         self._app, self._publisher, self._returns = app, publisher, returns or publisher
         self._namespace, self._is_in_worker = conf.namespace(app), is_in_worker
         self._database = connections.Database(alias, background=True)
-        self._next_orphan_report = 0.0
+        self._next_orphan_report = self._next_clock_check = 0.0
 
     def step(self) -> float:
         """Send one batch, if any is due. Returns the seconds until it is worth looking again."""
@@ -45,6 +47,7 @@ class Relay:
         elif not self._database.run(schema.is_ready):
             return LOOK_FOR_TABLES_EVERY
         self._report_orphans()
+        self._watch_clock()
         if self._publisher.outage or self._returns.outage:
             return POLL_EVERY / 4
         due_in = self._database.run(rows.seconds_until_due, self._namespace)
@@ -79,6 +82,19 @@ class Relay:
         for row in damaged:
             through(self._publisher).postpone_or_fail([row], f"could not be read ({row.damage})")
         through(self._publisher).finalize(expired, EXPIRED)
+
+    def _watch_clock(self) -> None:
+        if monotonic() < self._next_clock_check:
+            return
+        settings = conf.settings()
+        longest = max(LEASE, settings.relay_after, settings.requeue_delay) + CHECK_CLOCK_EVERY
+        if self._database.run(lifecycle.cap_waits, self._namespace, longest):
+            template = "The clock of database %r was set back. Its waiting tasks are sent soon."
+            log.once(
+                logging.WARNING, (self._database.alias, "clock"), template, self._database.alias
+            )
+        else:
+            self._next_clock_check = monotonic() + CHECK_CLOCK_EVERY
 
     def _report_orphans(self) -> None:
         if monotonic() < self._next_orphan_report:

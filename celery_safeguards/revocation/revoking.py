@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -15,12 +15,13 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from celery import current_app
+from django.db import Error
 
 from celery_safeguards import conf, lineage, signals
 from celery_safeguards.compat.celery import current_worker_task
-from celery_safeguards.db import connections, revocations, schema, transactions
+from celery_safeguards.db import connections, revocations, schema, sql, transactions
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.hooks import CommitHook
+from celery_safeguards.db.hooks import Call, CommitHook
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.db.transactions import Transaction
@@ -28,7 +29,7 @@ from celery_safeguards.lineage import Parent
 from celery_safeguards.message import Header
 from celery_safeguards.revocation.cutoffs import CutoffLike, instant_of
 from celery_safeguards.scopes import ANY_SCOPE, validated
-from celery_safeguards.utils.timestamps import SECOND, to_datetime
+from celery_safeguards.utils.timestamps import END_OF_TIME, SECOND, to_datetime
 
 _MADE_AT = attrgetter("made_at")
 
@@ -85,7 +86,7 @@ def cutoffs_as_seen_here(namespace: str, scopes: Sequence[str]) -> dict[str, Cut
     cutoffs = Database(timeout=connections.CALL_TIMEOUT).run(revocations.cutoffs, namespace, scopes)
     for transaction in transactions.watched():
         for scope in scopes:
-            if own := _reach_of(transaction, scope):
+            if own := _revoked_in(transaction, scope):
                 cutoffs[scope] = own.cutoff.merged(cutoffs.get(scope, own.cutoff))
     return cutoffs
 
@@ -107,24 +108,25 @@ class _Revocation(CommitHook):
     scopes: Sequence[str]
     cutoff: Cutoff
     is_written: bool = False
+    #: The ids of the rows that stand in for those which its transaction could not write.
+    extra_rows: Sequence[str] = ()
     #: What a rollback must put back, last first.
     undo: list[Callable[[], None]] = field(default_factory=list)
 
     goes_first = True
 
     def apply_within(self, transaction: Transaction, clock: int) -> None:
-        """The caller's earlier tasks would be stamped at its commit, and so outlive this."""
-        readings = transaction.clock_readings
-        estimate = readings.get(clock, -inf) - (clock - self.cutoff.instant) / SECOND
-        cut_at = readings.get(self.cutoff.instant, estimate)
+        """Backdate the transaction's calls that were made before the cutoff.
+
+        They would be stamped at its commit, and so outlive this revocation.
+        """
+        cut_at = _perf_counter_at(self.cutoff.instant, transaction, clock)
         for scope in self.scopes:
-            earlier = _reach_of(transaction, scope) or _Reach(self, self.cutoff, -inf)
-            for calls in (transaction.calls_in(scope), transaction.calls_in(ANY_SCOPE)):
-                first = bisect_left(calls, earlier.until, key=_MADE_AT)
-                for call in calls[first : bisect_left(calls, cut_at, key=_MADE_AT)]:
-                    self._backdate(call.header, scope)
-            reach = _Reach(self, self.cutoff.merged(earlier.cutoff), max(cut_at, earlier.until))
-            _uncommitted.setdefault(transaction, defaultdict(list))[scope].append(reach)
+            earlier = _revoked_in(transaction, scope) or _Revoked(self, self.cutoff, -inf)
+            for call in _calls_between(earlier.until, cut_at, transaction, scope):
+                self._backdate(call.header, scope)
+            latest = _Revoked(self, self.cutoff.merged(earlier.cutoff), max(cut_at, earlier.until))
+            _uncommitted.setdefault(transaction, defaultdict(list))[scope].append(latest)
 
     def _backdate(self, header: Header, scope: str) -> None:
         if (stamp := header.stamp_for(scope)) is None or not self.cutoff.covers(stamp):
@@ -146,15 +148,33 @@ class _Revocation(CommitHook):
     @classmethod
     def before_commit(cls, connection: Connection, hooks: Sequence["_Revocation"]) -> None:
         if connection.alias == conf.settings().database:
-            with suppress(transactions.NotWritten):  # Then just after the commit.
-                transactions.write_before_commit(connection, _write, hooks)
+            for write in (_write, _write_extra) if connection.vendor == "postgresql" else (_write,):
+                with suppress(transactions.NotWritten):  # If none works, just after the commit.
+                    return transactions.write_before_commit(connection, write, hooks)
+        return None
 
     @classmethod
     def after_commit(cls, alias: str, hooks: Sequence["_Revocation"]) -> None:
         _finish(Database(outlives_rollback=True), hooks)
 
 
-class _Reach(NamedTuple):
+def _perf_counter_at(instant: int, transaction: Transaction, clock: int) -> float:
+    """Exact if the transaction has read this instant. Else reckoned from its reading `clock`."""
+    readings = transaction.clock_readings
+    return readings.get(instant, readings.get(clock, -inf) - (clock - instant) / SECOND)
+
+
+def _calls_between(
+    start: float, end: float, transaction: Transaction, scope: str
+) -> Iterator[Call]:
+    """The transaction's calls that may be in the scope, between two values of `perf_counter`."""
+    for calls in (transaction.calls_in(scope), transaction.calls_in(ANY_SCOPE)):
+        yield from calls[
+            bisect_left(calls, start, key=_MADE_AT) : bisect_left(calls, end, key=_MADE_AT)
+        ]
+
+
+class _Revoked(NamedTuple):
     """What one transaction has revoked of one scope, up to and with a revocation."""
 
     revocation: _Revocation
@@ -163,14 +183,14 @@ class _Reach(NamedTuple):
     until: float
 
 
-_uncommitted: WeakKeyDictionary[Transaction, dict[str, list[_Reach]]] = WeakKeyDictionary()
+_uncommitted: WeakKeyDictionary[Transaction, dict[str, list[_Revoked]]] = WeakKeyDictionary()
 
 
-def _reach_of(transaction: Transaction, scope: str) -> _Reach | None:
-    reaches = _uncommitted.get(transaction, {}).get(scope, [])
-    while reaches and reaches[-1].revocation.is_dropped:
-        reaches.pop()
-    return reaches[-1] if reaches else None
+def _revoked_in(transaction: Transaction, scope: str) -> _Revoked | None:
+    revoked = _uncommitted.get(transaction, {}).get(scope, [])
+    while revoked and revoked[-1].revocation.is_dropped:
+        revoked.pop()
+    return revoked[-1] if revoked else None
 
 
 def _put_back(instants: dict[str, int], scope: str, earlier: int | None) -> None:
@@ -181,19 +201,45 @@ def _put_back(instants: dict[str, int], scope: str, earlier: int | None) -> None
 
 
 def _finish(database: Database, hooks: Sequence[_Revocation]) -> None:
+    """After the commit, or with no transaction: write what is not written, and tell receivers."""
     if not hooks[0].is_written:
         database.run(_write, hooks)
+    with suppress(Error):  # The cutoffs are committed, and hold without this.
+        database.run(_tidy, hooks)
     for revocation in hooks:
         for scope in revocation.scopes:
             signals.revoked.emit(None, scope=scope, cutoff=to_datetime(revocation.cutoff.instant))
 
 
-def _write(connection: Connection, hooks: Sequence[_Revocation]) -> None:
+def _latest(hooks: Sequence[_Revocation]) -> dict[tuple[str, str], Cutoff]:
     latest: dict[tuple[str, str], Cutoff] = defaultdict(lambda: Cutoff(0, False))
     for revocation in hooks:
         for scope in revocation.scopes:
             name = (revocation.namespace, scope)
             latest[name] = latest[name].merged(revocation.cutoff)
-    revocations.advance(connection, latest)
+    return latest
+
+
+def _write(connection: Connection, hooks: Sequence[_Revocation]) -> None:
+    revocations.advance(connection, _latest(hooks))
     for revocation in hooks:
         revocation.is_written = True
+
+
+def _write_extra(connection: Connection, hooks: Sequence[_Revocation]) -> None:
+    hooks[0].extra_rows = revocations.add_extra(connection, _latest(hooks))
+    for revocation in hooks:
+        revocation.is_written = True
+
+
+def _tidy(connection: Connection, hooks: Sequence[_Revocation]) -> None:
+    """Merge any extra rows, and replace the cutoffs from before the clock was set back."""
+    latest = _latest(hooks)
+    if hooks[0].extra_rows:
+        revocations.advance(connection, latest)
+        for ids in sql.batches((row_id, 0) for row_id in hooks[0].extra_rows):
+            revocations.prune(connection, ids, END_OF_TIME)
+    for namespace in {revocation.namespace for revocation in hooks}:
+        for scope, ahead in revocations.ahead_of_clock(connection, namespace):
+            if cutoff := latest.get((namespace, scope)):
+                revocations.set_back(connection, namespace, scope, ahead, cutoff.instant)

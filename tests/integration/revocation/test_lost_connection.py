@@ -1,6 +1,7 @@
 """A process that serves no requests, such as beat, never has its connection replaced by Django."""
 
 import pytest
+from django.db import connection
 
 from celery_safeguards import revoke
 from tests.integration.revocation import tasks
@@ -16,3 +17,12 @@ def test_tasks_sent_after_the_database_is_back_can_be_revoked(site):
     site.start_producer().run(revoke, "campaign:1")
     site.start_worker()
     assert drain(site) == ["kept"]
+
+
+@pytest.mark.deployment(tasks=[tasks], proxied=["database"])
+def test_a_connection_of_djangos_that_is_lost_is_passed_over_each_time(site):
+    site.run(lambda: connection.ensure_connection())
+    site.database.proxy.cut()
+    for number in (1, 2, 3):
+        site.run(revoke, f"campaign:{number}")
+    assert site.database.execute("SELECT COUNT(*) FROM celery_safeguards_revocation") == [(3,)]

@@ -7,6 +7,8 @@ from celery_safeguards import revoke
 from tests.integration.revocation import tasks
 from tests.integration.revocation.running import drain
 from tests.integration.revocation.tasks import describe_request, send
+from tests.integration.stock import tasks as stock_tasks
+from tests.support.waiting import wait_until
 
 pytestmark = [
     pytest.mark.corner,
@@ -57,6 +59,25 @@ def test_a_hanging_database_does_not_fail_it_by_its_soft_time_limit(site):
     site.database.proxy.restore()
     site.client.wait_for_state(task_id, "SUCCESS")
     assert site.ledger.values("sent") == ["sent"]
+
+
+@pytest.mark.deployment(tasks=[tasks, stock_tasks], celery={"task_time_limit": 1.2})
+def test_a_hanging_database_neither_fills_the_pool_nor_spends_a_hard_time_limit(site):
+    worker = site.start_worker(concurrency=2)
+    wait_until(worker.ping)
+    site.client.app.control.cancel_consumer("celery", reply=True, limit=1, timeout=30)
+    ids = site.run(lambda: [send.delay(1, n) for n in range(3)])
+    ids += site.run(lambda: [stock_tasks.once.delay(n) for n in range(3)])
+    site.database.proxy.stall()
+    site.client.app.control.add_consumer("celery")
+    worker.wait_for_log(f"[{ids[-1]}] received", count=2)
+    site.client.wait_for_state(site.client.send_task("note"), "SUCCESS")
+    assert {site.client.state(each) for each in ids} == {"PENDING"}
+
+    site.database.proxy.restore()
+    for each in ids:
+        site.client.wait_for_state(each, "SUCCESS")
+    assert sorted(site.ledger.values("sent")) == sorted(site.ledger.values("ran")) == [0, 1, 2]
 
 
 @pytest.mark.deployment(proxied=["database", "broker"], broker="rabbitmq")

@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from inspect import CO_GENERATOR
+from urllib.request import urlopen
 
 import psutil
 import pytest
@@ -30,8 +31,10 @@ from tests.integration.commit.helpers import (
 from tests.integration.stock import tasks, transports
 from tests.integration.stock.helpers import beside_stock
 from tests.project.models import Item
+from tests.support.deployment import CELERY
 from tests.support.ports import Port
 from tests.support.proxy import Proxy
+from tests.support.servers.programs import find_uwsgi
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.deployment(tasks=[tasks], backend=None)
@@ -213,3 +216,39 @@ def test_a_signals_exception_reaches_the_caller_and_neither_loses_nor_doubles_a_
     committed = [value for (value,) in site.database.execute("SELECT value FROM project_item")]
     assert len(committed) > 20
     assert Counter(queued(site)) == Counter([1, *committed])
+
+
+def test_uwsgis_workers_share_no_socket_with_its_master(site):
+    port = Port()
+    server = site.start_process(
+        *(find_uwsgi(), "--master", "--processes=3", f"--http-socket=127.0.0.1:{port.number}"),
+        *("--virtualenv", sys.prefix, "--module=tests.integration.stock.preforked"),
+    )
+    server.wait_for_log("spawned uWSGI worker 3")
+
+    def get(number):
+        with urlopen(f"http://127.0.0.1:{port.number}/{number}", timeout=20) as response:
+            return response.read()
+
+    with ThreadPoolExecutor(3) as clients:
+        assert set(clients.map(get, range(150))) == {b"sent"}
+    assert (sorted(queued(site)), rows(site)) == (list(range(-1, 150)), [])
+    assert "Cannot" not in server.logs()
+
+
+@pytest.mark.deployment(proxied=["broker"])
+def test_in_an_outage_only_the_newest_tick_of_each_beat_entry_is_kept(site):
+    entries = {name: {"task": "stock.job", "schedule": 0.1, "args": [name]} for name in "ab"}
+    beat = site.start_process(*CELERY, "beat", "--loglevel=INFO", celery={"beat_schedule": entries})
+    wait_until(site.client.queue_length)
+    site.broker.proxy.refuse()
+    beat.wait_for_log("until beat's next tick", count=10)
+    beat.send_signal(signal.SIGSTOP)
+    # It may have been stopped between a tick's write and the delete of the one before.
+    assert len(rows(site)) in (2, 3)
+    beat.kill()
+
+    queued(site)
+    site.broker.proxy.restore()
+    site.run(relay_until_idle)
+    assert set(queued(site)) == {"a", "b"}

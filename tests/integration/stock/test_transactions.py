@@ -1,5 +1,7 @@
 """A transaction that commits without us commits with us."""
 
+from contextlib import nullcontext
+
 import pytest
 from django.db import connection, transaction
 
@@ -14,8 +16,10 @@ from tests.integration.commit.helpers import (
 )
 from tests.integration.stock import tasks
 from tests.integration.stock.helpers import set_default
+from tests.project import probes
 from tests.project.models import Item
 from tests.project.probes import pause_at
+from tests.support.producer import ProducerDied
 
 pytestmark = pytest.mark.deployment(tasks=[tasks])
 
@@ -127,3 +131,32 @@ def test_our_queries_cause_no_serialization_failure(site, reader):
     site.producer.result()
     assert NO_ROW not in site.producer.logs()
     assert site.client.queue_length() == 1 + (reader == "caller")
+
+
+@pytest.mark.parametrize("level", ["'repeatable read'", "serializable"])
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_revocation_commits_beside_another_of_the_same_scope(site, level, crashes):
+    set_default(site, "default_transaction_isolation", level)
+
+    def overtaken():
+        with transaction.atomic():
+            if crashes:
+                transaction.on_commit(probes.die)
+            Item.objects.create()
+            probes.pause_at("snapshot")
+            revoke("campaign:1")
+
+    other = site.start_producer()
+    with site.hold("snapshot") as gate:
+        site.producer.begin(overtaken)
+        gate.wait_for_arrival()
+        other.run(revoke, "campaign:1")
+        between = other.run(lambda: tasks.scoped.delay(1))
+    with pytest.raises(ProducerDied) if crashes else nullcontext():
+        site.producer.result()
+
+    assert other.run(lambda: Item.objects.count()) == 1
+    count = site.database.execute("SELECT COUNT(*) FROM celery_safeguards_revocation")
+    assert count == [(2 if crashes else 1,)]
+    site.start_worker(pool="solo")
+    site.client.wait_for_state(between, "REVOKED")

@@ -123,3 +123,12 @@ def test_a_wrong_scope_fails_at_the_definition(scope, error, reason):
 def test_arguments_that_make_a_bad_scope_fail_at_the_call(value, reason):
     with pytest.raises(ValueError, match=reason):
         scoped("{campaign_id}").delay(value, 1)
+
+
+@pytest.mark.parametrize(("count", "length"), [(1001, 1), (150, 400)])
+def test_too_many_scopes_are_refused_at_the_call(count, length):
+    @safe_task(name=f"many.{count}", scope=lambda: [f"{n}:{'x' * length}" for n in range(count)])
+    def many(): ...
+
+    with pytest.raises(ValueError, match="at most"):
+        many.delay()
