@@ -14,6 +14,9 @@ A row is owned by lease: `owner` is its holder's token, and `due_at` is when the
 needs no lock or open transaction, so it is the same on every database and behind PgBouncer. Each
 arrow is one statement, and its condition lets only one process win.
 
+A row is `in_doubt` once a publish of it has had no answer, or its owner has vanished. It is sent
+again. But if it cannot be, its task is not ended on that account, since it may have run.
+
 `finalize`, at the end of this page, is the one way to end a task that will not run.
 """
 
@@ -31,6 +34,7 @@ from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 from celery.exceptions import TaskRevokedError
 from celery.signals import task_revoked
+from kombu.exceptions import ContentDisallowed
 
 from celery_safeguards import canvas, signals
 from celery_safeguards.contrib import locks
@@ -102,9 +106,11 @@ def _claim(connection: Connection, ids: Sequence[int], condition: str, owner: in
         return []
     name, among = table.table(connection), sql.id_among(connection, ids)
     columns = ", ".join(table.READ_COLUMNS)
+    # An owner whose lease ran out may have published. This comes first: MySQL assigns in order.
+    doubted = f"in_doubt = (in_doubt OR COALESCE(owner, {owner:d}) <> {owner:d})"
     # Its own rows count too, for a second try after a lost answer.
     take = (
-        f"UPDATE {name} SET owner = {owner:d}, due_at = {_after(connection, LEASE)} "
+        f"UPDATE {name} SET {doubted}, owner = {owner:d}, due_at = {_after(connection, LEASE)} "
         f"WHERE {among} AND ({condition} OR owner = {owner:d})"
     )
     if connection.vendor == "postgresql":
@@ -125,6 +131,11 @@ def renew(connection: Connection, ids: Sequence[int], owner: int) -> set[int]:
         return set(ids)
     statement = f"SELECT id FROM {table.table(connection)} WHERE {owned}"
     return {row_id for (row_id,) in sql.fetch(connection, statement)}
+
+
+def doubt(connection: Connection, ids: Sequence[int], owner: int) -> None:
+    """These were published, and the broker did not answer."""
+    _update(connection, "in_doubt = TRUE", _owned(connection, ids, owner))
 
 
 def release(connection: Connection, ids: Sequence[int], owner: int, delay: float = 0) -> None:
@@ -202,7 +213,8 @@ def restart(connection: Connection, headers: Mapping[int, str], owner: int) -> i
     cases = " ".join([f"WHEN {row_id:d} THEN %s" for row_id in headers])
     if_parked = f"CASE WHEN state = '{State.PARKED}' THEN"
     changes = (
-        f"owner = NULL, attempts = 0, due_at = {sql.now(connection)}, marks = CASE id {cases} END, "
+        f"owner = NULL, attempts = 0, in_doubt = FALSE, due_at = {sql.now(connection)}, "
+        f"marks = CASE id {cases} END, "
         f"reason = {if_parked} reason ELSE '' END, "
         f"state = {if_parked} state ELSE '{State.WAITING}' END"
     )
@@ -246,6 +258,7 @@ class Failure:
 
 #: Another copy of a `once=True` message has started, and the result is that one's.
 DUPLICATE = Skip("duplicate", "another copy of it has started")
+EXPIRED = Skip("expired", "it expired before it could run")
 
 
 def finalize_rows(
@@ -287,12 +300,33 @@ def _finalize_row(
     ending: Skip | Failure,
     events: Any,
 ) -> None:
-    if isinstance(ending, Skip):
+    if row.in_doubt and _has_ended(app, request):
+        database.run(delete, [row.id])
+    elif row.in_doubt and (isinstance(ending, Failure) or ending == EXPIRED):
+        # It may have run, or be queued. Its result and its workflow are then that copy's.
+        reason = f"it may have been sent already, and {_clause(ending)}"
+        if database.run(fail, row.id, owner, reason):
+            database.run(release, [row.id], owner)
+            announce(request, Failure(RuntimeError(reason), reason))
+    elif isinstance(ending, Skip):
         finalize(app, request, ending, events)
         database.run(delete, [row.id])
     elif database.run(fail, row.id, owner, ending.reason or ""):
         finalize(app, request, ending, events)
         database.run(release, [row.id], owner)
+
+
+def _clause(ending: Skip | Failure) -> str:
+    return "has since expired" if isinstance(ending, Skip) else f"now {ending.reason}"
+
+
+def _has_ended(app: App, request: Request) -> bool:
+    """STARTED and RETRY prove nothing: an earlier try of the same id leaves them too."""
+    backend = backend_of(app, request.task)
+    try:
+        return _is_stored_by(backend) and backend.get_state(request.id) in states.READY_STATES
+    except ContentDisallowed:  # It has a result, which this process may not read.
+        return True
 
 
 def require_backend(app: App, task_name: str) -> None:

@@ -1,4 +1,4 @@
-"""The tables. Times are microseconds since 1970 on the database's clock (see `instants`)."""
+"""The tables. Times are microseconds since 1970 on the database's clock."""
 
 from typing import ClassVar
 
@@ -25,6 +25,8 @@ class StoredMessage(models.Model):
     # When a relay may take the row: never, if null. While it has an owner, the end of the lease.
     due_at = models.BigIntegerField(null=True)
     owner = models.BigIntegerField(null=True)
+    # Whether the broker may have had it already.
+    in_doubt = models.BooleanField(db_default=False)
     size = models.BigIntegerField()
     marks = models.TextField()
     envelope = models.TextField()

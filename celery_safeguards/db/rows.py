@@ -15,7 +15,7 @@ FORMAT = 1
 
 #: What `Row.load` takes. The header's column is `marks`.
 READ_COLUMNS = (
-    *("id", "state", "task", "task_id", "queue", "reason", "attempts", "created_at"),
+    *("id", "state", "task", "task_id", "queue", "reason", "attempts", "in_doubt", "created_at"),
     *("marks", "envelope", "body"),
 )
 # With their types on PostgreSQL, for COPY. The two times come last.
@@ -24,6 +24,7 @@ _WRITTEN = {
     "format": "int2",
     **dict.fromkeys(["namespace", "state", "task", "task_id", "queue", "shape", "reason"], "text"),
     "attempts": "int4",
+    "in_doubt": "bool",
     "owner": "int8",
     "size": "int8",
     "marks": "text",
@@ -56,6 +57,8 @@ class Row:
     owner: int | None = None
     reason: str = ""
     attempts: int = 0
+    #: Whether the broker may have had it already, so that it may have run.
+    in_doubt: bool = False
     created_at: int | None = None
     #: If the row is damaged: the kind of error. Its message then has its names, and no body.
     damage: str | None = None
@@ -65,16 +68,16 @@ class Row:
 
     @classmethod
     def load(cls, values: Sequence[Any]) -> "Row":
-        row_id, state, task, task_id, queue, reason, attempts, created_at, *content = values
-        text, envelope, body = content
+        row_id, state, task, task_id, queue, reason, attempts, in_doubt, *content = values
+        created_at, text, envelope, body = content
         header, damage = stored_header(text, created_at), None
         try:
             message = Message.load(envelope, bytes(body), header)
         except Exception as error:  # Its text may quote the message.
             message, damage = Message.unreadable(task, task_id, queue, header), type(error).__name__
-        return cls(
-            row_id, state, message, envelope, reason=reason, attempts=attempts, damage=damage
-        )
+        row = cls(row_id, state, message, envelope, reason=reason, attempts=attempts, damage=damage)
+        row.in_doubt = bool(in_doubt)
+        return row
 
     @property
     def size(self) -> int:
@@ -155,6 +158,7 @@ def _untimed(namespace: str, row: Row) -> list[object]:
         call if printable(call) == call else "",
         row.reason,
         row.attempts,
+        row.in_doubt,
         row.owner,
         row.size,
         message.header.dump(),

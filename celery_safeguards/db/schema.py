@@ -16,24 +16,29 @@ REVOCATIONS = "celery_safeguards_revocation"
 HEARTBEATS = "celery_safeguards_heartbeat"
 STARTS = "celery_safeguards_start"
 
-# Each gives the schema's prefix, whether statements are stricter than READ COMMITTED, and whether
-# the database is read-only. The first migration creates the table of messages last.
+# Each gives the schema's prefix, whether statements are stricter than READ COMMITTED, whether the
+# database is read-only, and whether the table has a column. The table of messages is changed last.
 _DESCRIBE = {
     # The caller may have set the search path for one transaction, so the session's counts too.
     "postgresql": r"""
         SELECT quote_ident(nspname) || '.',
             current_setting('default_transaction_isolation') <> 'read committed',
-            current_setting('transaction_read_only') = 'on'
+            current_setting('transaction_read_only') = 'on',
+            EXISTS (SELECT FROM pg_attribute WHERE attrelid = pg_class.oid AND attname = %s)
         FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
         WHERE relname = %s AND (pg_table_is_visible(pg_class.oid) OR nspname IN (
             SELECT replace(regexp_split_to_table(replace(reset_val, '"', ''), '\s*,\s*'),
                 '$user', session_user)
             FROM pg_settings WHERE name = 'search_path'))
         ORDER BY pg_table_is_visible(pg_class.oid) DESC LIMIT 1""",
-    "mysql": "SELECT '', 0, @@read_only FROM information_schema.tables "
-    "WHERE table_schema = DATABASE() AND table_name = %s",
-    "sqlite": "SELECT '', 0, (SELECT * FROM pragma_query_only) FROM sqlite_master WHERE name = %s",
+    "mysql": """
+        SELECT '', 0, @@read_only, MAX(column_name = %s) FROM information_schema.columns
+        WHERE table_schema = DATABASE() AND table_name = %s HAVING COUNT(*) > 0""",
+    "sqlite": """
+        SELECT '', 0, (SELECT * FROM pragma_query_only), name = %s AS has_column
+        FROM pragma_table_info(%s) ORDER BY has_column DESC LIMIT 1""",
 }
+_NEWEST_COLUMN = "in_doubt"
 
 
 @dataclass(frozen=True)
@@ -42,15 +47,22 @@ class Schema:
     prefix: str
     #: Whether a statement outside a transaction is stricter than READ COMMITTED.
     is_strict: bool
+    #: Whether every migration has run. Cutoffs and starts need only the first.
+    is_current: bool
 
 
 _known: dict[tuple[str, ...], Schema] = {}
 
 
 class NotMigrated(RuntimeError):
-    def __init__(self, alias: str) -> None:
+    def __init__(self, alias: str, is_old: bool = False) -> None:
+        lack = (
+            "lacks a migration of celery_safeguards"
+            if is_old
+            else "has no celery_safeguards tables"
+        )
         super().__init__(
-            f"Database {alias!r} has no celery_safeguards tables. "
+            f"Database {alias!r} {lack}. "
             f"Run `manage.py migrate celery_safeguards --database {alias}`."
         )
 
@@ -68,31 +80,34 @@ def may_hold_rows(connection: Connection) -> bool:
     )
 
 
-def find(connection: Connection) -> Schema | None:
-    """None if we can keep no rows in this database. Only a schema that is found is remembered."""
+def find(connection: Connection, *, current: bool = False) -> Schema | None:
+    """None if this database has no tables for us. Only what is found is remembered."""
     key = (connection.alias, connection.settings_dict["NAME"])
-    if key not in _known and may_hold_rows(connection):
-        for prefix, is_strict, is_read_only in sql.fetch(
-            connection, _DESCRIBE[connection.vendor], [MESSAGES]
-        ):
-            if not is_read_only or connection.alias == conf.settings().database:
-                _known[key] = Schema(prefix.replace("%", "%%"), bool(is_strict))
-    return _known.get(key)
+    if (found := _known.get(key)) and (found.is_current or not current):
+        return found
+    if not may_hold_rows(connection):
+        return None
+    described = sql.fetch(connection, _DESCRIBE[connection.vendor], [_NEWEST_COLUMN, MESSAGES])
+    for prefix, is_strict, is_read_only, is_current in described:
+        if not is_read_only or connection.alias == conf.settings().database:
+            found = Schema(prefix.replace("%", "%%"), bool(is_strict), bool(is_current))
+            _known[key] = found
+    return found if found and (found.is_current or not current) else None
 
 
 def is_ready(connection: Connection) -> bool:
-    return find(connection) is not None
+    return find(connection, current=True) is not None
 
 
-def require(connection: Connection) -> Schema:
-    if (found := find(connection)) is None:
-        raise NotMigrated(connection.alias)
+def require(connection: Connection, *, current: bool = True) -> Schema:
+    if (found := find(connection, current=current)) is None:
+        raise NotMigrated(connection.alias, is_old=find(connection) is not None)
     return found
 
 
 def table(connection: Connection, name: str) -> str:
     """A table's name with its schema, so that the caller's search path does not matter."""
-    return require(connection).prefix + name
+    return require(connection, current=name in (MESSAGES, HEARTBEATS)).prefix + name
 
 
 def isolation(connection: Connection) -> AbstractContextManager[None]:

@@ -16,7 +16,7 @@ def _table(connection: Connection) -> str:
 
 def claim(connection: Connection, message: int, copy: int) -> bool:
     """Whether this copy is the first to ask. It may ask again, when the broker redelivers it."""
-    if not schema.is_ready(connection):
+    if schema.find(connection) is None:
         return True
     inserted = sql.execute(
         connection,

@@ -174,7 +174,7 @@ def _require_result_backend(app: App, tasks: set[str], outcome: Outcome) -> None
 
 def _end(app: App, database: Database, row: Row, outcome: Outcome, events: Any) -> None:
     request = row.message.request(app, data_only=True)
-    if row.state == State.FAILED:
+    if row.state == State.FAILED and not row.in_doubt:
         # Its workflow and lock were ended when it failed. Twice would count a chord's part twice.
         request = Context(vars(request), args=None, chain=None, chord=None, callbacks=None)
     elif request.args is None:

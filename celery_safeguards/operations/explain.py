@@ -128,6 +128,8 @@ def _message(storage: Storage, row: StoredMessage) -> Message | None:
 def _why(row: StoredMessage, now: int) -> str:
     # A reason either follows "it", or stands alone.
     reason = f"it {row.reason}" if row.reason.startswith("could") else row.reason
+    if row.state == State.FAILED and row.in_doubt:
+        return f"It was given up on: {reason}. Its result and its workflow were left alone."
     if row.state == State.FAILED:
         return f"It was given up on, and has not run: {reason or 'no reason was recorded'}."
     if row.state == State.PARKED:

@@ -120,7 +120,8 @@ def _can_store(connection: Connection) -> bool:
         return True
     if connection.alias == conf.settings().database:
         template = "%s Until then, tasks are sent after the commit, but a crash can lose them."
-        log.once(logging.ERROR, "migrate", template, schema.NotMigrated(connection.alias))
+        problem = schema.NotMigrated(connection.alias, schema.find(connection) is not None)
+        log.once(logging.ERROR, "migrate", template, problem)
     else:
         template = (
             "Database %r takes no celery_safeguards rows, so a crash just after its commits can "

@@ -7,7 +7,7 @@ from time import monotonic, time
 from celery_safeguards import conf, lifecycle
 from celery_safeguards.db import connections, rows, schema
 from celery_safeguards.db.rows import Row, random_id
-from celery_safeguards.lifecycle import LEASE, Skip
+from celery_safeguards.lifecycle import EXPIRED, LEASE
 from celery_safeguards.message import Message
 from celery_safeguards.relay.outbox import RelayPublisher
 from celery_safeguards.relay.publisher import Publisher
@@ -20,8 +20,6 @@ LOOK_FOR_TABLES_EVERY = 30
 LOOK_FOR_ORPHANS_EVERY = 600
 ORPHANED_AFTER = 300
 CHECK_CLOCK_EVERY = 10
-
-EXPIRED = Skip("expired", "it expired before it could run")
 
 
 class Relay:

@@ -116,6 +116,8 @@ class OutboxPublisher:
                 self.delete(sent)
             finally:
                 self._announce(sent)
+        if unanswered := [rows[position] for position in unsettled if position in result.tried]:
+            self.doubt(unanswered)
         failures = [(rows[position], error) for position, error in result.refused]
         # A message can itself break the connection, and must not block the rest for ever.
         if (
@@ -149,6 +151,12 @@ class OutboxPublisher:
     def delete(self, rows: list[Row]) -> None:
         if ids := _ids(rows):
             self.database.run(lifecycle.delete, ids)
+
+    def doubt(self, rows: list[Row]) -> None:
+        for row in rows:
+            row.in_doubt = True
+        if ids := _ids(rows):
+            self.database.run(lifecycle.doubt, ids, self.owner)
 
     def release(self, rows: list[Row]) -> None:
         # The queue in hand goes to the back: on SQS, it may be the only one that fails.

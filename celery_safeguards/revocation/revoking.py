@@ -63,7 +63,7 @@ def revoke_before(
     if not scopes:
         raise TypeError("revoke() needs at least one scope, like 'campaign:7'.")
     scopes = tuple(map(validated, scopes))
-    Database().run(schema.require)
+    Database().run(schema.require, current=False)
     instant = clock = _read_clock()
     if created_before is not None and created_before is not _Default.NOW:
         instant = instant_of(created_before, clock)

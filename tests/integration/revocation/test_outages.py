@@ -2,6 +2,7 @@
 
 import pytest
 from celery import chain
+from django.db import transaction
 
 from celery_safeguards import revoke
 from tests.integration.revocation import tasks
@@ -126,3 +127,20 @@ def test_before_the_migration_tasks_run_and_revoke_says_what_to_do(site):
         site.run(revoke, "campaign:1")
     site.start_worker()
     assert drain(site) == ["sent"]
+
+
+@pytest.mark.parametrize("database", ["postgres", "mysql", "sqlite"])
+@pytest.mark.deployment(proxied=[])
+def test_before_the_latest_migration_cutoffs_hold_and_commits_send(site, database):
+    site.manage("migrate", "celery_safeguards", "0001")
+
+    @site.run
+    def _():
+        send.delay(1, "paused")
+        with transaction.atomic():
+            revoke("campaign:1")
+            send.delay(1, "resumed")
+
+    assert "manage.py migrate" in site.producer.logs()
+    site.start_worker(pool="solo")
+    assert drain(site) == ["resumed"]

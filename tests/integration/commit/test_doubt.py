@@ -1,0 +1,66 @@
+"""A row whose message the broker may already have had."""
+
+import pytest
+from celery import chain
+from django.db import transaction
+
+from celery_safeguards import lifecycle
+from tests.integration.commit import tasks
+from tests.integration.commit.helpers import TABLE, commit_call, end_leases, relay_until_idle, rows
+from tests.project import probes
+from tests.support.producer import ProducerDied
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.deployment(tasks=[tasks], safeguards={"RELAY_AFTER": 20})
+
+
+def publish_and_die(site):
+    """Leaves the row of a workflow's first step, which the broker has."""
+
+    def send():
+        lifecycle.delete = lambda *_: probes.die()
+        first = tasks.job.si("first").set(task_id="first", expires=3600)
+        with transaction.atomic():
+            chain(first, tasks.job.si("second").set(task_id="second", queue="later")).delay()
+
+    with pytest.raises(ProducerDied):
+        site.start_producer().run(send)
+
+
+def expire_the_row(site):
+    expired = "REPLACE(envelope, '\"expires\":1', '\"expires\":')"
+    site.database.execute(f"UPDATE {TABLE} SET envelope = {expired}")
+    end_leases(site)
+    site.run(relay_until_idle)
+
+
+@pytest.mark.parametrize("database", ["postgres", "mysql", "sqlite"])
+def test_the_leftover_row_of_a_task_that_ran_expires_with_no_effect(site, database):
+    publish_and_die(site)
+    site.start_worker(pool="solo", bootstep=False)
+    site.client.wait_for_state("first", "SUCCESS")
+    expire_the_row(site)
+    assert rows(site) == []
+    assert (site.client.state("first"), site.client.state("second")) == ("SUCCESS", "PENDING")
+
+
+def test_with_no_result_to_tell_it_is_shown_and_its_workflow_waits_for_a_person(site):
+    publish_and_die(site)
+    expire_the_row(site)
+    assert rows(site) == ["failed"]
+    assert (site.client.state("first"), site.client.state("second")) == ("PENDING", "PENDING")
+    shown = " ".join(site.manage("safeguards", "show", "first").stdout.split())
+    assert "it may have been sent already, and has since expired" in shown
+
+    site.manage("safeguards", "discard", "first", "--no-input")
+    assert (site.client.state("first"), site.client.state("second")) == ("REVOKED", "REVOKED")
+
+
+@pytest.mark.deployment(broker="rabbitmq", proxied=["broker"])
+def test_a_publish_with_no_answer_is_in_doubt_and_one_that_was_not_tried_is_not(site):
+    site.run(lambda: commit_call(tasks.job, "connects"))
+    site.broker.proxy.stall()
+    site.run(lambda: [commit_call(tasks.job, name) for name in ("unanswered", "untried")])
+    site.broker.proxy.refuse()
+    wait_until(lambda: rows(site, "owner") == [None, None])
+    assert [doubt for _, doubt in sorted(rows(site, "created_at, in_doubt"))] == [True, False]
