@@ -60,14 +60,15 @@ _PROBE_ID = "celery-safeguards-probe"
 _READABLE = f"format <= {FORMAT}"
 
 
-def insert(connection: Connection, namespace: str, rows: Sequence[Row]) -> int:
+def insert(connection: Connection, namespace: str, origin: str, rows: Sequence[Row]) -> int:
     """New rows, in the caller's transaction. Returns the instant of writing."""
-    return table.write(connection, namespace, rows)
+    return table.write(connection, namespace, origin, rows)
 
 
 def keep(
     connection: Connection,
     namespace: str,
+    origin: str,
     rows: Sequence[Row],
     before_commit: Callable[[], None] = lambda: None,
 ) -> None:
@@ -76,21 +77,21 @@ def keep(
     `before_commit` can raise, so that a write which was blocked does not outlive its writer.
     """
     with sql.transaction(connection):
-        table.write(connection, namespace, rows, once=True)
+        table.write(connection, namespace, origin, rows, once=True)
         for header in (row.message.header for row in rows):
             if header.once is not None and header.copy is not None:
                 starts.hand_over(connection, header.once, header.copy)
         before_commit()
 
 
-def claim_due(connection: Connection, namespace: str, owner: int) -> list[Row]:
+def claim_due(connection: Connection, namespace: str, origin: str, owner: int) -> list[Row]:
     """Lease one batch of the rows that are due, oldest first."""
     is_due = f"{_READABLE} AND due_at <= {sql.now(connection)}"
     due = sql.fetch(
         connection,
-        f"SELECT id, size FROM {table.table(connection)} WHERE namespace = %s AND {is_due} "
-        f"ORDER BY due_at, id LIMIT {sql.BATCH_ROWS}",
-        [namespace],
+        f"SELECT id, size FROM {table.table(connection)} WHERE namespace = %s AND origin = %s "
+        f"AND {is_due} ORDER BY due_at, id LIMIT {sql.BATCH_ROWS}",
+        [namespace, origin],
     )
     return _claim(connection, next(sql.batches(due), []), is_due, owner)
 
@@ -185,14 +186,16 @@ def supersede(connection: Connection, newest: Row, ids: range) -> list[str]:
     ]
 
 
-def release_parked(connection: Connection, namespace: str, call: tuple[str, str, str]) -> int:
+def release_parked(
+    connection: Connection, namespace: str, origin: str, call: tuple[str, str, str]
+) -> int:
     """A worker that can run this (task, queue, call signature) is alive: its rows are due now."""
     now = sql.now(connection)
     condition = (
-        f"namespace = %s AND {_READABLE} AND state = '{State.PARKED}' AND task = %s "
-        f"AND queue = %s AND shape = %s AND owner IS NULL AND due_at > {now}"
+        f"namespace = %s AND origin = %s AND {_READABLE} AND state = '{State.PARKED}' "
+        f"AND task = %s AND queue = %s AND shape = %s AND owner IS NULL AND due_at > {now}"
     )
-    return _update(connection, f"due_at = {now}", condition, namespace, *call)
+    return _update(connection, f"due_at = {now}", condition, namespace, origin, *call)
 
 
 def cap_waits(connection: Connection, namespace: str, seconds: float) -> int:
@@ -225,6 +228,19 @@ def delete_failed(connection: Connection, ids: Sequence[int]) -> int:
     """Pruning. It leaves a row that someone has replayed meanwhile, or is replaying."""
     condition = f"{sql.id_among(connection, ids)} AND state = '{State.FAILED}' AND owner IS NULL"
     return sql.execute(connection, f"DELETE FROM {table.table(connection)} WHERE {condition}")
+
+
+def adopt(connection: Connection, namespace: str, origin: str, ours: str) -> int:
+    """Take over the rows of a broker that has been replaced."""
+    return _update(
+        connection, "origin = %s", "namespace = %s AND origin = %s", ours, namespace, origin
+    )
+
+
+def delete_foreign(connection: Connection, namespace: str, origin: str) -> int:
+    """Another environment's rows, as in a restored dump. Their tasks are not ours to end."""
+    statement = f"DELETE FROM {table.table(connection)} WHERE namespace = %s AND origin = %s"
+    return sql.execute(connection, statement, [namespace, origin])
 
 
 def _update(connection: Connection, changes: str, condition: str, *params: object) -> int:

@@ -13,6 +13,8 @@ class StoredMessage(models.Model):
     id = models.BigIntegerField(primary_key=True)
     format = models.SmallIntegerField()
     namespace = models.CharField(max_length=100)
+    # The database and the broker that it belongs to: see `relay.ownership`.
+    origin = models.CharField(max_length=100, db_default="")
     state = models.CharField(max_length=7, choices=[(state, state) for state in State.ALL])
     # Printable copies, for looking things up. The exact values are in the envelope.
     task = models.CharField(max_length=255)
@@ -42,7 +44,9 @@ class StoredMessage(models.Model):
             ("discard_message", "Can discard message"),
         )
         indexes: ClassVar = [
-            models.Index(fields=["namespace", "due_at", "id"], name="safeguards_due"),
+            models.Index(
+                fields=["namespace", "origin", "due_at", "id"], name="safeguards_origin_due"
+            ),
             models.Index(
                 fields=["namespace", "state", "task", "queue", "created_at"],
                 name="safeguards_summary",
@@ -88,6 +92,7 @@ class Heartbeat(models.Model):
 
     id = models.BigIntegerField(primary_key=True)
     namespace = models.CharField(max_length=100)
+    origin = models.CharField(max_length=100, db_default="")
     hostname = models.CharField(max_length=255)
     abilities = models.TextField()
     seen_at = models.BigIntegerField()

@@ -11,6 +11,7 @@ from celery_safeguards.db import schema
 from celery_safeguards.db.capabilities import Capabilities
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.loop import Relay
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.revocation.sweep import recovery
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.threads import MAX_BACK_OFF, Background
@@ -28,6 +29,8 @@ class Services:
         # A parked message goes back to the broker that workers read.
         if publisher.address_of(for_read := app.connection_for_read()) != self.publisher.address:
             self.returns = publisher.for_background(for_read)
+        self.publisher.markers.make_due()  # After a reconnect, the broker may be empty.
+        self.environment = Environment(app, self.publisher, background=True)
         publishers = self.publisher, self.returns
         # A thread for each database, so that one that hangs holds up no other.
         self._relays = [
@@ -40,7 +43,7 @@ class Services:
             for alias in connections
             if schema.may_hold_rows(connections[alias])
         ]
-        heartbeat = Heartbeat(conf.namespace(app), hostname, capabilities, self.wake_relays)
+        heartbeat = Heartbeat(self.environment, hostname, capabilities, self.wake_relays)
         self._recovery = recovery.Recovery(app)
         self._threads = [
             *self._relays,

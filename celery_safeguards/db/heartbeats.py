@@ -14,17 +14,23 @@ def _table(connection: Connection) -> str:
 
 
 def beat(
-    connection: Connection, worker: int, namespace: str, hostname: str, capabilities: str
+    connection: Connection,
+    worker: int,
+    namespace: str,
+    origin: str,
+    hostname: str,
+    capabilities: str,
 ) -> None:
     """A worker whose capabilities change takes a new id, so readers can cache them by id."""
     table, now = _table(connection), sql.now(connection)
-    if sql.execute(connection, f"UPDATE {table} SET seen_at = {now} WHERE id = %s", [worker]):
+    update = f"UPDATE {table} SET seen_at = {now}, origin = %s WHERE id = %s"
+    if sql.execute(connection, update, [origin, worker]):
         return
     sql.execute(
         connection,
-        f"INSERT INTO {table} (id, namespace, hostname, abilities, seen_at) "
-        f"VALUES (%s, %s, %s, %s, {now}) {sql.unless_present(connection)}",
-        [worker, namespace, printable(hostname), capabilities],
+        f"INSERT INTO {table} (id, namespace, origin, hostname, abilities, seen_at) "
+        f"VALUES (%s, %s, %s, %s, %s, {now}) {sql.unless_present(connection)}",
+        [worker, namespace, origin, printable(hostname), capabilities],
     )
 
 
@@ -37,12 +43,13 @@ def forget_dead(connection: Connection) -> None:
     sql.execute(connection, statement, [span(10 * ALIVE_FOR)])
 
 
-def alive(connection: Connection, namespace: str) -> list[int]:
+def alive(connection: Connection, namespace: str, within: float = ALIVE_FOR) -> dict[int, str]:
+    """Each one's id, with its origin."""
     statement = (
-        f"SELECT id FROM {_table(connection)} "
+        f"SELECT id, origin FROM {_table(connection)} "
         f"WHERE namespace = %s AND seen_at > {sql.now(connection)} - %s"
     )
-    return [row[0] for row in sql.fetch(connection, statement, [namespace, span(ALIVE_FOR)])]
+    return dict(sql.fetch(connection, statement, [namespace, span(within)]))
 
 
 def capabilities(connection: Connection, workers: list[int]) -> dict[int, str]:

@@ -22,7 +22,9 @@ READ_COLUMNS = (
 _WRITTEN = {
     "id": "int8",
     "format": "int2",
-    **dict.fromkeys(["namespace", "state", "task", "task_id", "queue", "shape", "reason"], "text"),
+    "namespace": "text",
+    "origin": "text",
+    **dict.fromkeys(["state", "task", "task_id", "queue", "shape", "reason"], "text"),
     "attempts": "int4",
     "in_doubt": "bool",
     "owner": "int8",
@@ -113,7 +115,7 @@ def fits(connection: Connection, row: Row) -> bool:
 
 
 def write(
-    connection: Connection, namespace: str, rows: Sequence[Row], *, once: bool = False
+    connection: Connection, namespace: str, origin: str, rows: Sequence[Row], *, once: bool = False
 ) -> int:
     """INSERT, in the quickest way. Returns the instant of writing.
 
@@ -126,7 +128,7 @@ def write(
             f"INSERT INTO {target} VALUES ({sql.placeholders(len(_WRITTEN) - 2)}, "
             f"{clock}, {clock} + %s) RETURNING created_at"
         )
-        params = [*_untimed(namespace, rows[0]), span(rows[0].delay or 0)]
+        params = [*_untimed(namespace, origin, rows[0]), span(rows[0].delay or 0)]
         return int(sql.fetch(connection, statement, params)[0][0])
     now = sql.clock(connection)
     if sql.has_psycopg3(connection) and not sql.in_pipeline(connection) and not once:
@@ -134,23 +136,24 @@ def write(
         with connection.wrap_database_errors, sql.cursor(connection).copy(statement) as copy:
             copy.set_types(list(_WRITTEN.values()))
             for row in rows:
-                copy.write_row(_values(namespace, row, now))
+                copy.write_row(_values(namespace, origin, row, now))
         return now
     ending = sql.unless_present(connection) if once else ""
     for batch in in_batches(rows):
         tuples = ", ".join([f"({sql.placeholders(len(_WRITTEN))})"] * len(batch))
-        params = [value for row in batch for value in _values(namespace, row, now)]
+        params = [value for row in batch for value in _values(namespace, origin, row, now)]
         sql.execute(connection, f"INSERT INTO {target} VALUES {tuples} {ending}", params)
     return now
 
 
-def _untimed(namespace: str, row: Row) -> list[object]:
+def _untimed(namespace: str, origin: str, row: Row) -> list[object]:
     message = row.message
     call = message.header.call_signature or ""
     return [
         row.id,
         FORMAT,
         namespace,
+        origin,
         row.state,
         printable(message.task),
         printable(str(message.task_id)),
@@ -167,9 +170,9 @@ def _untimed(namespace: str, row: Row) -> list[object]:
     ]
 
 
-def _values(namespace: str, row: Row, now: int) -> list[object]:
+def _values(namespace: str, origin: str, row: Row, now: int) -> list[object]:
     due_at = None if row.delay is None else now + span(row.delay)
-    return [*_untimed(namespace, row), row.created_at or now, due_at]
+    return [*_untimed(namespace, origin, row), row.created_at or now, due_at]
 
 
 def clock_once_unlocked(connection: Connection) -> int:
@@ -188,14 +191,25 @@ def parked_calls(connection: Connection, namespace: str) -> Sequence[tuple[str, 
     )
 
 
-def seconds_until_due(connection: Connection, namespace: str) -> float | None:
-    """Until the next row falls due, if any will."""
-    statement = (
-        f"SELECT due_at - {sql.now(connection)} FROM {table(connection)} "
-        f"WHERE namespace = %s AND format <= {FORMAT} AND due_at IS NOT NULL "
-        "ORDER BY due_at LIMIT 1"
+def origins(connection: Connection, namespace: str) -> dict[str, float | None]:
+    """Each origin that rows have, with the seconds until one of them is due, if any will be."""
+    name = table(connection)
+    first_due = (
+        f"SELECT due_at FROM {name} WHERE namespace = %s AND origin = first_row.origin "
+        f"AND due_at IS NOT NULL AND format <= {FORMAT} ORDER BY due_at LIMIT 1"
     )
-    return next((wait / SECOND for (wait,) in sql.fetch(connection, statement, [namespace])), None)
+    found: dict[str, float | None] = {}
+    # One step through the index for each origin. DISTINCT would read every row.
+    while step := sql.fetch(
+        connection,
+        f"SELECT origin, ({first_due}) - {sql.now(connection)} FROM (SELECT origin FROM {name} "
+        f"WHERE namespace = %s AND origin {'>' if found else '>='} %s ORDER BY origin LIMIT 1) "
+        "AS first_row",
+        [namespace, namespace, next(reversed(found), "")],
+    ):
+        [(origin, wait)] = step
+        found[origin] = None if wait is None else wait / SECOND
+    return found
 
 
 def overdue_elsewhere(

@@ -1,15 +1,18 @@
 """Whether a database has our tables, where they are, and what our queries must run in there."""
 
+import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from django.db import router
+from django.db import connections, router
 from django.db.models.signals import post_migrate
 from django.dispatch import receiver
 
 from celery_safeguards import conf
 from celery_safeguards.db import sql
 from celery_safeguards.db.sql import Connection
+from celery_safeguards.utils.text import digest
 
 MESSAGES = "celery_safeguards_message"
 REVOCATIONS = "celery_safeguards_revocation"
@@ -49,6 +52,8 @@ class Schema:
     is_strict: bool
     #: Whether every migration has run. Cutoffs and starts need only the first.
     is_current: bool
+    #: It differs in a restored dump, and stays through a restart.
+    identity: str
 
 
 _known: dict[tuple[str, ...], Schema] = {}
@@ -90,9 +95,41 @@ def find(connection: Connection, *, current: bool = False) -> Schema | None:
     described = sql.fetch(connection, _DESCRIBE[connection.vendor], [_NEWEST_COLUMN, MESSAGES])
     for prefix, is_strict, is_read_only, is_current in described:
         if not is_read_only or connection.alias == conf.settings().database:
-            found = Schema(prefix.replace("%", "%%"), bool(is_strict), bool(is_current))
+            identity = digest(*_identity(connection, prefix))
+            found = Schema(prefix.replace("%", "%%"), bool(is_strict), bool(is_current), identity)
             _known[key] = found
     return found if found and (found.is_current or not current) else None
+
+
+def _identity(connection: Connection, prefix: str) -> Sequence[object]:
+    if connection.vendor == "sqlite":
+        path = sql.fetch(connection, "SELECT file FROM pragma_database_list WHERE seq = 0")[0][0]
+        return [path, os.stat(path).st_ino] if path else [connection.alias]
+    if connection.vendor == "mysql":  # MariaDB has no id for a server.
+        is_mariadb = connection.mysql_is_mariadb  # type: ignore[attr-defined]
+        server = "UNIX_TIMESTAMP(create_time)" if is_mariadb else "@@server_uuid"
+        statement = (
+            f"SELECT {server}, DATABASE() FROM information_schema.tables "
+            "WHERE table_schema = DATABASE() AND table_name = %s"
+        )
+        return list(map(str, sql.fetch(connection, statement, [STARTS])[0]))
+    # A refused call would abort the caller's transaction.
+    [(database, may_ask)] = sql.fetch(
+        connection,
+        "SELECT int8(oid), has_function_privilege('pg_control_system()', 'EXECUTE') "
+        "FROM pg_database WHERE datname = current_database()",
+    )
+    statement = "SELECT system_identifier FROM pg_control_system()"
+    return [may_ask and sql.fetch(connection, statement)[0][0], database, prefix]
+
+
+def address(alias: str) -> tuple[str, ...]:
+    """The same for two aliases of one database, as far as their settings show it."""
+    given = connections[alias].settings_dict
+    return (
+        *(str(given[name]) for name in ("ENGINE", "HOST", "PORT", "NAME", "USER")),
+        *(str(given["OPTIONS"].get(name)) for name in ("options", "service", "read_default_file")),
+    )
 
 
 def is_ready(connection: Connection) -> bool:

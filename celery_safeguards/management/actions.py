@@ -1,4 +1,4 @@
-"""`safeguards replay`, `discard` and `revoke`."""
+"""`safeguards replay`, `discard`, `adopt` and `revoke`."""
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from celery_safeguards.management import options
 from celery_safeguards.management.status import print_groups
 from celery_safeguards.management.terminal import Terminal, stop_requests
 from celery_safeguards.models import StoredMessage
-from celery_safeguards.operations import actions, explain, search
+from celery_safeguards.operations import actions, adoption, explain, search
 from celery_safeguards.operations.actions import Listener, Outcome
 from celery_safeguards.operations.formatting import counted
 from celery_safeguards.operations.queries import Selection
@@ -115,6 +115,28 @@ def _fail_if_incomplete(storage: Storage, outcome: Outcome) -> None:
         raise CommandError("Interrupted. The other messages are as they were.")
     if undone := outcome.left_alone() + storage.warnings():
         raise CommandError(" ".join(undone))
+
+
+def add_adopt(parser: ArgumentParser) -> None:
+    parser.add_argument("--delete", action="store_true", help="delete them, as on a restored copy")
+    options.add_dry_run(parser)
+    parser.add_argument("--no-input", "--noinput", action="store_true", help="ask no question")
+
+
+def adopt(terminal: Terminal, parsed: Namespace) -> None:
+    """Take over the messages that were stored for another broker, which has no live relay."""
+    storage = options.open_storage(terminal)
+    if not (found := adoption.stranded(storage)):
+        terminal.say("No message is known to be stranded.")
+        return
+    amount = counted(sum(each.total for each in found), "message")
+    if parsed.dry_run:
+        terminal.say(f"Would {'delete' if parsed.delete else 'adopt'} {amount}.")
+        return
+    if parsed.delete and not parsed.no_input:
+        terminal.confirm(f"Delete {amount}? This cannot be undone.")
+    done, action = ("Deleted", adoption.delete) if parsed.delete else ("Adopted", adoption.adopt)
+    terminal.say(f"{done} {counted(sum(action(storage, each) for each in found), 'message')}.")
 
 
 def add_revoke(parser: ArgumentParser) -> None:

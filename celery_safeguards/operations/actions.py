@@ -42,6 +42,7 @@ class Outcome:
     #: Left alone, by cause.
     busy: int = 0
     newer: int = 0
+    foreign: int = 0
     #: Discarded with a body that is not read here, which names the rest of the workflow.
     unread: int = 0
     has_unread_results: bool = False
@@ -53,6 +54,7 @@ class Outcome:
         causes = {
             "being sent or changed by someone else. Try again in a moment": self.busy,
             "written by a newer release of celery_safeguards. Use that release": self.newer,
+            "not known to be for this broker and database. See `status`": self.foreign,
         }
         return [f"Left {counted(n, 'message')} alone: {why}." for why, n in causes.items() if n]
 
@@ -125,7 +127,8 @@ def discard(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome
     with _task_events(storage.app) as events, refusing_to_decode(backends):
         # A parked task is out of the table during a requeue, and then has a new row.
         for _ in range(MAX_PASSES):
-            done_before, outcome.busy, outcome.newer = outcome.done, 0, 0
+            done_before = outcome.done
+            outcome.busy = outcome.newer = outcome.foreign = 0
             for database, found in _batches(storage, remaining, snapshot.states, outcome):
                 _require_result_backend(storage.app, {row.task for row in found}, outcome)
                 # One by one: if this process dies, a relay sends what it had claimed.
@@ -191,7 +194,10 @@ def _batches(
 ) -> Iterator[tuple[Database, list[StoredMessage]]]:
     for alias, found in current_rows(storage, targets, states):
         outcome.newer += sum(row.format > FORMAT for row in found)
-        yield storage.databases[alias], [row for row in found if row.format <= FORMAT]
+        readable = [row for row in found if row.format <= FORMAT]
+        ours = [row for row in readable if storage.owns(alias, row.origin, row.namespace)]
+        outcome.foreign += len(readable) - len(ours)
+        yield storage.databases[alias], ours
 
 
 def _claim(

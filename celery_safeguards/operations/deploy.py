@@ -57,7 +57,8 @@ class DeployCheck:
         return max(self._count(State.FAILED) - self._failed_before, 0)
 
     def _count(self, state: str) -> int:
-        return search.total(search.groups(self._storage, Selection(self._namespace, [state])))
+        selection = Selection(self._namespace, [state], without=self._storage.left_origins)
+        return search.total(search.groups(self._storage, selection))
 
     def _suspect_queue(self) -> str | None:
         """Describe a queue that may hold a task which one of its workers would park."""

@@ -151,6 +151,8 @@ def _next_step(
             f"A newer release of celery_safeguards wrote it (format {row.format}). "
             "Only that release can send, replay or discard it."
         ]
+    if storage.owns(alias_of(row), row.origin, row.namespace) is False:
+        return ["It is for another broker or database, so nothing here sends it. See `status`."]
     live = search.live_relays(storage, row.namespace)
     sentences = [_schedule(row, now, has_relay=bool(live))]
     if message is None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from django.db.models import Count, Max, Min, Q, QuerySet
 
+from celery_safeguards.db.rows import origins
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.models import Heartbeat, Revocation, StoredMessage
 from celery_safeguards.utils.text import printable
@@ -30,6 +31,9 @@ class Selection:
     #: The first and the last instant of storing.
     since: int | None = None
     until: int | None = None
+    origin: str | None = None
+    #: Aliases, each with an origin to leave out there.
+    without: Sequence[tuple[str, str]] = ()
 
     def narrowed_to(self, since: int | None = None, until: int | None = None) -> "Selection":
         return replace(
@@ -98,6 +102,10 @@ def _matching(connection: Connection, selection: Selection) -> QuerySet[StoredMe
     ):
         if values:
             found = found.filter(**{f"{column}__in": [printable(value) for value in values]})
+    if selection.origin is not None:
+        found = found.filter(origin=selection.origin)
+    if left_out := [origin for alias, origin in selection.without if alias == connection.alias]:
+        found = found.exclude(origin__in=left_out)
     if selection.since is not None:
         found = found.filter(created_at__gte=selection.since)
     if selection.until is not None:
@@ -163,8 +171,13 @@ def content(connection: Connection, row: StoredMessage, max_bytes: int) -> tuple
     return None
 
 
-def overdue(connection: Connection, namespace: str, due_before: int) -> Overdue:
-    late = _table(connection).filter(namespace=namespace, due_at__lt=due_before)
+def overdue(
+    connection: Connection, namespace: str, due_before: int, left: Sequence[tuple[str, str]]
+) -> Overdue:
+    counted = [
+        each for each in origins(connection, namespace) if (connection.alias, each) not in left
+    ]
+    late = _table(connection).filter(namespace=namespace, origin__in=counted, due_at__lt=due_before)
     found = late.aggregate(total=Count("*"), since=Min("due_at"))
     return Overdue(connection.alias, namespace, found["total"], found["since"] or 0)
 

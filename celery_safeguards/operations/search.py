@@ -87,6 +87,7 @@ def live_relays(storage: Storage, namespace: str | None) -> list[Relay]:
         Relay(beat.namespace, beat.hostname, beat.seen_at, Capabilities.load(beat.abilities))
         for beat in beats
         if namespace in (None, beat.namespace)
+        and storage.owns(storage.main_alias, beat.origin, beat.namespace) is not False
     ]
 
 

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from celery_safeguards.db.revocations import AHEAD_BY
 from celery_safeguards.db.rows import State
 from celery_safeguards.operations import queries, search
+from celery_safeguards.operations.adoption import stranded
 from celery_safeguards.operations.formatting import counted, duration, iso
 from celery_safeguards.operations.queries import Group, Overdue, Selection
 from celery_safeguards.operations.storage import Storage
@@ -95,7 +96,7 @@ class Status:
 
 @dataclass(frozen=True)
 class Facts:
-    """What the databases hold, in every namespace."""
+    """What the databases hold, in every namespace, but for another environment's rows."""
 
     storage: Storage
     #: The one that was asked about, or None for all.
@@ -107,10 +108,11 @@ class Facts:
 
     @classmethod
     def read(cls, storage: Storage, namespace: str | None) -> "Facts":
-        groups = search.groups(storage, Selection())
+        left = storage.left_origins
+        groups = search.groups(storage, Selection(without=left))
         now = storage.now()
         overdue = [
-            storage.databases[alias].run(queries.overdue, name, now - span(OVERDUE_AFTER))
+            storage.databases[alias].run(queries.overdue, name, now - span(OVERDUE_AFTER), left)
             for alias, name in sorted({(group.database, group.namespace) for group in groups})
         ]
         overdue = [late for late in overdue if late.total]
@@ -215,6 +217,15 @@ def _orphaned(facts: Facts) -> Iterator[str]:
             )
 
 
+def _stranded(facts: Facts) -> Iterator[str]:
+    if facts.namespace in (None, facts.storage.namespace) and (found := stranded(facts.storage)):
+        yield (
+            f"{counted(sum(each.total for each in found), 'message')} for another broker or "
+            "database will not be sent. If the broker was replaced, run `manage.py safeguards "
+            "adopt`. If this is a copy of another environment's database, add --delete."
+        )
+
+
 def _clock(facts: Facts) -> Iterator[str]:
     latest = facts.storage.main.run(queries.revocations, facts.namespace, limit=RECENT_REVOCATIONS)
     now = facts.storage.now()
@@ -246,6 +257,7 @@ PROBLEMS: dict[str, Callable[[Facts], Iterable[str]]] = {
     "overdue": _overdue,
     "no_relay": _no_relay,
     "orphaned": _orphaned,
+    "stranded": _stranded,
     "clock": _clock,
     "unreachable": lambda facts: facts.storage.warnings(),
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from django.db import Error, connections
@@ -10,8 +10,9 @@ from django.urls import get_script_prefix, set_script_prefix
 
 from celery_safeguards import conf
 from celery_safeguards.compat.celery import current_app
-from celery_safeguards.db import schema, sql
+from celery_safeguards.db import rows, schema, sql
 from celery_safeguards.db.connections import Database
+from celery_safeguards.relay.ownership import Environment, Origin, is_copy
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
 
@@ -35,6 +36,7 @@ class Storage:
         self.main = Database(self.main_alias)
         with reporting_database_errors():
             self.main.run(schema.require)
+        self._owned: dict[tuple[str, str], bool | None] = {}
         self.databases = {self.main_alias: self.main}
         #: Each alias that could not be read, and why.
         self.unreachable: dict[str, str] = {}
@@ -47,6 +49,31 @@ class Storage:
                     self.databases[alias] = database
             except Error as error:
                 self.unreachable[alias] = describe(error)
+
+    @cached_property
+    def environment(self) -> Environment:
+        return Environment(self.app)
+
+    def owns(self, alias: str, origin: str, namespace: str | None = None) -> bool | None:
+        """None if the broker cannot be asked. Another app's rows are for its operator to judge."""
+        if namespace not in (None, self.namespace):
+            return True
+        if (alias, origin) not in self._owned:
+            self._owned[alias, origin] = self.databases[alias].run(self.environment.owns, origin)
+        return self._owned[alias, origin]
+
+    def is_copy(self, alias: str, origin: str) -> bool:
+        return self.databases[alias].run(is_copy, Origin.load(origin))
+
+    @property
+    def left_origins(self) -> list[tuple[str, str]]:
+        """Each alias with each origin of another environment that our namespace's rows have."""
+        return [
+            (alias, origin)
+            for alias, database in self.databases.items()
+            for origin in database.run(rows.origins, self.namespace)
+            if self.owns(alias, origin) is False
+        ]
 
     def now(self) -> int:
         return self.main.clock()
@@ -73,13 +100,7 @@ def _other_aliases(main: str) -> list[str]:
     by_address: dict[tuple[str, ...], str] = {}
     for alias in (main, *connections):
         if schema.may_hold_rows(connections[alias]):
-            given = connections[alias].settings_dict
-            options = given["OPTIONS"]
-            address = (
-                *(given[name] for name in ("ENGINE", "HOST", "PORT", "NAME", "USER")),
-                *(options.get(name) for name in ("options", "service", "read_default_file")),
-            )
-            by_address.setdefault(tuple(map(str, address)), alias)
+            by_address.setdefault(schema.address(alias), alias)
     return [alias for alias in by_address.values() if alias != main]
 
 

@@ -10,7 +10,7 @@ from django.db import Error
 from kombu import Connection as BrokerConnection
 from kombu.exceptions import OperationalError as BrokerError
 
-from celery_safeguards import conf, lifecycle, signals
+from celery_safeguards import conf, signals
 from celery_safeguards.db import schema, sql, transactions
 from celery_safeguards.db.connections import (
     BANS_ON_QUERIES,
@@ -25,6 +25,7 @@ from celery_safeguards.message import Message
 from celery_safeguards.producer import beat
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.outbox import OutboxPublisher
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.publisher import Attempt
 from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils import log
@@ -51,7 +52,7 @@ def store(
     for position, row in enumerate(rows):
         row.id, row.state, row.delay, row.owner = first_id + position, state, delay, owner
     database = Database(timeout=timeout, outlives_rollback=True)
-    database.run(lifecycle.keep, conf.namespace(app), rows, unless_too_late)
+    database.run(Environment(app).keep, rows, unless_too_late)
     for row in rows:
         row.is_stored = True
     if tick_id:

@@ -3,10 +3,12 @@
 from time import monotonic, time
 
 from celery_safeguards import conf
-from celery_safeguards.db import heartbeats, schema
-from celery_safeguards.db.connections import Database
+from celery_safeguards.db import schema
+from celery_safeguards.db.connections import CALL_TIMEOUT, Database
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Message
+from celery_safeguards.relay.ownership import Environment
+from celery_safeguards.utils.protocols import App
 
 #: Seconds before its ETA at which a held task is sent. The worker waits out the rest.
 LEAD = 2
@@ -15,15 +17,16 @@ ASK_AGAIN_AFTER = 1
 _relay_seen_at: dict[str, float] = {}
 
 
-def delay_for(message: Message, namespace: str, database: Database) -> float | None:
+def delay_for(app: App, message: Message) -> float | None:
     """For how many seconds to hold the message, if at all."""
     hold_after = conf.settings().hold_after
     if hold_after is None or message.eta is None or (wait := message.eta - time()) <= hold_after:
         return None
     if message.exchange.startswith("celery_delayed") or _has_sqs_delay(message):
         return None  # The broker would delay it all over again.
+    namespace = conf.namespace(app)
     if monotonic() - _relay_seen_at.get(namespace, -ASK_AGAIN_AFTER) >= ASK_AGAIN_AFTER:
-        if not database.run(_has_live_relay, namespace):
+        if not Database(timeout=CALL_TIMEOUT).run(_has_live_relay, Environment(app)):
             return None
         _relay_seen_at[namespace] = monotonic()
     return max(wait - LEAD, 0)
@@ -33,5 +36,5 @@ def _has_sqs_delay(message: Message) -> bool:
     return any(message.properties.get(name) for name in ("DelaySeconds", "delay_seconds"))
 
 
-def _has_live_relay(connection: Connection, namespace: str) -> bool:
-    return schema.is_ready(connection) and bool(heartbeats.alive(connection, namespace))
+def _has_live_relay(connection: Connection, environment: Environment) -> bool:
+    return schema.is_ready(connection) and bool(environment.live_workers(connection))

@@ -15,7 +15,7 @@ from celery_safeguards import conf, lifecycle
 from celery_safeguards.compat.celery import polls_for_chords
 from celery_safeguards.compat.recorder import needs_subscription
 from celery_safeguards.db import schema, sql, transactions
-from celery_safeguards.db.connections import CALL_TIMEOUT, Database
+from celery_safeguards.db.connections import Database
 from celery_safeguards.db.hooks import Call
 from celery_safeguards.db.rows import Row, State, fits, random_id
 from celery_safeguards.db.sql import Connection
@@ -25,6 +25,7 @@ from celery_safeguards.producer.plans import Plan, read_stamp
 from celery_safeguards.producer.subscriptions import subscribed
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.outbox import OutboxPublisher
+from celery_safeguards.relay.ownership import FIRST_COMMIT_WAITS, Environment
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App, Result
 from celery_safeguards.utils.text import describe, printable
@@ -163,10 +164,14 @@ def _lease(connection: Connection, messages: Sequence[PendingMessage]) -> float:
 
 def _write(connection: Connection, app: App, messages: Sequence[PendingMessage]) -> int | None:
     """Returns the instant of writing, or None if the messages are to go with no row."""
-    namespace, lease_ends = conf.namespace(app), _lease(connection, messages)
+    environment = Environment(app)
+    origin, namespace = environment.origin(connection, FIRST_COMMIT_WAITS), environment.namespace
+    lease_ends = _lease(connection, messages)
     rows = [pending.row for pending in messages]
     try:
-        written_at = transactions.write_before_commit(connection, lifecycle.insert, namespace, rows)
+        written_at = transactions.write_before_commit(
+            connection, lifecycle.insert, namespace, origin, rows
+        )
     except transactions.NotWritten as error:
         # SQLite refuses a first write after a stale read, and then the caller wrote nothing.
         if connection.vendor != "sqlite" or "locked" not in str(error):
@@ -186,9 +191,8 @@ def _write(connection: Connection, app: App, messages: Sequence[PendingMessage])
 def _hold_delay(pending: PendingMessage) -> float | None:
     if not pending.may_be_held or pending.row.message.eta is None:
         return None
-    message, namespace = pending.row.message, conf.namespace(pending.app)
     with suppress(Error):  # With the main database down, the broker can hold it.
-        return holding.delay_for(message, namespace, Database(timeout=CALL_TIMEOUT))
+        return holding.delay_for(pending.app, pending.row.message)
     return None
 
 

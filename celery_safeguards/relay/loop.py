@@ -7,9 +7,11 @@ from time import monotonic, time
 from celery_safeguards import conf, lifecycle
 from celery_safeguards.db import connections, rows, schema
 from celery_safeguards.db.rows import Row, random_id
+from celery_safeguards.db.sql import Connection
 from celery_safeguards.lifecycle import EXPIRED, LEASE
 from celery_safeguards.message import Message
 from celery_safeguards.relay.outbox import RelayPublisher
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App
@@ -35,6 +37,7 @@ class Relay:
         """`returns` is for the messages that a worker has parked."""
         self._app, self._publisher, self._returns = app, publisher, returns or publisher
         self._namespace, self._is_in_worker = conf.namespace(app), is_in_worker
+        self._environment = Environment(app, publisher, background=True)
         self._database = connections.Database(alias, background=True)
         self._next_orphan_report = self._next_clock_check = 0.0
 
@@ -48,15 +51,34 @@ class Relay:
         self._watch_clock()
         if self._publisher.outage or self._returns.outage:
             return POLL_EVERY / 4
-        due_in = self._database.run(rows.seconds_until_due, self._namespace)
-        if due_in is None:
-            return POLL_EVERY
+        due_in, origin = self._database.run(self._first_due)
         if due_in > 0:
             return min(max(due_in, MIN_PAUSE), POLL_EVERY)
-        self._send_batch()
+        if self._publisher.markers.is_synced:
+            self._send_batch(origin)
+        else:  # The rows may be for another broker at this address. The next step can tell.
+            self._publisher.require_markers()
         return 0
 
-    def _send_batch(self) -> None:
+    def _first_due(self, connection: Connection) -> tuple[float, str]:
+        """The seconds until the first of our rows is due, and its origin."""
+        self._environment.origin(connection)  # Tells the broker of this database.
+        first: tuple[float, str] = (POLL_EVERY, "")
+        for origin, due_in in rows.origins(connection, self._namespace).items():
+            if due_in is None or due_in >= first[0]:
+                continue
+            if is_ours := self._environment.owns(connection, origin):
+                first = due_in, origin
+            elif is_ours is False and due_in < -ORPHANED_AFTER:
+                template = (
+                    "Leaving overdue tasks in database %r that are for another broker or "
+                    "database. See `manage.py safeguards status`."
+                )
+                log.once(logging.WARNING, (connection.alias, origin), template, connection.alias)
+        self._publisher.sync_markers(wait=0)
+        return first
+
+    def _send_batch(self, origin: str) -> None:
         owner, lease_ends = random_id(), monotonic() + LEASE
 
         def through(publisher: Publisher) -> RelayPublisher:
@@ -66,7 +88,7 @@ class Relay:
 
         live: dict[Publisher, list[Row]] = defaultdict(list)
         damaged, expired = [], []
-        for row in self._database.run(lifecycle.claim_due, self._namespace, owner):
+        for row in self._database.run(lifecycle.claim_due, self._namespace, origin, owner):
             row.damage = row.damage or _shorten_time_to_live(row.message)
             if row.damage:
                 damaged.append(row)

@@ -6,6 +6,7 @@ long as stock Celery's would, and it is the wait for it that is short.
 
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,10 +22,11 @@ from kombu.utils.imports import symbol_by_name
 
 from celery_safeguards.compat.kombu import forget_sockets
 from celery_safeguards.message import Message
+from celery_safeguards.relay.markers import Markers
 from celery_safeguards.relay.transport import PublishResult, Transport
 from celery_safeguards.utils import log, threads
 from celery_safeguards.utils.protocols import App
-from celery_safeguards.utils.text import describe
+from celery_safeguards.utils.text import describe, digest
 from celery_safeguards.utils.threads import Job, PerProcess
 
 R = TypeVar("R")
@@ -52,6 +54,16 @@ def address_of(connection: Connection) -> tuple[str, ...]:
     return (*urls, *(str(connection.transport_options.get(name) or "") for name in _PARTITIONS))
 
 
+def _marker_of_address(connection: Connection) -> str:
+    """With no user or password. SQS's URL names no account, but its queues' URLs do."""
+    queues = connection.transport_options.get("predefined_queues") or {}
+    accounts = sorted({str(queue.get("url")).rpartition("/")[0] for queue in queues.values()})
+    return digest(*(re.sub(r"//[^/]*@", "//", part) for part in address_of(connection)), *accounts)
+
+
+_markers: PerProcess[Markers] = PerProcess(Markers)
+
+
 def transport_class(connection: Connection) -> type[Transport]:
     theirs = connection.get_transport_cls()
     channel = getattr(theirs, "Channel", None) or getattr(theirs, "Connection", theirs)
@@ -69,6 +81,12 @@ class Publisher:
         self.url: str = self.template.as_uri()
         self.address = address_of(self.template)
         self.transport_class = transport_class(self.template)
+        address, keeps_markers = (
+            _marker_of_address(self.template),
+            self.transport_class.keeps_markers,
+        )
+        self.markers = _markers(address, keeps_markers)
+        self._syncing: Job[None] | None = None
         #: Set while the broker is away. A thread clears it, so that no caller waits to find out.
         self.outage: Exception | None = None
         self._probing = threading.Lock()
@@ -92,9 +110,37 @@ class Publisher:
     ) -> None:
         """Publish in this thread. A failure of the broker ends up in the result, and no more."""
         try:
-            self.on_transport(partial(_send, messages, result), result, lent)
+            self.on_transport(partial(self._send, messages, result), result, lent)
         except Exception as error:
             result.outage = error
+
+    def _send(
+        self, messages: Sequence[Message], result: PublishResult, transport: Transport
+    ) -> None:
+        transport.send(messages, result)
+        _send_companions(messages, result, transport)
+        if self.markers.is_due:
+            self.markers.sync(transport)
+
+    def sync_markers(self, wait: float) -> None:
+        """If that is due. It goes on after the wait, and the next publish reports any failure."""
+        if (
+            self.markers.is_due
+            and not self.outage
+            and not (self._syncing and self._syncing.is_running)
+        ):
+            self.markers.put_off()
+            job = self._syncing = Job(
+                partial(self.on_transport, self.markers.sync, PublishResult())
+            )
+            job.start().wait(wait)
+
+    def require_markers(self) -> None:
+        """Sync them now, and wait for as long as a publish would."""
+        try:
+            self.on_transport(self.markers.sync, PublishResult())
+        except Exception as error:
+            self.note_outage(error)
 
     def on_transport(
         self, work: Callable[[Transport], R], result: PublishResult, lent: Connection | None = None
@@ -172,12 +218,18 @@ class Publisher:
     def recover(self, *, needs_proof: bool = False) -> bool:
         """End the outage if the broker is back. Not every broker can prove to take messages."""
         try:
-            is_proven = self.on_transport(self.transport_class.probe, PublishResult())
+            is_proven = self.on_transport(self._probe, PublishResult())
         except Exception:
             return False
         if is_back := is_proven or not needs_proof:
             self.end_outage()
         return is_back
+
+    def _probe(self, transport: Transport) -> bool:
+        is_proven = transport.probe()
+        if self.markers.is_supported:  # It may have come back empty.
+            self.markers.sync(transport)
+        return is_proven
 
     def close(self) -> None:
         """For a publisher with a pool of its own. A publish that is under way goes on."""
@@ -189,8 +241,9 @@ class Publisher:
             self._pool.release(connection)
 
 
-def _send(messages: Sequence[Message], result: PublishResult, transport: Transport) -> None:
-    transport.send(messages, result)
+def _send_companions(
+    messages: Sequence[Message], result: PublishResult, transport: Transport
+) -> None:
     try:
         for position in result.sent:
             for companion in messages[position].companions:

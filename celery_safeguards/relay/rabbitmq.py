@@ -1,26 +1,28 @@
 """RabbitMQ: a message counts as sent once the broker has routed and confirmed it."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from time import monotonic
 
 import amqp
-from amqp.exceptions import AccessRefused, ChannelError, MessageNacked, PreconditionFailed
+from amqp.exceptions import AccessRefused, ChannelError, MessageNacked, NotFound, PreconditionFailed
 from kombu import Connection, Exchange, Producer, Queue
 
 from celery_safeguards.compat.kombu import encode_amqp_properties, stop_waiting_for_each_confirm
 from celery_safeguards.message import Message
 from celery_safeguards.relay.transport import PublishResult, Transport, Unroutable, headers_of
+from celery_safeguards.utils.text import digest
 
 #: Bytes that every broker takes, whatever its `max_message_size` and `frame_max`.
 SURELY_SMALL = 4000
 MAX_KEY_BYTES = 255
+MARKER_PREFIX = "celery_safeguards.marker."
 
 
 class RabbitMQTransport(Transport):
     """A refused declaration closes its channel, so messages have a channel of their own."""
 
-    marks_redeliveries = True
+    marks_redeliveries = keeps_markers = True
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
@@ -51,6 +53,21 @@ class RabbitMQTransport(Transport):
             self._confirmed.publish("", routing_key="")
         self._await_confirms()
         return True
+
+    def exchange_markers(self, ours: Set[str], wanted: Set[str]) -> tuple[str, Set[str]]:
+        """Each is an exchange. None can hold a value, so the token is from the cluster's name."""
+        token = digest(self.connection.connection.server_properties.get("cluster_name"))
+        found = set()
+        with self.connection.channel() as channel:
+            for name in {*ours, token}:
+                channel.exchange_declare(
+                    MARKER_PREFIX + name, "fanout", durable=True, auto_delete=False
+                )
+        for name in wanted:
+            with self.connection.channel() as channel, suppress(NotFound):
+                channel.exchange_declare(MARKER_PREFIX + name, "fanout", passive=True)
+                found.add(name)
+        return token, found
 
     def declare_entity(self, entity: Queue | Exchange) -> None:
         # It exists in another form, or is not ours to declare. Routing will tell if that matters.

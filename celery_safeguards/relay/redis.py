@@ -2,22 +2,28 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from itertools import groupby
+from secrets import token_hex
 
+from kombu.utils.encoding import bytes_to_str
 from redis.exceptions import NoPermissionError, ResponseError
 
 from celery_safeguards.compat.kombu import is_expiring
 from celery_safeguards.message import Message
 from celery_safeguards.relay.transport import PublishResult, Transport, headers_of
 
+MARKERS_KEY = "celery_safeguards.markers"
+# Every other marker is hexadecimal.
+TOKEN_PREFIX = "t"
+
 # How redis-py reports a pipeline's first error. It quotes the message, arguments and all.
 _PIPELINE_ERROR = re.compile(r"Command # (\d+) \(.*\) of pipeline caused error: (.*)", re.DOTALL)
 
 
 class RedisTransport(Transport):
-    marks_redeliveries = True
+    marks_redeliveries = keeps_markers = True
 
     def is_outage(self, error: Exception) -> bool:
         if isinstance(error, ResponseError):  # Full, read-only or unable to save, if not these.
@@ -35,6 +41,16 @@ class RedisTransport(Transport):
             client.lpushx(f"{self.channel.global_keyprefix}_safeguards.probe", "")
             return True
         return False
+
+    def exchange_markers(self, ours: Set[str], wanted: Set[str]) -> tuple[str, Set[str]]:
+        # kombu's client puts `global_keyprefix` before the key of both commands.
+        with self.channel.conn_or_acquire() as client:
+            stored = set(map(bytes_to_str, client.smembers(MARKERS_KEY)))
+            tokens = [name for name in stored | ours if name.startswith(TOKEN_PREFIX)]
+            token = min(tokens, default=TOKEN_PREFIX + token_hex(4))
+            if missing := {*ours, token} - stored:
+                client.sadd(MARKERS_KEY, *missing)
+        return token, stored
 
     def send(self, messages: Sequence[Message], result: PublishResult) -> None:
         if len(messages) == 1 or not getattr(self.producer, "supports_batch_publish", False):

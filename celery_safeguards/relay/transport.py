@@ -1,6 +1,6 @@
 """Publishing on one connection, through kombu's producer. Each kind of broker has a subclass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from decimal import Decimal
 from inspect import signature
@@ -58,6 +58,8 @@ class PublishResult:
 class Transport:
     #: Whether the broker says so when it delivers a message for a second time.
     marks_redeliveries = False
+    #: Whether `exchange_markers` is there.
+    keeps_markers = False
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -76,6 +78,10 @@ class Transport:
     def probe(self) -> bool:
         """Raise if the broker takes no message, and return False if there is no telling."""
         return False
+
+    def exchange_markers(self, ours: Set[str], wanted: Set[str]) -> tuple[str, Set[str]]:
+        """Store these markers. Returns the broker's token, and at least the wanted that it has."""
+        raise NotImplementedError
 
     def send(self, messages: Sequence[Message], result: PublishResult) -> None:
         """Publish in order, and note each outcome. Raises only for an outage."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from hashlib import blake2b
 
 
 def printable(text: str, limit: int = 255) -> str:
@@ -23,3 +24,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := get_close_matches(name.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     return f"Known: {', '.join(sorted(by_lower_case.values())) or 'none'}."
+
+
+def digest(*parts: object) -> str:
+    """A short name for these values, from which they cannot be read back."""
+    return blake2b(ascii(parts).encode(), digest_size=6).hexdigest()

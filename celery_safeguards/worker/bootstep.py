@@ -50,10 +50,17 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
         from celery_safeguards.worker.parking import Parker
 
         capabilities = OwnCapabilities(consumer).current
-        self._services = Services(consumer.app, consumer.hostname, capabilities, is_worker=True)
+        services = self._services = Services(
+            consumer.app, consumer.hostname, capabilities, is_worker=True
+        )
         self._acks: Acks = Acks(consumer)
         self._parker: Parker = Parker(
-            consumer, self._acks, capabilities, self._services.returns, self._services.wake_relays
+            consumer,
+            self._acks,
+            capabilities,
+            services.environment,
+            services.returns,
+            services.wake_relays,
         )
         self._services.start()
         self._parker.start()

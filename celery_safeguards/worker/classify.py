@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from celery_safeguards import conf
 from celery_safeguards.db import connections, revocations, rows, schema
 from celery_safeguards.db.capabilities import Capabilities, WorkerRegistry
 from celery_safeguards.db.revocations import Cutoff, reason_to_skip
 from celery_safeguards.db.rows import Row
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.lifecycle import Skip
-from celery_safeguards.utils.protocols import App
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils.text import describe
 from celery_safeguards.worker import patience
 from celery_safeguards.worker.backlog import KeptMessage
@@ -18,10 +17,13 @@ from celery_safeguards.worker.backlog import KeptMessage
 class Classifier:
     """For one thread."""
 
-    def __init__(self, app: App, own_capabilities: Callable[[], Capabilities]) -> None:
-        self._namespace = conf.namespace(app)
+    def __init__(
+        self, environment: Environment, own_capabilities: Callable[[], Capabilities]
+    ) -> None:
+        self._namespace = environment.namespace
         self._database = connections.Database(background=True)
-        self._own_capabilities, self._workers = own_capabilities, WorkerRegistry(self._namespace)
+        self._own_capabilities = own_capabilities
+        self._workers = WorkerRegistry(environment.live_workers)
         self._now = 0
 
     def refresh(self) -> None:

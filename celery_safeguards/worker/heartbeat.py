@@ -9,6 +9,7 @@ from celery_safeguards.db import connections, heartbeats, revocations, rows, sch
 from celery_safeguards.db.capabilities import Capabilities
 from celery_safeguards.db.rows import random_id
 from celery_safeguards.db.sql import Connection
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils import log
 from celery_safeguards.utils.text import printable
 from celery_safeguards.utils.timestamps import span
@@ -19,12 +20,13 @@ TIDY_EVERY = 300
 class Heartbeat:
     def __init__(
         self,
-        namespace: str,
+        environment: Environment,
         hostname: str,
         capabilities: Callable[[], Capabilities],
         on_release: Callable[[], None],
     ) -> None:
-        self._namespace, self._hostname = namespace, hostname
+        self._environment, self._namespace = environment, environment.namespace
+        self._hostname, self._origin = hostname, ""
         self._read_capabilities, self._on_release = capabilities, on_release
         self._database = connections.Database(background=True)
         self._capabilities: Capabilities | None = None
@@ -39,15 +41,23 @@ class Heartbeat:
             self.leave()
             self._capabilities, self._id = capabilities, random_id()
             self._steps = self._next_beat = 0
-        if monotonic() >= self._next_beat:
+        origin = self._database.run(self._environment.origin)
+        if monotonic() >= self._next_beat or origin != self._origin:
             self._database.run(
-                heartbeats.beat, self._id, self._namespace, self._hostname, capabilities.dump()
+                heartbeats.beat,
+                self._id,
+                self._namespace,
+                origin,
+                self._hostname,
+                capabilities.dump(),
             )
+            self._origin = origin
             # After a gap, others took us for dead and parked what we can run.
             if monotonic() - self._next_beat > heartbeats.BEAT_EVERY:
                 self._steps = 0
             self._next_beat = monotonic() + heartbeats.BEAT_EVERY
             self._database.run(self._watch_clock)
+            self._database.run(self._environment.note_other_brokers)
         # Steps 0, 1, 2, 4, 8 and so on: a worker that has not yet seen us may be parking more.
         if self._steps & (self._steps - 1) == 0:
             self._release(capabilities)
@@ -75,9 +85,11 @@ class Heartbeat:
                 revocations.set_back(connection, self._namespace, scope, ahead, before_step)
 
     def _release(self, capabilities: Capabilities) -> None:
-        for call in self._database.run(rows.parked_calls, self._namespace):
-            if capabilities.can_run(*call):
-                self._database.run(lifecycle.release_parked, self._namespace, call)
+        parked = self._database.run(rows.parked_calls, self._namespace)
+        runnable = [call for call in parked if capabilities.can_run(*call)]
+        for origin in self._database.run(self._environment.own_origins) if runnable else ():
+            for call in runnable:
+                self._database.run(lifecycle.release_parked, self._namespace, origin, call)
                 self._on_release()
 
     def leave(self) -> None:

@@ -12,11 +12,12 @@ from typing import TypeGuard
 
 from django.db import DataError
 
-from celery_safeguards import conf, lifecycle, signals
+from celery_safeguards import lifecycle, signals
 from celery_safeguards.db import connections
 from celery_safeguards.db.capabilities import Capabilities
 from celery_safeguards.db.rows import Row, State
 from celery_safeguards.lifecycle import Skip
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import Consumer
@@ -45,13 +46,14 @@ class Parker:
         consumer: Consumer,
         acks: Acks,
         capabilities: Callable[[], Capabilities],
+        environment: Environment,
         publisher: Publisher,
         on_parked: Callable[[], None],
     ) -> None:
-        self._consumer, self._acks = consumer, acks
+        self._consumer, self._acks, self._environment = consumer, acks, environment
         self._publisher, self._on_parked = publisher, on_parked
-        self._park_classifier = Classifier(consumer.app, capabilities)
-        self._end_classifier = Classifier(consumer.app, capabilities)
+        self._park_classifier = Classifier(environment, capabilities)
+        self._end_classifier = Classifier(environment, capabilities)
         self._to_park = Backlog(consumer.app, "parking of tasks", self._park_batch)
         self._to_end = Backlog(consumer.app, "ending of tasks", self._end_one)
         bouncer = Background(consumer.app, "requeueing of tasks", self._bounce_stalled)
@@ -131,9 +133,8 @@ class Parker:
 
     def _store(self, rows: Sequence[Row], backlog: Backlog) -> None:
         if rows:
-            namespace = conf.namespace(self._consumer.app)
             connections.Database(background=True).run(
-                lifecycle.keep, namespace, rows, backlog.before_commit
+                self._environment.keep, rows, backlog.before_commit
             )
 
     @contextmanager

@@ -58,6 +58,7 @@ def test_rows(site, version, database):
     load_records(site, samples)
     due = [row | {"due_at": row["due_at"] and 1} for row in samples["message"]]
     site.run(frozen.insert, "message", due)
+    site.manage("safeguards", "adopt")  # They were written for another broker.
     runs = RUNS | {"held": (("held",), {}), "missed": ("missed", True)}
 
     with (
@@ -92,7 +93,8 @@ def test_queued_messages(site, version):
 
 def test_a_heartbeat(site, version):
     [heartbeat] = frozen.read(version)["heartbeat"]
-    site.run(frozen.insert, "heartbeat", [heartbeat | {"seen_at": 2 * microseconds_now()}])
+    alive_here = heartbeat | {"seen_at": 2 * microseconds_now(), "origin": ""}
+    site.run(frozen.insert, "heartbeat", [alive_here])
     site.start_worker(release="old", pool="solo", queues=QUEUES, safeguards={"MAX_REQUEUES": 0})
 
     fits = site.client.send_task("novelty", 1, kwargs={"flag": True}, queue="missed")

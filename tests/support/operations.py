@@ -64,7 +64,7 @@ def store(
         reason=reason if state in ("failed", "parked") else "",
         created_at=now() - span(age),
     )
-    lifecycle.keep(connections[alias], namespace, [row])
+    lifecycle.keep(connections[alias], namespace, "", [row])
     for column, value in columns.items():
         statement = f"UPDATE {MESSAGES} SET {column} = %s WHERE id = %s"
         sql.execute(connections[alias], statement, [value, row.id])
@@ -84,7 +84,7 @@ def fail_parked():
 
 def beat(hostname="worker@host", tasks=(), queues=("celery",), namespace="project"):
     abilities = Capabilities(list(queues), dict.fromkeys(tasks)).dump()
-    heartbeats.beat(connections["default"], random_id(), namespace, hostname, abilities)
+    heartbeats.beat(connections["default"], random_id(), namespace, "", hostname, abilities)
 
 
 @dataclass

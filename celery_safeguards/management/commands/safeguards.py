@@ -18,6 +18,7 @@ SUBCOMMANDS = {
     "show": (messages.add_show, messages.show),
     "replay": (actions.add_replay, actions.replay),
     "discard": (actions.add_discard, actions.discard),
+    "adopt": (actions.add_adopt, actions.adopt),
     "revoke": (actions.add_revoke, actions.revoke),
     "relay": (relay.add_relay, relay.relay),
     "prune": (prune.add_prune, prune.prune),

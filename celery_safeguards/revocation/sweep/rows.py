@@ -5,12 +5,13 @@ from contextlib import suppress
 
 from django.db.models import QuerySet
 
-from celery_safeguards import conf, lifecycle
+from celery_safeguards import lifecycle
 from celery_safeguards.db import sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import FORMAT, READ_COLUMNS, Row, State, random_id
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.models import StoredMessage
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.revocation.sweep.messages import Finalizer, Matcher, RevokedMessage
 
 PAGE = 5000
@@ -18,8 +19,9 @@ PAGE = 5000
 
 def sweep_rows(database: Database, matcher: Matcher, finalizer: Finalizer) -> None:
     """Rows are read before they are claimed, since a claim overwrites a row's due time."""
-    namespace, after = conf.namespace(matcher.app), -1
-    while page := database.run(_page, namespace, after):
+    environment, after = Environment(matcher.app), -1
+    origins = database.run(environment.own_origins)
+    while page := database.run(_page, environment.namespace, origins, after):
         after = page[-1][0]
         candidates = [
             (row, size) for row, size, task, header in page if matcher.may_match_row(task, header)
@@ -52,8 +54,10 @@ def _revoked_among(rows: Iterable[Row], matcher: Matcher) -> list[tuple[Row, Rev
     return found
 
 
-def _page(connection: Connection, namespace: str, after: int) -> list[tuple[int, int, str, str]]:
-    rows = _unsent(connection).filter(namespace=namespace, id__gt=after)
+def _page(
+    connection: Connection, namespace: str, origins: list[str], after: int
+) -> list[tuple[int, int, str, str]]:
+    rows = _unsent(connection).filter(namespace=namespace, origin__in=origins, id__gt=after)
     return list(rows.values_list("id", "size", "task", "marks")[:PAGE])
 
 

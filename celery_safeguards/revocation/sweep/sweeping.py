@@ -9,6 +9,7 @@ from celery_safeguards.compat.consumer import is_kombu_redis, routed_queue
 from celery_safeguards.db import revocations, schema, transactions
 from celery_safeguards.db.capabilities import WorkerRegistry
 from celery_safeguards.db.connections import Database
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.revocation.sweep.broker import connect
 from celery_safeguards.revocation.sweep.messages import Finalizer, Matcher
 from celery_safeguards.revocation.sweep.rows import sweep_rows
@@ -57,7 +58,7 @@ def _known_queues_and_tasks(app: App, database: Database) -> tuple[list[str], se
         queues.append(getattr(task, "queue", None))
         with suppress(Exception):  # A router may need arguments.
             queues.append(routed_queue(app, task))
-    workers = WorkerRegistry(conf.namespace(app))
+    workers = WorkerRegistry(Environment(app).live_workers)
     database.run(workers.refresh)
     for worker in workers.all():
         queues += worker.queues

@@ -10,6 +10,7 @@ from django.test import override_settings
 from kombu import Message, Queue
 
 from celery_safeguards.db.rows import State
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils import log
 from celery_safeguards.worker import classify
 from celery_safeguards.worker import consumer as hook_module
@@ -94,9 +95,9 @@ def test_a_call_that_only_seems_to_fit_is_not_kept_for_ever(monkeypatch):
 
     no_cutoffs = SimpleNamespace(run=lambda *_: {})
     monkeypatch.setattr(classify.connections, "Database", lambda **_: no_cutoffs)
-    monkeypatch.setattr(classify, "WorkerRegistry", lambda namespace: own)
+    monkeypatch.setattr(classify, "WorkerRegistry", lambda _: own)
     with override_settings(CELERY_SAFEGUARDS={"MAX_REQUEUES": 0}):
-        [row] = classify.Classifier(app, lambda: own).classify([kept])
+        [row] = classify.Classifier(Environment(app), lambda: own).classify([kept])
     assert row.state == State.FAILED
 
 

@@ -1,0 +1,48 @@
+"""Rows that no live environment will send, and taking them over."""
+
+from typing import NamedTuple
+
+from celery_safeguards import lifecycle
+from celery_safeguards.db import heartbeats
+from celery_safeguards.operations import queries
+from celery_safeguards.operations.queries import Selection
+from celery_safeguards.operations.storage import Storage
+from celery_safeguards.relay.ownership import FIRST_COMMIT_WAITS, Origin
+
+
+class Stranded(NamedTuple):
+    database: str
+    origin: str
+    total: int
+
+
+def stranded(storage: Storage) -> list[Stranded]:
+    """This namespace's rows for another broker, where that has no live relay on this database."""
+    if not (left := storage.left_origins):
+        return []
+    beats = set(storage.main.run(heartbeats.alive, storage.namespace).values())
+    others = [
+        Origin.load(each) for each in beats if storage.owns(storage.main_alias, each) is False
+    ]
+    found = []
+    for alias, text in left:
+        origin = Origin.load(text)
+        is_served = any(
+            origin.address == other.address or origin.token == other.token != "" for other in others
+        )
+        if not is_served and not storage.is_copy(alias, text):
+            selection = Selection(storage.namespace, origin=text)
+            groups = storage.databases[alias].run(queries.groups, selection)
+            found.append(Stranded(alias, text, sum(group.total for group in groups)))
+    return [each for each in found if each.total]
+
+
+def adopt(storage: Storage, rows: Stranded) -> int:
+    database = storage.databases[rows.database]
+    ours = database.run(storage.environment.origin, FIRST_COMMIT_WAITS)
+    return database.run(lifecycle.adopt, storage.namespace, rows.origin, ours)
+
+
+def delete(storage: Storage, rows: Stranded) -> int:
+    database = storage.databases[rows.database]
+    return database.run(lifecycle.delete_foreign, storage.namespace, rows.origin)
