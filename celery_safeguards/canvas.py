@@ -9,10 +9,10 @@ from celery.app.task import Context
 from celery.exceptions import ChordError
 
 from celery_safeguards.policy import backend_of, find_task, stores_errors
-from celery_safeguards.utils.protocols import App, Request, Step
+from celery_safeguards.utils.protocols import App, Args, Request, Step
 
 #: Makes one call of the result backend, and sees to its errors.
-Attempt: TypeAlias = Callable[[Callable[[], object]], object]
+BackendCaller: TypeAlias = Callable[[Callable[[], object]], object]
 
 CHORD_UNLOCK = "celery.chord_unlock"
 #: Tasks of Celery's own, which call another task's function for each item.
@@ -79,9 +79,9 @@ def following(options: Mapping[str, Any], links: Sequence[str] = _ON_SUCCESS) ->
     return [step for step, _ in _walk(signatures, *links)] if any(signatures) else []
 
 
-def following_call(name: str, args: Any, options: Mapping[str, Any]) -> list[Step]:
+def following_call(name: str, args: Args | None, options: Mapping[str, Any]) -> list[Step]:
     """`following`, for the arguments of `send_task`."""
-    return following({"chord": args[1]} if name == CHORD_UNLOCK else options)
+    return following({"chord": args[1]} if name == CHORD_UNLOCK and args else options)
 
 
 def errbacks(options: Mapping[str, Any], steps: Sequence[Step]) -> list[Step]:
@@ -91,13 +91,13 @@ def errbacks(options: Mapping[str, Any], steps: Sequence[Step]) -> list[Step]:
 
 
 def end_workflow(
-    app: App, request: Request, error: Exception, state: str, attempt: Attempt
+    app: App, request: Request, error: Exception, state: str, call: BackendCaller
 ) -> None:
     """End what was to follow a task that will not run, and answer each chord that awaits it."""
     tail = [request.chain, request.callbacks]
     if request.task == CHORD_UNLOCK and request.args:
         tail.append(request.args[1])
-    end_steps = partial(_end_steps, app, attempt, {request.id, None})
+    end_steps = partial(_end_steps, app, call, {request.id, None})
     members = [*([request] if request.chord else []), *end_steps(tail, error, state)]
     answers = [(member, state, error) for member in members]
     # The list grows: the body of one chord may be a member of the next.
@@ -106,18 +106,18 @@ def end_workflow(
         bodies = end_steps(member.chord, failure, states.FAILURE)
         answers += [(body, states.FAILURE, failure) for body in bodies]
     # Once its whole header has answered, a chord calls the errbacks of its body.
-    for member, *outcome in answers:
-        attempt(partial(_answer_chord, app, member, *outcome))
+    for answer in answers:
+        call(partial(_answer_chord, app, *answer))
 
 
-def _answer_chord(app: App, member: Request, state: Any, error: Any) -> None:
+def _answer_chord(app: App, member: Request, state: str, error: Exception) -> None:
     member = Context(vars(member), chord=_with_id(member.chord or {}))
     backend_of(app, member.task).on_chord_part_return(member, state, error)
 
 
 def _end_steps(
     app: App,
-    attempt: Attempt,
+    call: BackendCaller,
     ended: set[str | None],
     signatures: object,
     error: Exception,
@@ -135,9 +135,9 @@ def _end_steps(
         ended.add(request.id)
         backend = backend_of(app, request.task)
         if is_member:
-            if attempt(partial(backend.get_state, request.id)) in states.READY_STATES:
+            if call(partial(backend.get_state, request.id)) in states.READY_STATES:
                 continue  # Another task before it has failed too, and has answered for it.
             members.append(request)
         if stores_errors(find_task(app, request.task), request):
-            attempt(partial(backend.store_result, request.id, error, state, request=request))
+            call(partial(backend.store_result, request.id, error, state, request=request))
     return members

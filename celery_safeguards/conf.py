@@ -1,6 +1,6 @@
 """The CELERY_SAFEGUARDS setting, read on first use."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
@@ -97,7 +97,7 @@ def _all_tasks(value: object) -> bool | Literal["warn"]:
     raise _Invalid('must be True, False or "warn"')
 
 
-def _are_names(values: Any) -> bool:
+def _are_names(values: Iterable[object]) -> bool:
     return all(isinstance(name, str) and name for name in values)
 
 
@@ -196,6 +196,6 @@ def has_step(app: App) -> bool:
 
 
 @receiver(setting_changed)
-def _forget(setting: str, **_: Any) -> None:
+def _forget(setting: str, **_: object) -> None:
     if setting == SETTING:
         settings.cache_clear()

@@ -1,18 +1,21 @@
 """The life of a stored message. Every change of a row's state is here.
 
-    a call ──────── insert, keep ─► waiting ─┐
-    a far-off call ─ insert, keep ─► held ───┼─ claim ─► (leased) ─ delete ─► the broker has it,
-    a worker cannot run it ─ keep ─► parked ─┘             │ │                or it was skipped
-                                       ▲  release, postpone│ │fail
-                                       └───────────────────┘ ▼
-                                      waiting ◄─ restart ─ failed ─ delete_failed ─► gone
+    a call ───────────── insert, store ─► waiting ─┐
+    a far-off call ───── insert, store ─► held ────┼─ claim ─► (leased) ─ delete ─► the broker has
+    a worker cannot run it ───── store ─► parked ──┘             │ │                it, or it was
+                │                           ▲   release, postpone│ │fail            skipped
+                │                           └────────────────────┘ ▼
+                └─ nor can it wait ─ store ────────────────────► failed ─ restart ─► waiting
+
+    Deleted unsent: failed rows by `delete_failed`, old ticks of beat by `supersede`, and another
+    environment's rows by `delete_foreign`, unless someone takes them over with `adopt`.
 
 `waiting`: committed, and not yet with the broker. `held`: not due for a long time. `parked`: a
 worker received it and could not run it. `failed`: given up on, and kept for replay.
 
 A row is owned by lease: `owner` is its holder's token, and `due_at` is when the lease ends. That
 needs no lock or open transaction, so it is the same on every database and behind PgBouncer. Each
-arrow is one statement, and its condition lets only one process win.
+arrow is one statement, and its condition lets only one process win. Only `delete` has none.
 
 A row is `in_doubt` once a publish of it has had no answer, or its owner has vanished. It is sent
 again. But if it cannot be, its task is not ended on that account, since it may have run.
@@ -27,13 +30,13 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from math import inf
-from typing import Any
 
 from celery import states
 from celery.app.task import Context
 from celery.backends.base import DisabledBackend
 from celery.exceptions import TaskRevokedError
 from celery.signals import task_revoked
+from django.db import Error
 from kombu.exceptions import ContentDisallowed
 
 from celery_safeguards import canvas, signals
@@ -41,12 +44,12 @@ from celery_safeguards.contrib import locks
 from celery_safeguards.db import rows as table
 from celery_safeguards.db import sql, starts
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.rows import FORMAT, Row, State
+from celery_safeguards.db.rows import IS_READABLE, Row, State
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.policy import backend_of, find_task, stores_errors
 from celery_safeguards.utils import log
 from celery_safeguards.utils.calls import raise_if_interrupt
-from celery_safeguards.utils.protocols import App, Backend, Request
+from celery_safeguards.utils.protocols import App, Backend, Dispatcher, Request
 from celery_safeguards.utils.text import describe, printable
 from celery_safeguards.utils.timestamps import span
 
@@ -56,8 +59,6 @@ LEASE = 15
 END_AGAIN_AFTER = 5
 
 _PROBE_ID = "celery-safeguards-probe"
-# A row of a newer format is left for a newer worker.
-_READABLE = f"format <= {FORMAT}"
 
 
 def insert(connection: Connection, namespace: str, origin: str, rows: Sequence[Row]) -> int:
@@ -65,7 +66,7 @@ def insert(connection: Connection, namespace: str, origin: str, rows: Sequence[R
     return table.write(connection, namespace, origin, rows)
 
 
-def keep(
+def store(
     connection: Connection,
     namespace: str,
     origin: str,
@@ -79,14 +80,15 @@ def keep(
     with sql.transaction(connection):
         table.write(connection, namespace, origin, rows, once=True)
         for header in (row.message.header for row in rows):
-            if header.once is not None and header.copy is not None:
+            # Only when parking: a producer's copy that got no confirm may be running.
+            if header.kept_at and header.once is not None and header.copy is not None:
                 starts.hand_over(connection, header.once, header.copy)
         before_commit()
 
 
 def claim_due(connection: Connection, namespace: str, origin: str, owner: int) -> list[Row]:
     """Lease one batch of the rows that are due, oldest first."""
-    is_due = f"{_READABLE} AND due_at <= {sql.now(connection)}"
+    is_due = f"{IS_READABLE} AND due_at <= {sql.now(connection)}"
     due = sql.fetch(
         connection,
         f"SELECT id, size FROM {table.table(connection)} WHERE namespace = %s AND origin = %s "
@@ -98,7 +100,7 @@ def claim_due(connection: Connection, namespace: str, origin: str, owner: int) -
 
 def claim(connection: Connection, ids: Sequence[int], owner: int) -> list[Row]:
     """Lease these rows, due or not, except those that someone else has."""
-    is_free = f"{_READABLE} AND (owner IS NULL OR due_at <= {sql.now(connection)})"
+    is_free = f"{IS_READABLE} AND (owner IS NULL OR due_at <= {sql.now(connection)})"
     return _claim(connection, ids, is_free, owner)
 
 
@@ -192,7 +194,7 @@ def release_parked(
     """A worker that can run this (task, queue, call signature) is alive: its rows are due now."""
     now = sql.now(connection)
     condition = (
-        f"namespace = %s AND origin = %s AND {_READABLE} AND state = '{State.PARKED}' "
+        f"namespace = %s AND origin = %s AND {IS_READABLE} AND state = '{State.PARKED}' "
         f"AND task = %s AND queue = %s AND shape = %s AND owner IS NULL AND due_at > {now}"
     )
     return _update(connection, f"due_at = {now}", condition, namespace, origin, *call)
@@ -216,7 +218,7 @@ def restart(connection: Connection, headers: Mapping[int, str], owner: int) -> i
     cases = " ".join([f"WHEN {row_id:d} THEN %s" for row_id in headers])
     if_parked = f"CASE WHEN state = '{State.PARKED}' THEN"
     changes = (
-        f"owner = NULL, attempts = 0, in_doubt = FALSE, due_at = {sql.now(connection)}, "
+        f"owner = NULL, attempts = 0, due_at = {sql.now(connection)}, "
         f"marks = CASE id {cases} END, "
         f"reason = {if_parked} reason ELSE '' END, "
         f"state = {if_parked} state ELSE '{State.WAITING}' END"
@@ -281,66 +283,86 @@ def finalize_rows(
     app: App,
     database: Database,
     owner: int,
-    endings: Sequence[tuple[Row, Request, Skip | Failure]],
-    events: Any = None,
-) -> Iterator[Row]:
-    """End the tasks of leased rows, and yield each row when that is done.
+    rows: Sequence[Row],
+    ending_of: Callable[[Row], tuple[Request, Skip | Failure]],
+    events: Dispatcher | None = None,
+) -> int:
+    """End the tasks of leased rows, one by one. Returns how many were still ours.
 
     A row changes only once its task has ended, so that after a crash a relay takes it up again.
     While the result backend is away this raises, and the rows are due again soon.
     """
-    left, renewed_at = {row.id for row, _, _ in endings}, -inf
+    lease, count = _Lease(database, owner, {row.id for row in rows}), 0
     try:
-        for name in {request.task for _, request, _ in endings}:
+        for name in {row.message.task for row in rows}:
             require_backend(app, name)
-        for row, request, ending in endings:
+        for row in rows:
+            lease.renew_if_due()
             # Only the owner may go on: ending a task twice would count a chord's member twice.
-            if left and time.monotonic() - renewed_at > LEASE / 3:
-                renewed_at = time.monotonic()
-                left = database.run(renew, list(left), owner)
-            if row.id in left:
-                left.remove(row.id)
-                _finalize_row(app, database, owner, row, request, ending, events)
-                yield row
+            if row.id in lease.ids:
+                _finalize_row(app, lease, row, *ending_of(row), events)
+                lease.ids.discard(row.id)
+                count += 1
     finally:
-        if left:
-            database.run(release, list(left), owner, END_AGAIN_AFTER)
+        if lease.ids:
+            database.run(release, list(lease.ids), owner, END_AGAIN_AFTER)
+    return count
+
+
+@dataclass
+class _Lease:
+    database: Database
+    owner: int
+    #: The rows that are still ours.
+    ids: set[int]
+    renewed_at: float = -inf
+
+    def renew_if_due(self) -> None:
+        if self.ids and (now := time.monotonic()) - self.renewed_at > LEASE / 3:
+            self.ids = self.database.run(renew, list(self.ids), self.owner)
+            self.renewed_at = now
+
+    def renew_if_possible(self) -> None:
+        with suppress(Error):
+            self.renew_if_due()
 
 
 def _finalize_row(
     app: App,
-    database: Database,
-    owner: int,
+    lease: _Lease,
     row: Row,
     request: Request,
     ending: Skip | Failure,
-    events: Any,
+    events: Dispatcher | None,
 ) -> None:
-    if row.in_doubt and _has_ended(app, request):
+    database, owner = lease.database, lease.owner
+    end_task = partial(finalize, app, request, ending, events, lease.renew_if_possible)
+    if row.in_doubt and _has_run(app, row):
         database.run(delete, [row.id])
     elif row.in_doubt and (isinstance(ending, Failure) or ending == EXPIRED):
         # It may have run, or be queued. Its result and its workflow are then that copy's.
-        reason = f"it may have been sent already, and {_clause(ending)}"
+        since = "has since expired" if ending == EXPIRED else f"now {ending.reason}"
+        reason = f"it may have been sent already, and {since}"
         if database.run(fail, row.id, owner, reason):
             database.run(release, [row.id], owner)
             announce(request, Failure(RuntimeError(reason), reason))
     elif isinstance(ending, Skip):
-        finalize(app, request, ending, events)
+        end_task()
         database.run(delete, [row.id])
     elif database.run(fail, row.id, owner, ending.reason or ""):
-        finalize(app, request, ending, events)
+        end_task()
         database.run(release, [row.id], owner)
 
 
-def _clause(ending: Skip | Failure) -> str:
-    return "has since expired" if isinstance(ending, Skip) else f"now {ending.reason}"
+def _has_run(app: App, row: Row) -> bool:
+    """Only SUCCESS proves it: an earlier try of the same id, or we, may have left another state.
 
-
-def _has_ended(app: App, request: Request) -> bool:
-    """STARTED and RETRY prove nothing: an earlier try of the same id leaves them too."""
-    backend = backend_of(app, request.task)
+    For a row that a person has seen fail, FAILURE will do. Its workflow has ended either way.
+    """
+    proof = {states.SUCCESS, states.FAILURE} if row.state == State.FAILED else {states.SUCCESS}
+    backend = backend_of(app, row.message.task)
     try:
-        return _is_stored_by(backend) and backend.get_state(request.id) in states.READY_STATES
+        return _is_stored_by(backend) and backend.get_state(row.message.task_id) in proof
     except ContentDisallowed:  # It has a result, which this process may not read.
         return True
 
@@ -351,7 +373,13 @@ def require_backend(app: App, task_name: str) -> None:
         backend.get_state(_PROBE_ID)
 
 
-def finalize(app: App, request: Request, ending: Skip | Failure, events: Any = None) -> None:
+def finalize(
+    app: App,
+    request: Request,
+    ending: Skip | Failure,
+    events: Dispatcher | None = None,
+    while_waiting: Callable[[], None] = lambda: None,
+) -> None:
     """End a task that will not run, so that nothing waits for it.
 
     In order: its result, its lock, its workflow, its errbacks, the signals and the log, and
@@ -363,9 +391,11 @@ def finalize(app: App, request: Request, ending: Skip | Failure, events: Any = N
     task, backend = find_task(app, request.task), backend_of(app, request.task)
     error = ending.error if isinstance(ending, Failure) else TaskRevokedError(ending.reason)
     state = states.REVOKED if isinstance(ending, Skip) else states.FAILURE
-    until_done = partial(_until_done, backend, request)
+    until_done = partial(_until_done, backend, request, while_waiting)
     if stores_errors(task, request):
-        until_done("store the result", partial(_store_result, backend, _alone(request), ending))
+        until_done(
+            "store the result", partial(_store_result, backend, _without_workflow(request), ending)
+        )
     until_done("release the lock", partial(locks.release, task, request))
     with logging_errors(request, "read the workflow"):
         canvas.end_workflow(app, request, error, state, partial(until_done, "end the workflow"))
@@ -407,18 +437,22 @@ def _call_errbacks(app: App, request: Request, error: Exception) -> None:
     # One at a time: on some releases of Celery, an errback that raises cancels the others.
     for errback in request.errbacks if isinstance(request.errbacks, list | tuple) else ():
         with logging_errors(request, "call an errback"):
-            caller = _alone(request, errbacks=[errback])
+            caller = _without_workflow(request, errbacks=[errback])
             app.backend.mark_as_failure(request.id, error, request=caller, store_result=False)
 
 
-def _alone(request: Request, errbacks: object = None) -> Request:
+def _without_workflow(request: Request, errbacks: object = None) -> Request:
     """The workflow is ours to end: Celery misses groups, links and nested chords."""
     alone: Request = Context(vars(request), chain=None, chord=None, errbacks=errbacks)
     return alone
 
 
 def _until_done(
-    backend: Backend, request: Request, action: str, step: Callable[[], object]
+    backend: Backend,
+    request: Request,
+    while_waiting: Callable[[], None],
+    action: str,
+    step: Callable[[], object],
 ) -> object:
     """Repeat a step while the backend is away. If it fails though that is up, log it and go on."""
     with logging_errors(request, action):
@@ -431,6 +465,7 @@ def _until_done(
                     break
                 template = "Cannot end tasks until the result backend is back (%s)."
                 log.once(logging.ERROR, "backend", template, describe(error))
+            while_waiting()
             time.sleep(1)
         return step()
     return None

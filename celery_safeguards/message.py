@@ -15,7 +15,7 @@ from kombu import Exchange, Queue, binding, compression, serialization
 from kombu.utils import json
 
 from celery_safeguards.compat.serializers import decompress_bounded, is_data
-from celery_safeguards.utils.protocols import App, Request
+from celery_safeguards.utils.protocols import App, Options, Request
 from celery_safeguards.utils.timestamps import END_OF_TIME
 
 HEADER = "safeguards"
@@ -61,6 +61,10 @@ class Header:
 
     def renew_patience(self) -> None:
         self.patient_since = self.requeues = None
+
+    def add_to(self, options: Options) -> None:
+        """For a call that Celery publishes, or runs, itself."""
+        options["headers"] = {**(options.get("headers") or {}), HEADER: self.dump()}
 
     def dump(self) -> str:
         if _all_but_stamp(self) == _UNSET:  # Most tasks. This is quicker than the encoder.

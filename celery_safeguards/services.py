@@ -1,10 +1,11 @@
-"""The threads that a worker, or a dedicated relay, keeps running."""
+"""The threads that a worker, or a dedicated relay, keeps running.
+
+This and `task.py` are the two places where the three safeguards are put together.
+"""
 
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-
-from django.db import connections
 
 from celery_safeguards import conf
 from celery_safeguards.db import schema
@@ -12,9 +13,10 @@ from celery_safeguards.db.capabilities import Capabilities
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.loop import Relay
 from celery_safeguards.relay.ownership import Environment
+from celery_safeguards.revocation.clock import ClockCheck
 from celery_safeguards.revocation.sweep import recovery
 from celery_safeguards.utils.protocols import App
-from celery_safeguards.utils.threads import MAX_BACK_OFF, Background
+from celery_safeguards.utils.threads import Background
 from celery_safeguards.worker.heartbeat import Heartbeat
 
 #: Seconds that a shutdown waits for work in hand, if the database or the broker hangs.
@@ -25,34 +27,35 @@ class Services:
     def __init__(
         self, app: App, hostname: str, capabilities: Callable[[], Capabilities], *, is_worker: bool
     ) -> None:
-        self.publisher = self.returns = publisher.for_background(app.connection_for_write())
+        self.publisher = self.for_parked = publisher.for_background(app.connection_for_write())
         # A parked message goes back to the broker that workers read.
         if publisher.address_of(for_read := app.connection_for_read()) != self.publisher.address:
-            self.returns = publisher.for_background(for_read)
+            self.for_parked = publisher.for_background(for_read)
         self.publisher.markers.make_due()  # After a reconnect, the broker may be empty.
         self.environment = Environment(app, self.publisher, background=True)
-        publishers = self.publisher, self.returns
+        self._heartbeat = Heartbeat(self.environment, hostname, capabilities, self.wake_relays)
+        self._clock, self._recovery = ClockCheck(conf.namespace(app)), recovery.Recovery(app)
         # A thread for each database, so that one that hangs holds up no other.
-        self._relays = [
-            Background(
-                app,
-                f"relay of database {alias!r}",
-                partial(self._relay, Relay(app, alias, *publishers, is_in_worker=is_worker)),
-                max_back_off=MAX_BACK_OFF if alias == conf.settings().database else 60,
-            )
-            for alias in connections
-            if schema.may_hold_rows(connections[alias])
-        ]
-        heartbeat = Heartbeat(self.environment, hostname, capabilities, self.wake_relays)
-        self._recovery = recovery.Recovery(app)
-        self._threads = [
-            *self._relays,
-            Background(app, "heartbeat", heartbeat.step, heartbeat.leave),
-        ]
+        main, *others = schema.aliases()
+        relay = partial(
+            Relay, app, publisher=self.publisher, for_parked=self.for_parked, is_in_worker=is_worker
+        )
+        self._main_relay = relay(main)
+        self._relays = [Background(app, f"relay of database {main!r}", self._relay_main)]
+        for alias in others:
+            name = f"relay of database {alias!r}"
+            self._relays.append(Background(app, name, relay(alias).step, max_back_off=60))
+        heartbeat = Background(app, "heartbeat", self._beat, self._heartbeat.leave)
+        self._threads = [*self._relays, heartbeat]
 
-    def _relay(self, relay: Relay) -> float:
-        self._recovery.look()
-        return relay.step()
+    def _relay_main(self) -> float:
+        self._recovery.poll_if_due()
+        return self._main_relay.step()
+
+    def _beat(self) -> float:
+        pause = self._heartbeat.step()
+        self._clock.run_if_due()
+        return pause
 
     def start(self) -> None:
         for thread in self._threads:
@@ -70,4 +73,4 @@ class Services:
         for thread in threads:
             thread.join(deadline - monotonic())
         self.publisher.close()
-        self.returns.close()
+        self.for_parked.close()

@@ -8,14 +8,13 @@ Receivers run in the thread where the thing happened, so keep them quick.
 import logging
 from typing import Any
 
-from django.dispatch import Signal
-
+from celery_safeguards.compat.django import RobustSignal
 from celery_safeguards.utils.calls import raise_if_interrupt
 
 _logger = logging.getLogger("celery_safeguards")
 
 
-class Event(Signal):
+class Event(RobustSignal):
     def __init__(self) -> None:
         super().__init__()
         # Django matches senders by identity, and a name read from a message is a new string.
@@ -46,11 +45,6 @@ class Event(Signal):
             return None
         name = getattr(sender, "name", sender)
         return self._names.setdefault(name, name)
-
-    def _log_robust_failure(self, receiver: Any, err: Exception) -> None:
-        # Django's own raises for a receiver with no `__qualname__`, such as a partial.
-        name = getattr(receiver, "__qualname__", type(receiver).__qualname__)
-        _logger.error("The signal receiver %s raised an error.", name, exc_info=err)
 
 
 #: A task was called inside a transaction, and waits for the commit.

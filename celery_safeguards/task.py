@@ -106,7 +106,8 @@ def safe_task(
                 "@safe_task takes the place of @shared_task or @app.task: use it alone."
             )
         hooks.install()
-        if not function.__module__.startswith("celery_safeguards."):  # Ours does so when called.
+        # Every project has `revoke_scope`, which installs these only when it is called.
+        if function.__module__ != "celery_safeguards.tasks":
             hooks.install_for_waiting()
         if scope is not None:
             patches.CALL.install(check.unless_item_is_revoked)

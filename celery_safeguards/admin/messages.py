@@ -17,10 +17,11 @@ from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 
 from celery_safeguards.admin.base import PAGE_SIZE, BaseAdmin, View, may, require
 from celery_safeguards.admin.forms import MessageFilter
+from celery_safeguards.compat.django import alias_of
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.operations import actions, explain, search
 from celery_safeguards.operations.formatting import counted, duration, iso
-from celery_safeguards.operations.queries import Group, Target, alias_of
+from celery_safeguards.operations.queries import Group, Target
 from celery_safeguards.operations.snapshot import Snapshot
 from celery_safeguards.operations.status import group_lines
 from celery_safeguards.operations.storage import Storage

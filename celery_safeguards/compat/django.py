@@ -1,12 +1,15 @@
-"""Django's database connections: making one as the user's are made, and hooking into one."""
+"""Django's private names, mostly for making a connection as the user's are, and hooking into it."""
 
+import logging
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Model
 from django.db.utils import load_backend
+from django.dispatch import Signal
 
 Connection: TypeAlias = BaseDatabaseWrapper
 
@@ -156,3 +159,16 @@ def is_wrapped_by_test(connection: Connection) -> bool:
 def commit_unannounced(connection: Connection) -> None:
     """A COMMIT that passes by Django's hooks and ours."""
     connection._commit()  # type: ignore[attr-defined]
+
+
+def alias_of(row: Model) -> str:
+    """The database that a row was read from."""
+    return str(row._state.db)
+
+
+class RobustSignal(Signal):
+    def _log_robust_failure(self, receiver: object, err: Exception) -> None:
+        # Django's own raises for a receiver with no `__qualname__`, such as a partial.
+        name = getattr(receiver, "__qualname__", type(receiver).__qualname__)
+        logger = logging.getLogger("celery_safeguards")
+        logger.error("The signal receiver %s raised an error.", name, exc_info=err)

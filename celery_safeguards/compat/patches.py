@@ -85,7 +85,7 @@ ASYNC_TO_SYNC = Patch((AsyncToSync, "__call__"))
 
 # Installed at the first `safe_task`, or with `ALL_TASKS`.
 
-#: In eager mode these two are all there is to a call. It also shows a call that escapes us.
+#: An eager call never reaches `send_task`. The first also reports any other call that does not.
 APPLY_ASYNC = Patch((Task, "apply_async"))
 APPLY = Patch((Task, "apply"))
 #: A workflow's results must end with a rollback, and in eager mode the whole of it must wait.

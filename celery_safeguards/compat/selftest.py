@@ -6,6 +6,7 @@ import amqp
 from celery import _state
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.transaction import Atomic
+from django.dispatch import Signal
 from kombu import Connection, serialization
 from kombu.transport import virtual
 
@@ -41,6 +42,7 @@ def _private_names(app: App) -> Iterator[tuple[str, object, str]]:
     yield "virtual.Channel", virtual.Channel, "_lookup"
     yield "serialization.registry", serialization.registry, "_decoders"
     yield "amqp.Message", amqp.Message, "_serialize_properties"
+    yield "Signal", Signal, "_log_robust_failure"
     yield "Atomic", Atomic(None, True, False), "_from_testcase"
     hooks = "_commit run_on_commit run_and_clear_commit_hooks atomic_blocks commit_on_exit"
     yield "DatabaseWrapper", connections[DEFAULT_DB_ALIAS], " ".join([hooks, *TRANSACTION_METHODS])

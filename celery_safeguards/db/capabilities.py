@@ -1,7 +1,7 @@
 """What a heartbeat says that a worker can run: on which queues, which names, which arguments."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import Parameter, Signature
 
@@ -62,13 +62,11 @@ class Capabilities:
 class WorkerRegistry:
     """The capabilities of the live workers."""
 
-    def __init__(self, live_workers: Callable[[Connection], list[int]]) -> None:
-        self._live_workers = live_workers
+    def __init__(self) -> None:
         self._workers: dict[int, Capabilities] = {}
         self._answers: dict[tuple[str, str, str | None], bool] = {}
 
-    def refresh(self, connection: Connection) -> None:
-        alive = self._live_workers(connection)
+    def refresh(self, connection: Connection, alive: list[int]) -> None:
         if new := [worker for worker in alive if worker not in self._workers]:
             for worker, text in heartbeats.capabilities(connection, new).items():
                 self._workers[worker] = Capabilities.load(text)

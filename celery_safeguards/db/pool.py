@@ -29,7 +29,7 @@ FRESH_FOR = 1
 
 LOST = (OperationalError, InterfaceError)
 
-# A task may take over a caller's connection, so that gets nothing that outlasts the login.
+# A task may take this connection over, so it gets no time-out but that for connecting.
 _CALLER_OPTIONS = {vendor: {"connect_timeout": 10} for vendor in ("postgresql", "mysql")}
 # Without these, a database host that vanishes holds a thread for a quarter of an hour.
 _BACKGROUND_OPTIONS = {
@@ -74,7 +74,7 @@ class Pool:
             connection.settings_dict["AUTOCOMMIT"] = True
             return self._run_on(_Entry(connection), query)
 
-    def hand_over(self, heir: Connection) -> Connection | None:
+    def hand_over(self, successor: Connection) -> Connection | None:
         """Give up the idle connection, so that the process never holds both it and Django's."""
         entry = self._take()
         self.close()
@@ -82,8 +82,8 @@ class Pool:
             return None
         if (
             time.monotonic() - entry.used_at < FRESH_FOR
-            and entry.settings == repr(heir.settings_dict)
-            and not is_pooled(heir.settings_dict)
+            and entry.settings == repr(successor.settings_dict)
+            and not is_pooled(successor.settings_dict)
         ):
             return entry.connection
         entry.close()

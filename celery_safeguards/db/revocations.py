@@ -88,7 +88,7 @@ def add_extra(connection: Connection, cutoffs: Mapping[tuple[str, str], Cutoff])
 def _upsert(connection: Connection, by_id: Mapping[str, tuple[tuple[str, str], Cutoff]]) -> None:
     # Always in the order of the keys: A, B against B, A would deadlock.
     rows = sorted((row_id, *name, *cutoff[:2]) for row_id, (name, cutoff) in by_id.items())
-    for batch in sql.batches((row, 0) for row in rows):
+    for batch in sql.chunks(rows):
         sql.execute(
             connection,
             f"INSERT INTO {schema.table(connection, REVOCATIONS)} "
@@ -106,7 +106,7 @@ def cutoffs(connection: Connection, namespace: str, scopes: Iterable[str]) -> di
         return {}
     by_digits = {scope_key[:_SHARED_DIGITS]: scope for scope_key, scope in by_key.items()}
     found: dict[str, Cutoff] = {}
-    for keys in sql.batches((scope_key, 0) for scope_key in by_key):
+    for keys in sql.chunks(by_key):
         for row_id, instant, covers_unstamped, now in _rows(connection, keys):
             # Read the clock again: the statement may have waited, since then, for a lock.
             is_ahead = _is_ahead(instant, now) and _is_ahead(instant, now := sql.clock(connection))

@@ -12,6 +12,8 @@ from celery_safeguards.utils.text import printable
 from celery_safeguards.utils.timestamps import SECOND, span
 
 FORMAT = 1
+#: A row of a newer format is left for a newer worker.
+IS_READABLE = f"format <= {FORMAT}"
 
 #: What `Row.load` takes. The header's column is `marks`.
 READ_COLUMNS = (
@@ -78,7 +80,7 @@ class Row:
         except Exception as error:  # Its text may quote the message.
             message, damage = Message.unreadable(task, task_id, queue, header), type(error).__name__
         row = cls(row_id, state, message, envelope, reason=reason, attempts=attempts, damage=damage)
-        row.in_doubt = bool(in_doubt)
+        row.in_doubt, row.created_at = bool(in_doubt), created_at
         return row
 
     @property
@@ -122,13 +124,18 @@ def write(
     With `once`, a row whose id is there already stays as it is.
     """
     target = f"{table(connection)} ({_WRITTEN_COLUMNS})"
-    if connection.vendor == "postgresql" and len(rows) == 1 and not once:
+    if (
+        connection.vendor == "postgresql"
+        and len(rows) == 1
+        and rows[0].delay is not None
+        and not once
+    ):
         clock = sql.now(connection)
         statement = (
             f"INSERT INTO {target} VALUES ({sql.placeholders(len(_WRITTEN) - 2)}, "
             f"{clock}, {clock} + %s) RETURNING created_at"
         )
-        params = [*_untimed(namespace, origin, rows[0]), span(rows[0].delay or 0)]
+        params = [*_untimed(namespace, origin, rows[0]), span(rows[0].delay)]
         return int(sql.fetch(connection, statement, params)[0][0])
     now = sql.clock(connection)
     if sql.has_psycopg3(connection) and not sql.in_pipeline(connection) and not once:
@@ -186,7 +193,7 @@ def parked_calls(connection: Connection, namespace: str) -> Sequence[tuple[str, 
     return sql.fetch(
         connection,
         f"SELECT DISTINCT task, queue, shape FROM {table(connection)} "
-        f"WHERE namespace = %s AND format <= {FORMAT} AND state = '{State.PARKED}'",
+        f"WHERE namespace = %s AND {IS_READABLE} AND state = '{State.PARKED}'",
         [namespace],
     )
 
@@ -196,7 +203,7 @@ def origins(connection: Connection, namespace: str) -> dict[str, float | None]:
     name = table(connection)
     first_due = (
         f"SELECT due_at FROM {name} WHERE namespace = %s AND origin = first_row.origin "
-        f"AND due_at IS NOT NULL AND format <= {FORMAT} ORDER BY due_at LIMIT 1"
+        f"AND due_at IS NOT NULL AND {IS_READABLE} ORDER BY due_at LIMIT 1"
     )
     found: dict[str, float | None] = {}
     # One step through the index for each origin. DISTINCT would read every row.

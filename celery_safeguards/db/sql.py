@@ -214,6 +214,11 @@ def batches(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:
         yield batch
 
 
+def chunks(items: Iterable[T]) -> Iterator[list[T]]:
+    """`batches`, for items of no size to speak of."""
+    return batches((item, 0) for item in items)
+
+
 def placeholders(count: int) -> str:
     return ", ".join(["%s"] * count)
 

@@ -26,7 +26,7 @@ def add_replay(parser: ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="no filter, on purpose")
     options.add_filters(parser)
     options.add_dry_run(parser)
-    parser.add_argument("--no-input", "--noinput", action="store_true", help="ask no question")
+    options.add_no_input(parser)
 
 
 add_discard = add_replay
@@ -120,7 +120,7 @@ def _fail_if_incomplete(storage: Storage, outcome: Outcome) -> None:
 def add_adopt(parser: ArgumentParser) -> None:
     parser.add_argument("--delete", action="store_true", help="delete them, as on a restored copy")
     options.add_dry_run(parser)
-    parser.add_argument("--no-input", "--noinput", action="store_true", help="ask no question")
+    options.add_no_input(parser)
 
 
 def adopt(terminal: Terminal, parsed: Namespace) -> None:

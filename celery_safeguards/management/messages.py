@@ -4,12 +4,12 @@ from argparse import ArgumentParser, Namespace
 
 from django.core.management.base import CommandError
 
+from celery_safeguards.compat.django import alias_of
 from celery_safeguards.management import options
 from celery_safeguards.management.status import extra_columns
 from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.operations import explain, search
 from celery_safeguards.operations.formatting import duration
-from celery_safeguards.operations.queries import alias_of
 
 #: Above this, one sort of all matches is quicker than merging the oldest of each group.
 MAX_MERGED = 10_000

@@ -72,6 +72,10 @@ def add_dry_run(parser: ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="say what would change, and stop")
 
 
+def add_no_input(parser: ArgumentParser) -> None:
+    parser.add_argument("--no-input", "--noinput", action="store_true", help="ask no question")
+
+
 def add_filters(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("filters", "A message must pass all of them.").add_argument
     add("--state", type=_states, action="extend", help=f"{', '.join(State.ALL)}; can be repeated")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from celery.app.task import Context
 
@@ -26,7 +26,7 @@ from celery_safeguards.operations.storage import (
     broker_connection,
     load_tasks,
 )
-from celery_safeguards.utils.protocols import App
+from celery_safeguards.utils.protocols import App, Dispatcher
 from celery_safeguards.utils.text import describe
 
 #: Is called with the rows that are done, and returns whether to go on.
@@ -144,7 +144,7 @@ def discard(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome
 
 
 @contextmanager
-def _task_events(app: App) -> Iterator[Any]:
+def _task_events(app: App) -> Iterator[Dispatcher]:
     """Off while the broker is away, or each task's event would wait for it."""
     with ExitStack() as cleanup:
         try:
@@ -175,16 +175,15 @@ def _require_result_backend(app: App, tasks: set[str], outcome: Outcome) -> None
         ) from error
 
 
-def _end(app: App, database: Database, row: Row, outcome: Outcome, events: Any) -> None:
+def _end(app: App, database: Database, row: Row, outcome: Outcome, events: Dispatcher) -> None:
     request = row.message.request(app, data_only=True)
     if row.state == State.FAILED and not row.in_doubt:
         # Its workflow and lock were ended when it failed. Twice would count a chord's part twice.
         request = Context(vars(request), args=None, chain=None, chord=None, callbacks=None)
     elif request.args is None:
         outcome.unread += 1
-    endings = [(row, request, DISCARDED)]
-    outcome.done += len(
-        list(lifecycle.finalize_rows(app, database, outcome.owner, endings, events))
+    outcome.done += lifecycle.finalize_rows(
+        app, database, outcome.owner, [row], lambda _: (request, DISCARDED), events
     )
     outcome.was_parked |= row.state == State.PARKED
 

@@ -7,7 +7,8 @@ from celery_safeguards.db import heartbeats
 from celery_safeguards.operations import queries
 from celery_safeguards.operations.queries import Selection
 from celery_safeguards.operations.storage import Storage
-from celery_safeguards.relay.ownership import FIRST_COMMIT_WAITS, Origin
+from celery_safeguards.relay.ownership import Origin
+from celery_safeguards.relay.publisher import ANSWER_WITHIN, for_callers
 
 
 class Stranded(NamedTuple):
@@ -25,7 +26,7 @@ def stranded(storage: Storage) -> list[Stranded]:
         Origin.load(each) for each in beats if storage.owns(storage.main_alias, each) is False
     ]
     found = []
-    for alias, text in left:
+    for alias, _, text in left:
         origin = Origin.load(text)
         is_served = any(
             origin.address == other.address or origin.token == other.token != "" for other in others
@@ -39,7 +40,8 @@ def stranded(storage: Storage) -> list[Stranded]:
 
 def adopt(storage: Storage, rows: Stranded) -> int:
     database = storage.databases[rows.database]
-    ours = database.run(storage.environment.origin, FIRST_COMMIT_WAITS)
+    ours = database.run(storage.environment.origin)
+    for_callers(storage.app).sync_markers(ANSWER_WITHIN)  # For relays with another spelling.
     return database.run(lifecycle.adopt, storage.namespace, rows.origin, ours)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from celery import states
 
 from celery_safeguards import conf
+from celery_safeguards.compat.django import alias_of
 from celery_safeguards.compat.serializers import result_state
 from celery_safeguards.db import revocations
 from celery_safeguards.db.revocations import reason_to_skip
@@ -16,7 +17,7 @@ from celery_safeguards.message import Header, Message
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.operations import queries, search
 from celery_safeguards.operations.formatting import counted, duration, iso, moment
-from celery_safeguards.operations.queries import Selection, alias_of
+from celery_safeguards.operations.queries import Selection
 from celery_safeguards.operations.status import OVERDUE_AFTER
 from celery_safeguards.operations.storage import Storage
 from celery_safeguards.utils.protocols import App
@@ -201,8 +202,7 @@ def _arguments(app: App, row: StoredMessage, message: Message | None) -> str:
     if message is None:
         return "(unreadable)"
     # Celery's own summaries come first: callers use them to keep secrets out of sight.
-    headers = message.headers if isinstance(message.headers, dict) else {}
-    summaries = [headers.get("argsrepr"), headers.get("kwargsrepr")]
+    summaries = [message.headers.get("argsrepr"), message.headers.get("kwargsrepr")]
     if summaries == [None, None]:
         if row.size > MAX_BODY_BYTES:
             return "(too large to show)"

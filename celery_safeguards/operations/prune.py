@@ -7,7 +7,7 @@ from celery_safeguards import lifecycle
 from celery_safeguards.db import revocations
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.rows import State, stored_header
-from celery_safeguards.db.sql import batches
+from celery_safeguards.db.sql import chunks
 from celery_safeguards.models import Revocation
 from celery_safeguards.operations import queries
 from celery_safeguards.operations.queries import Selection
@@ -66,7 +66,7 @@ class Pruning:
     def delete_cutoffs(self, cutoffs: list[Revocation], advance: Callable[[int], object]) -> int:
         deleted = 0
         # In the order of the keys, as `revoke` locks them.
-        for keys in batches((key, 0) for key in sorted(revoked.id for revoked in cutoffs)):
+        for keys in chunks(sorted(revoked.id for revoked in cutoffs)):
             deleted += self.storage.main.run(revocations.prune, keys, self.until)
             advance(len(keys))
         return deleted

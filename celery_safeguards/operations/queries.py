@@ -32,8 +32,8 @@ class Selection:
     since: int | None = None
     until: int | None = None
     origin: str | None = None
-    #: Aliases, each with an origin to leave out there.
-    without: Sequence[tuple[str, str]] = ()
+    #: Each (alias, namespace, origin) to leave out.
+    without: Sequence[tuple[str, str, str]] = ()
 
     def narrowed_to(self, since: int | None = None, until: int | None = None) -> "Selection":
         return replace(
@@ -82,11 +82,6 @@ class Overdue(NamedTuple):
     due_since: int
 
 
-def alias_of(row: StoredMessage) -> str:
-    """The database that a row was read from."""
-    return str(row._state.db)
-
-
 def _table(connection: Connection) -> QuerySet[StoredMessage]:
     return StoredMessage.objects.using(connection.alias)
 
@@ -104,8 +99,9 @@ def _matching(connection: Connection, selection: Selection) -> QuerySet[StoredMe
             found = found.filter(**{f"{column}__in": [printable(value) for value in values]})
     if selection.origin is not None:
         found = found.filter(origin=selection.origin)
-    if left_out := [origin for alias, origin in selection.without if alias == connection.alias]:
-        found = found.exclude(origin__in=left_out)
+    for alias, namespace, origin in selection.without:
+        if alias == connection.alias:
+            found = found.exclude(namespace=namespace, origin=origin)
     if selection.since is not None:
         found = found.filter(created_at__gte=selection.since)
     if selection.until is not None:
@@ -172,10 +168,12 @@ def content(connection: Connection, row: StoredMessage, max_bytes: int) -> tuple
 
 
 def overdue(
-    connection: Connection, namespace: str, due_before: int, left: Sequence[tuple[str, str]]
+    connection: Connection, namespace: str, due_before: int, left: Sequence[tuple[str, str, str]]
 ) -> Overdue:
     counted = [
-        each for each in origins(connection, namespace) if (connection.alias, each) not in left
+        each
+        for each in origins(connection, namespace)
+        if (connection.alias, namespace, each) not in left
     ]
     late = _table(connection).filter(namespace=namespace, origin__in=counted, due_at__lt=due_before)
     found = late.aggregate(total=Count("*"), since=Min("due_at"))

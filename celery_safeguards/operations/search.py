@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from celery_safeguards.db.capabilities import Capabilities
 from celery_safeguards.db.heartbeats import ALIVE_FOR
-from celery_safeguards.db.sql import batches
+from celery_safeguards.db.sql import chunks
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.operations import queries
 from celery_safeguards.operations.queries import Group, Key, Selection
@@ -73,7 +73,7 @@ def first_keys(
 
 def messages(storage: Storage, keys: Sequence[Key]) -> Iterator[StoredMessage]:
     """In the order of the keys, without the rows that have gone meanwhile."""
-    for batch in batches((key, 0) for key in keys):
+    for batch in chunks(keys):
         found = {}
         for alias, database in storage.databases.items():
             ids = [key.id for key in batch if key.database == alias]

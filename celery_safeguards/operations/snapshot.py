@@ -8,9 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from celery_safeguards.compat.django import alias_of
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.operations import queries
-from celery_safeguards.operations.queries import Group, Selection, Target, alias_of
+from celery_safeguards.operations.queries import Group, Selection, Target
 from celery_safeguards.operations.storage import Storage
 
 BATCH_SIZE = 500

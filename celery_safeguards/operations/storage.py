@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
-from typing import Any
 
-from django.db import Error, connections
+import kombu
+from django.db import Error
 from django.urls import get_script_prefix, set_script_prefix
 
 from celery_safeguards import conf
 from celery_safeguards.compat.celery import current_app
 from celery_safeguards.db import rows, schema, sql
 from celery_safeguards.db.connections import Database
-from celery_safeguards.relay.ownership import Environment, Origin, is_copy
+from celery_safeguards.relay.ownership import Environment, Origin
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
 
@@ -40,7 +40,7 @@ class Storage:
         self.databases = {self.main_alias: self.main}
         #: Each alias that could not be read, and why.
         self.unreachable: dict[str, str] = {}
-        for alias in _other_aliases(self.main_alias):
+        for alias in schema.aliases()[1:]:
             database = Database(alias)
             try:
                 # `is_ready` remembers its answer, so it alone would not show an outage.
@@ -59,17 +59,18 @@ class Storage:
         if namespace not in (None, self.namespace):
             return True
         if (alias, origin) not in self._owned:
-            self._owned[alias, origin] = self.databases[alias].run(self.environment.owns, origin)
+            self._owned[alias, origin] = self.environment.owns(self.databases[alias], origin)
         return self._owned[alias, origin]
 
     def is_copy(self, alias: str, origin: str) -> bool:
-        return self.databases[alias].run(is_copy, Origin.load(origin))
+        identity = self.databases[alias].run(schema.require).identity
+        return Origin.load(origin).is_copied_to(alias, identity)
 
     @property
-    def left_origins(self) -> list[tuple[str, str]]:
-        """Each alias with each origin of another environment that our namespace's rows have."""
+    def left_origins(self) -> list[tuple[str, str, str]]:
+        """The (alias, namespace, origin) of our namespace's rows that are another environment's."""
         return [
-            (alias, origin)
+            (alias, self.namespace, origin)
             for alias, database in self.databases.items()
             for origin in database.run(rows.origins, self.namespace)
             if self.owns(alias, origin) is False
@@ -95,17 +96,8 @@ def reporting_database_errors() -> Iterator[None]:
         raise OperationError(f"The database did not answer ({describe(error)}).") from error
 
 
-def _other_aliases(main: str) -> list[str]:
-    """Without second aliases of one database, whose rows would be counted twice."""
-    by_address: dict[tuple[str, ...], str] = {}
-    for alias in (main, *connections):
-        if schema.may_hold_rows(connections[alias]):
-            by_address.setdefault(schema.address(alias), alias)
-    return [alias for alias in by_address.values() if alias != main]
-
-
 @contextmanager
-def broker_connection(app: App) -> Iterator[Any]:
+def broker_connection(app: App) -> Iterator[kombu.Connection]:
     """Raises at once if the broker is away."""
     with app.connection_for_write(connect_timeout=BROKER_TIMEOUT) as connection:
         yield connection.ensure_connection(max_retries=0)

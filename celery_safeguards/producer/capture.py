@@ -46,7 +46,7 @@ def send_task(
     broker, lent = publisher.for_callers(app), _chosen_connection(options)
     elsewhere = _other_broker(app, broker, lent)
     if plan.policy is None or (elsewhere and not plan.awaited):
-        options["headers"] = {**(options.get("headers") or {}), HEADER: plan.header.dump()}
+        plan.header.add_to(options)
         return send(**options)
 
     message, result, its_own = recorder.record(send, app, name, broker.template, options)

@@ -26,22 +26,21 @@ from celery_safeguards.producer import beat
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.outbox import OutboxPublisher
 from celery_safeguards.relay.ownership import Environment
-from celery_safeguards.relay.publisher import Attempt
 from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
 
 STORE_ERRORS = (Error, schema.NotMigrated, *BANS_ON_QUERIES)
-#: A large write gets more time than `CALL_TIMEOUT`, at this rate.
-MIN_BYTES_PER_SECOND = 500_000
+#: A large write gets more time than `CALL_TIMEOUT`, at this many bytes a second.
+MIN_WRITE_RATE = 500_000
 
 
 def store(
     app: App, rows: Sequence[Row], state: str, delay: float, owner: int | None = None
 ) -> None:
     """Write rows where no rollback of the caller's can take them. After an error there are none."""
-    timeout = CALL_TIMEOUT + sum(row.size for row in rows) / MIN_BYTES_PER_SECOND
+    timeout = CALL_TIMEOUT + sum(row.size for row in rows) / MIN_WRITE_RATE
     tick_id = beat.id_of_tick(app, rows) if state == State.WAITING else None
     deadline, first_id = monotonic() + timeout, tick_id or random_id()
 
@@ -52,7 +51,7 @@ def store(
     for position, row in enumerate(rows):
         row.id, row.state, row.delay, row.owner = first_id + position, state, delay, owner
     database = Database(timeout=timeout, outlives_rollback=True)
-    database.run(Environment(app).keep, rows, unless_too_late)
+    database.run(Environment(app).store, rows, unless_too_late)
     for row in rows:
         row.is_stored = True
     if tick_id:
@@ -108,10 +107,9 @@ class DirectPublisher(OutboxPublisher):
             store(self.app, rows, State.WAITING, 0)
         except STORE_ERRORS as error:
             # What we know of the outage may be stale, and there is no other way left.
-            attempt = Attempt(self.publisher, [row.message for row in rows]).start()
-            attempt.wait()
-            self._announce([rows[position] for position in attempt.result.sent])
-            if unsent := len(rows) - len(attempt.result.sent):
+            sent = self.publisher.publish([row.message for row in rows], in_outage_too=True).sent
+            self._announce([rows[position] for position in sent])
+            if unsent := len(rows) - len(sent):
                 raise BrokerError(
                     f"{unsent} tasks were not sent: neither the broker ({describe(cause)}) "
                     f"nor the database ({describe(error)}) took them."

@@ -16,7 +16,7 @@ from celery_safeguards.compat.patches import Method
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import transactions
 from celery_safeguards.db.hooks import Call
-from celery_safeguards.message import HEADER, Header
+from celery_safeguards.message import Header
 from celery_safeguards.producer import plans, results
 from celery_safeguards.utils.calls import call_each, setting
 from celery_safeguards.utils.protocols import Args, Kwargs, Options, Result, Task, Workflow
@@ -111,7 +111,7 @@ def apply_task(
         if plan.needs_stamp:
             plan.header.stamp = plans.read_stamp()
         if plan.header.stamp != END_OF_TIME:  # Or there is no database, as in a SimpleTestCase.
-            options["headers"] = {**(options.get("headers") or {}), HEADER: plan.header.dump()}
+            plan.header.add_to(options)
         # `immediately()` is to escape the caller's transaction, and not the body's own.
         is_immediate = plans.is_immediate.get() and bool(transactions.open_connections())
         with denied_join_result(), setting(plans.is_immediate, is_immediate):

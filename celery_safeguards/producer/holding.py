@@ -5,7 +5,6 @@ from time import monotonic, time
 from celery_safeguards import conf
 from celery_safeguards.db import schema
 from celery_safeguards.db.connections import CALL_TIMEOUT, Database
-from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Message
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils.protocols import App
@@ -26,7 +25,7 @@ def delay_for(app: App, message: Message) -> float | None:
         return None  # The broker would delay it all over again.
     namespace = conf.namespace(app)
     if monotonic() - _relay_seen_at.get(namespace, -ASK_AGAIN_AFTER) >= ASK_AGAIN_AFTER:
-        if not Database(timeout=CALL_TIMEOUT).run(_has_live_relay, Environment(app)):
+        if not _has_live_relay(app):
             return None
         _relay_seen_at[namespace] = monotonic()
     return max(wait - LEAD, 0)
@@ -36,5 +35,6 @@ def _has_sqs_delay(message: Message) -> bool:
     return any(message.properties.get(name) for name in ("DelaySeconds", "delay_seconds"))
 
 
-def _has_live_relay(connection: Connection, environment: Environment) -> bool:
-    return schema.is_ready(connection) and bool(environment.live_workers(connection))
+def _has_live_relay(app: App) -> bool:
+    database = Database(timeout=CALL_TIMEOUT)
+    return database.run(schema.is_ready) and bool(Environment(app).live_workers(database))

@@ -25,7 +25,7 @@ from celery_safeguards.producer.plans import Plan, read_stamp
 from celery_safeguards.producer.subscriptions import subscribed
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.outbox import OutboxPublisher
-from celery_safeguards.relay.ownership import FIRST_COMMIT_WAITS, Environment
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App, Result
 from celery_safeguards.utils.text import describe, printable
@@ -65,7 +65,7 @@ class PendingMessage(Call):
     def drop(self) -> None:
         if (result := self.result()) is not None:
             results.mark_rolled_back(result)
-            results.leave_trail(result)
+            results.remove_from_children(result)
         if self.release_lock:
             self.release_lock()
         if self.is_in_chord and polls_for_chords(self.app.backend):  # It would never stop.
@@ -165,7 +165,8 @@ def _lease(connection: Connection, messages: Sequence[PendingMessage]) -> float:
 def _write(connection: Connection, app: App, messages: Sequence[PendingMessage]) -> int | None:
     """Returns the instant of writing, or None if the messages are to go with no row."""
     environment = Environment(app)
-    origin, namespace = environment.origin(connection, FIRST_COMMIT_WAITS), environment.namespace
+    environment.announce(connection)
+    origin, namespace = environment.origin(connection), environment.namespace
     lease_ends = _lease(connection, messages)
     rows = [pending.row for pending in messages]
     try:

@@ -84,7 +84,7 @@ def plan(
     if policy is None and not successors and header == Header():
         return None
 
-    needs_stamp = _settle_stamps(app, header, relation, successors)
+    needs_stamp = _stamp_added_scopes(app, header, relation, successors)
     awaited = awaitable if waits else []
     may_be_held = own is not None and (bool(awaited) or not opened)
     planned = Plan(policy, header, awaited, needs_stamp, may_be_held)
@@ -113,7 +113,9 @@ def _own_header(
     return header
 
 
-def _settle_stamps(app: App, header: Header, relation: Relation, successors: list[Step]) -> bool:
+def _stamp_added_scopes(
+    app: App, header: Header, relation: Relation, successors: list[Step]
+) -> bool:
     """Stamp the scopes that a retry or a replacement adds. Returns whether a stamp is still due."""
     fresh = {scope for scope in header.scopes or () if scope not in (header.inherited or ())}
     if relation is Relation.STEP:

@@ -23,7 +23,7 @@ def rolled_back() -> Exception:
     return error
 
 
-def leave_trail(result: Result | None) -> None:
+def remove_from_children(result: Result | None) -> None:
     """Take a result out of the running task's `children`, where `collect()` would wait for it."""
     children = task.request.children if (task := current_worker_task()) else []
     for position in reversed(range(len(children))):  # A rollback drops the last call first.
@@ -65,7 +65,7 @@ class _Workflow(CommitHook):
         self._results, self._whole = results, whole
 
     def drop(self) -> None:
-        leave_trail(self._whole)
+        remove_from_children(self._whole)
         for result in self._results:
             mark_rolled_back(result)
 

@@ -15,38 +15,38 @@ from celery_safeguards.utils.threads import Job, PerProcess
 
 
 @dataclass
-class _Trouble:
+class _Outage:
     #: A subscription that has outlasted its caller's wait.
     overdue: Job[None] | None = None
     #: A result unsubscribes when it is collected, which would wait for a Redis that is down.
     kept: list[Result] = field(default_factory=list)
 
 
-_trouble: PerProcess[_Trouble] = PerProcess(_Trouble)
+_outage: PerProcess[_Outage] = PerProcess(_Outage)
 
 
 @contextmanager
 def subscribed(results: Sequence[Result], publisher: Publisher) -> Iterator[None]:
     """Around the publishing of these results' tasks."""
-    trouble = _trouble()
-    is_away = publisher.outage or (trouble.overdue and trouble.overdue.is_running)
+    outage = _outage()
+    is_away = publisher.outage or (outage.overdue and outage.overdue.is_running)
     if not results or is_away or not may_wait_for_results():
         yield
         return
-    if not (job := Job(partial(_subscribe, results, trouble)).start()).wait(ANSWER_WITHIN):
-        trouble.overdue = job
+    if not (job := Job(partial(_subscribe, results, outage)).start()).wait(ANSWER_WITHIN):
+        outage.overdue = job
     try:
         yield
     finally:
         if publisher.outage:
-            trouble.kept += results
+            outage.kept += results
 
 
-def _subscribe(results: Sequence[Result], trouble: _Trouble) -> None:
+def _subscribe(results: Sequence[Result], outage: _Outage) -> None:
     try:
         for result in results:
             result.backend.on_task_call(None, result.id)
     except Exception:
-        trouble.kept += results  # `get` subscribes too, and reports the error.
+        outage.kept += results  # `get` subscribes too, and reports the error.
     else:
-        trouble.kept.clear()
+        outage.kept.clear()

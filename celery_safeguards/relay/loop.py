@@ -7,10 +7,9 @@ from time import monotonic, time
 from celery_safeguards import conf, lifecycle
 from celery_safeguards.db import connections, rows, schema
 from celery_safeguards.db.rows import Row, random_id
-from celery_safeguards.db.sql import Connection
 from celery_safeguards.lifecycle import EXPIRED, LEASE
 from celery_safeguards.message import Message
-from celery_safeguards.relay.outbox import RelayPublisher
+from celery_safeguards.relay.outbox import OutboxPublisher, Role
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.utils import log
@@ -30,12 +29,11 @@ class Relay:
         app: App,
         alias: str,
         publisher: Publisher,
-        returns: Publisher | None = None,
+        for_parked: Publisher | None = None,
         *,
         is_in_worker: bool = False,
     ) -> None:
-        """`returns` is for the messages that a worker has parked."""
-        self._app, self._publisher, self._returns = app, publisher, returns or publisher
+        self._app, self._publisher, self._for_parked = app, publisher, for_parked or publisher
         self._namespace, self._is_in_worker = conf.namespace(app), is_in_worker
         self._environment = Environment(app, publisher, background=True)
         self._database = connections.Database(alias, background=True)
@@ -49,9 +47,9 @@ class Relay:
             return LOOK_FOR_TABLES_EVERY
         self._report_orphans()
         self._watch_clock()
-        if self._publisher.outage or self._returns.outage:
+        if self._publisher.outage or self._for_parked.outage:
             return POLL_EVERY / 4
-        due_in, origin = self._database.run(self._first_due)
+        due_in, origin = self._first_due()
         if due_in > 0:
             return min(max(due_in, MIN_PAUSE), POLL_EVERY)
         if self._publisher.markers.is_synced:
@@ -60,31 +58,31 @@ class Relay:
             self._publisher.require_markers()
         return 0
 
-    def _first_due(self, connection: Connection) -> tuple[float, str]:
+    def _first_due(self) -> tuple[float, str]:
         """The seconds until the first of our rows is due, and its origin."""
-        self._environment.origin(connection)  # Tells the broker of this database.
+        self._database.run(self._environment.origin)  # Tells the broker of this database.
         first: tuple[float, str] = (POLL_EVERY, "")
-        for origin, due_in in rows.origins(connection, self._namespace).items():
+        for origin, due_in in self._database.run(rows.origins, self._namespace).items():
             if due_in is None or due_in >= first[0]:
                 continue
-            if is_ours := self._environment.owns(connection, origin):
+            if is_ours := self._environment.owns(self._database, origin):
                 first = due_in, origin
             elif is_ours is False and due_in < -ORPHANED_AFTER:
                 template = (
                     "Leaving overdue tasks in database %r that are for another broker or "
                     "database. See `manage.py safeguards status`."
                 )
-                log.once(logging.WARNING, (connection.alias, origin), template, connection.alias)
+                alias = self._database.alias
+                log.once(logging.WARNING, (alias, origin), template, alias)
         self._publisher.sync_markers(wait=0)
         return first
 
     def _send_batch(self, origin: str) -> None:
         owner, lease_ends = random_id(), monotonic() + LEASE
 
-        def through(publisher: Publisher) -> RelayPublisher:
-            outbox = RelayPublisher(self._app, publisher, self._database, owner, lease_ends)
-            outbox.is_in_worker = self._is_in_worker
-            return outbox
+        def through(publisher: Publisher) -> OutboxPublisher:
+            role = Role.WORKERS_RELAY if self._is_in_worker else Role.DEDICATED_RELAY
+            return OutboxPublisher(self._app, publisher, self._database, owner, lease_ends, role)
 
         live: dict[Publisher, list[Row]] = defaultdict(list)
         damaged, expired = [], []
@@ -96,7 +94,7 @@ class Relay:
                 expired.append(row)
             else:
                 was_parked = row.message.header.kept_at is not None
-                live[self._returns if was_parked else self._publisher].append(row)
+                live[self._for_parked if was_parked else self._publisher].append(row)
         for publisher, its_own in live.items():
             through(publisher).send(its_own)
         for row in damaged:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from enum import Enum, auto
 from functools import partial
 from itertools import groupby
 from math import inf
@@ -18,16 +19,22 @@ from celery_safeguards.lifecycle import LEASE, Failure, Skip
 from celery_safeguards.relay.publisher import Attempt, Publisher
 from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils import log
-from celery_safeguards.utils.protocols import App
+from celery_safeguards.utils.protocols import App, Request
 from celery_safeguards.utils.text import describe
 from celery_safeguards.utils.threads import Job
 
 #: Seconds of a lease that must be left for a publish to begin.
 LEASE_MARGIN = 5
-LOOK_EVERY = 0.1
-#: A caller's thread awaits a slow broker for a lease, and for as long as a link this slow needs.
-MIN_BYTES_PER_SECOND = 50_000
+POLL_EVERY = 0.1
+#: A publish that its caller has left gets a lease's time, plus that of its bytes at this rate.
+MIN_PUBLISH_RATE = 50_000
 MIN_RETRIES = 2
+
+
+class Role(Enum):
+    CALLER = auto()
+    WORKERS_RELAY = auto()
+    DEDICATED_RELAY = auto()
 
 
 class OutboxPublisher:
@@ -36,13 +43,16 @@ class OutboxPublisher:
     `lease_ends` is on the monotonic clock, and no later than the database would say.
     """
 
-    is_relay = False
-    #: Only a worker may decode a body that is not known to be data.
-    is_in_worker = False
-
     def __init__(
-        self, app: App, publisher: Publisher, database: Database, owner: int, lease_ends: float
+        self,
+        app: App,
+        publisher: Publisher,
+        database: Database,
+        owner: int,
+        lease_ends: float,
+        role: Role = Role.CALLER,
     ) -> None:
+        self._role, self.is_relay = role, role is not Role.CALLER
         self.app, self.publisher, self.database = app, publisher, database
         self.owner, self._first_lease_ends = owner, lease_ends
 
@@ -64,14 +74,14 @@ class OutboxPublisher:
                 return
         attempt = Attempt(self.publisher, [row.message for row in rows], lent)
         attempt.result.deadline = lease_ends - 1
-        is_settled = False
+        is_recorded = False
         try:
             if self._await(attempt.start(), rows, may_leave=not (self.is_relay or attempt.lent)):
-                self._settle(rows, attempt.result)
-                is_settled = True
+                self._record(rows, attempt.result)
+                is_recorded = True
         finally:
             # Also after a signal's exception: a row that is sent and not deleted goes twice.
-            if not is_settled and self.may_finish_later(rows):
+            if not is_recorded and self.may_finish_later(rows):
                 Job(partial(self._finish, attempt, rows)).start(delays_exit=True)
 
     def _await(
@@ -79,7 +89,7 @@ class OutboxPublisher:
     ) -> bool:
         """Keep the lease while the broker works. False if the wait ended before the attempt."""
         result = attempt.result
-        while not attempt.wait(LOOK_EVERY):
+        while not attempt.wait(POLL_EVERY):
             if 0 < result.deadline < monotonic() + LEASE_MARGIN:
                 with suppress(Error):
                     renewed_at = monotonic()
@@ -93,13 +103,13 @@ class OutboxPublisher:
     def _finish(self, attempt: Attempt, rows: list[Row]) -> None:
         """A broker that is only slow has these messages: released now, they would go twice."""
         size = sum(row.size for row in rows)
-        until = monotonic() + LEASE + size / MIN_BYTES_PER_SECOND
+        until = monotonic() + LEASE + size / MIN_PUBLISH_RATE
         if attempt.cancel_unless_started() or not self._await(
             attempt, rows, may_leave=False, until=until
         ):
             attempt.result.deadline = 0
         with suppress(Error):  # The lease will end, and a relay will send them.
-            self._settle(rows, attempt.result)
+            self._record(rows, attempt.result)
 
     def may_leave(self, rows: list[Row], result: PublishResult) -> bool:
         """Whether the caller can leave a slow attempt, since the rows are safe in the table."""
@@ -108,7 +118,7 @@ class OutboxPublisher:
     def may_finish_later(self, rows: list[Row]) -> bool:
         return not self.is_relay
 
-    def _settle(self, rows: list[Row], result: PublishResult) -> None:
+    def _record(self, rows: list[Row], result: PublishResult) -> None:
         """Record what became of a batch. After an interruption it can be called again."""
         unsettled = result.unsettled(len(rows))
         if sent := [rows[position] for position in list(result.sent)]:
@@ -182,13 +192,12 @@ class OutboxPublisher:
             log.will_retry(row.message.task, reason)
 
     def finalize(self, rows: list[Row], ending: Skip | Failure) -> None:
-        data_only = not (self.is_in_worker or lineage.in_worker())
-        endings = [(r, r.message.request(self.app, data_only=data_only), ending) for r in rows]
-        list(lifecycle.finalize_rows(self.app, self.database, self.owner, endings))
+        data_only = not (self._role is Role.WORKERS_RELAY or lineage.in_worker())
 
+        def ending_of(row: Row) -> tuple[Request, Skip | Failure]:
+            return row.message.request(self.app, data_only=data_only), ending
 
-class RelayPublisher(OutboxPublisher):
-    is_relay = True
+        lifecycle.finalize_rows(self.app, self.database, self.owner, rows, ending_of)
 
 
 def back_off(attempts: int) -> float | None:

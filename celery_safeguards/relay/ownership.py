@@ -40,87 +40,86 @@ class Origin(NamedTuple):
     def load(cls, text: str) -> "Origin":
         return cls._make([*text.split(":", 3), "", "", ""][:4])
 
+    def is_copied_to(self, alias: str, identity: str) -> bool:
+        """Whether it names another alias, of whose database this one is then a copy."""
+        if self.alias == _short(alias):
+            return False
+        for other in connections:
+            if _short(other) == self.alias and schema.may_hold_rows(connections[other]):
+                return schema.address(other) != schema.address(alias)
+        return self.database != identity  # Its writer has other names for its databases.
+
 
 class Environment:
+    """Its methods that take a `Database` may wait for the broker. Never call them in a query."""
+
     def __init__(
         self, app: App, publisher: Publisher | None = None, *, background: bool = False
     ) -> None:
         self.namespace, self._publisher = conf.namespace(app), publisher or for_callers(app)
         self._markers, self._is_background = self._publisher.markers, background
 
-    def origin(self, connection: Connection, wait: float = 0) -> str:
-        """For what is written now. The broker is told of a new database within `wait` seconds."""
+    def origin(self, connection: Connection) -> str:
+        """For what is written now. The next sync tells the broker of this database."""
         markers, database = self._markers, schema.require(connection).identity
-        if markers.add(database) and wait:
-            self._publisher.sync_markers(wait)
+        markers.add(database)
         return f"{database}:{markers.address}:{markers.token}:{_short(connection.alias)}"
 
-    def keep(
+    def announce(self, connection: Connection) -> None:
+        """Tell the broker of a new database now, since the process may die before it publishes."""
+        if self._markers.add(schema.require(connection).identity):
+            self._publisher.sync_markers(FIRST_COMMIT_WAITS)
+
+    def store(
         self, connection: Connection, new: Sequence[Row], before_commit: Callable[[], None]
     ) -> None:
-        lifecycle.keep(connection, self.namespace, self.origin(connection), new, before_commit)
+        lifecycle.store(connection, self.namespace, self.origin(connection), new, before_commit)
 
-    def owns(self, connection: Connection, text: str) -> bool | None:
+    def owns(self, database: Database, text: str) -> bool | None:
         """Whether what has this origin is ours. None while the broker cannot be asked."""
         if not text:  # Release 0.1 wrote it.
             return True
-        origin = Origin.load(text)
-        if is_copy(connection, origin):
+        origin, identity = Origin.load(text), database.run(schema.require).identity
+        if origin.is_copied_to(database.alias, identity):
             return False
-        needed = {origin.address, origin.database} - {schema.require(connection).identity}
+        needed = {origin.address, origin.database} - {identity}
         if set(map(self._markers.has, {*needed, origin.token} - {""})) != {True}:
             self._publisher.sync_markers(ANSWER_WITHIN)
         if not self._markers.is_supported:  # The address has to stand in.
             return origin.address == self._markers.address
         answers = set(map(self._markers.has, needed))
-        if False in answers or self._is_of_other_broker(connection, origin.token):
-            return False
-        if origin.token and self._markers.is_synced and self._markers.has(origin.token) is None:
-            return None
-        return None if None in answers else True
+        if origin.token and self._markers.is_synced:
+            answers.add(self._may_be_our_token(origin.token))
+        return False if False in answers else None if None in answers else True
 
-    def _is_of_other_broker(self, connection: Connection, token: str) -> bool:
-        """A token that our broker lacks may also be its own, from before it lost its data."""
-        if not token or self._markers.has(token) is not False:
-            return False
-        if token in self._markers.other_tokens:
-            return True
-        if connection.alias == conf.settings().database:
-            return token in self._live_tokens(connection)
-        return token in Database(background=self._is_background).run(self._live_tokens)
+    def _may_be_our_token(self, token: str) -> bool | None:
+        """One that our broker lacks may be its own, from before it lost its data."""
+        if (is_there := self._markers.has(token)) is not False:
+            return is_there
+        return token not in self._markers.other_tokens and token not in self._live_tokens()
 
-    def _live_tokens(self, connection: Connection) -> set[str]:
-        live = heartbeats.alive(connection, self.namespace, BROKER_ALIVE_FOR)
+    def _live_tokens(self) -> set[str]:
+        main = Database(background=self._is_background)
+        live = main.run(heartbeats.alive, self.namespace, BROKER_ALIVE_FOR)
         return {Origin.load(origin).token for origin in live.values()} - {""}
 
-    def note_other_brokers(self, connection: Connection) -> None:
+    def note_other_brokers(self) -> None:
         """Remember their tokens, so that their rows are left while their workers restart too."""
         # By then, each process of our own has put back its token from before a loss of data.
         if monotonic() - self._markers.token_since > 3 * SYNC_EVERY:
-            absent = [t for t in self._live_tokens(connection) if self._markers.has(t) is False]
+            absent = [token for token in self._live_tokens() if self._markers.has(token) is False]
             self._markers.other_tokens.update(absent)
 
-    def own_origins(self, connection: Connection) -> list[str]:
+    def own_origins(self, database: Database) -> list[str]:
         """Of the origins that the table's rows have."""
-        return [
-            each for each in rows.origins(connection, self.namespace) if self.owns(connection, each)
-        ]
+        found = database.run(rows.origins, self.namespace)
+        return [origin for origin in found if self.owns(database, origin)]
 
-    def live_workers(self, connection: Connection) -> list[int]:
+    def live_workers(self, database: Database) -> list[int]:
         """The ids of the live heartbeats, but for those known to be another environment's."""
-        live = heartbeats.alive(connection, self.namespace)
-        others = {each for each in set(live.values()) if self.owns(connection, each) is False}
+        live = database.run(heartbeats.alive, self.namespace)
+        others = {origin for origin in set(live.values()) if self.owns(database, origin) is False}
         return [worker for worker, origin in live.items() if origin not in others]
-
-
-def is_copy(connection: Connection, origin: Origin) -> bool:
-    """Whether the row was written on another alias, of which this database is a copy."""
-    if origin.alias == _short(connection.alias):
-        return False
-    for alias in connections:
-        if _short(alias) == origin.alias and schema.may_hold_rows(connections[alias]):
-            return schema.address(alias) != schema.address(connection.alias)
-    return origin.database != schema.require(connection).identity  # Its writer has other names.
 
 
 def _short(alias: str) -> str:

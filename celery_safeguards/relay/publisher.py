@@ -92,12 +92,14 @@ class Publisher:
         self._probing = threading.Lock()
         self._closed = threading.Event()
 
-    def publish(self, messages: Sequence[Message], *, may_leave: bool = False) -> PublishResult:
-        """Publish, and wait for as long as stock Celery would. In an outage, nothing is tried.
+    def publish(
+        self, messages: Sequence[Message], *, may_leave: bool = False, in_outage_too: bool = False
+    ) -> PublishResult:
+        """Publish, and wait for as long as stock Celery would. By default not in an outage.
 
         With `may_leave`, a silent broker is not waited for, and may yet get the messages.
         """
-        if outage := self.outage:
+        if (outage := self.outage) and not in_outage_too:
             return PublishResult(outage=outage)
         attempt = Attempt(self, messages).start()
         while not attempt.wait(PROBE_EVERY):

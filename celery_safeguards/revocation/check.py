@@ -48,9 +48,8 @@ def install(task_class: Any, policy: Policy) -> None:
     task_class.before_start = before_start
     if policy.once:
         task_class.track_started = False
-    if (
-        policy.scopes and task_class.__call__ is not celery.Task.__call__
-    ):  # It may never call Celery's.
+    # Its own `__call__` may never call Celery's.
+    if policy.scopes and task_class.__call__ is not celery.Task.__call__:
         patches.wrap(task_class, "__call__", unless_item_is_revoked)
 
 

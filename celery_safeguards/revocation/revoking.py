@@ -237,7 +237,7 @@ def _tidy(connection: Connection, hooks: Sequence[_Revocation]) -> None:
     latest = _latest(hooks)
     if hooks[0].extra_rows:
         revocations.advance(connection, latest)
-        for ids in sql.batches((row_id, 0) for row_id in hooks[0].extra_rows):
+        for ids in sql.chunks(hooks[0].extra_rows):
             revocations.prune(connection, ids, END_OF_TIME)
     for namespace in {revocation.namespace for revocation in hooks}:
         for scope, ahead in revocations.ahead_of_clock(connection, namespace):

@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from heapq import heappop, heappush
-from typing import Any
-from unittest import TestCase
 
 from celery import Celery, states
 from kombu import Message
 
 from celery_safeguards import signals
+from celery_safeguards.compat.testing import EarlySetUp
 from celery_safeguards.testing import worker
 from celery_safeguards.testing.commits import real_looking_commits, refuse_later_test_transaction
 from celery_safeguards.testing.enqueued import EnqueuedTask, Pattern
@@ -32,14 +31,18 @@ class CapturedTasks:
         self._uncommitted: dict[str, str] = {}
         self._is_active = True
 
-    def enqueued(self, task: Any = None, /, *args: Any, **kwargs: Any) -> list[EnqueuedTask]:
+    def enqueued(
+        self, task: object = None, /, *args: object, **kwargs: object
+    ) -> list[EnqueuedTask]:
         """The tasks that wait on a queue, oldest first; or those that have these arguments.
 
         An argument matches whether it was passed by position, by keyword or by default.
         """
         return list(filter(Pattern(task, args, kwargs).matches, self._queued))
 
-    def assert_enqueued(self, task: Any, /, *args: Any, **kwargs: Any) -> list[EnqueuedTask]:
+    def assert_enqueued(
+        self, task: object, /, *args: object, **kwargs: object
+    ) -> list[EnqueuedTask]:
         """Fail unless `enqueued` finds something. Returns what it finds."""
         __tracebackhide__ = True
         if not (found := self.enqueued(task, *args, **kwargs)):
@@ -47,7 +50,7 @@ class CapturedTasks:
             raise AssertionError(self._report(headline, Pattern(task, (), {})))
         return found
 
-    def assert_not_enqueued(self, task: Any = None, /, *args: Any, **kwargs: Any) -> None:
+    def assert_not_enqueued(self, task: object = None, /, *args: object, **kwargs: object) -> None:
         """Fail if `enqueued` finds something."""
         __tracebackhide__ = True
         if found := self.enqueued(task, *args, **kwargs):
@@ -57,7 +60,7 @@ class CapturedTasks:
 
     def run(
         self,
-        task: Any = None,
+        task: object = None,
         /,
         *,
         queue: str | None = None,
@@ -125,7 +128,7 @@ class CapturedTasks:
             self._arrivals.append(enqueued)
             self._uncommitted.pop(enqueued.id, None)
 
-    def _note_deferred(self, sender: str, task_id: str, **_: Any) -> None:
+    def _note_deferred(self, sender: str, task_id: str, **_: object) -> None:
         self._uncommitted[task_id] = sender
 
     def _report(self, headline: str, first: Pattern) -> str:
@@ -163,14 +166,10 @@ def capture_tasks() -> Iterator[CapturedTasks]:
             signals.deferred.disconnect(captured._note_deferred)
 
 
-class CaptureTasksMixin(TestCase):
+class CaptureTasksMixin(EarlySetUp):
     """For a Django test case: `self.captured_tasks` captures during `setUp` and each test."""
 
     captured_tasks: CapturedTasks
 
-    def _callSetUp(self) -> None:
-        # Not in `setUp`, which a subclass may override without calling it.
-        with ExitStack() as stack:
-            self.captured_tasks = stack.enter_context(capture_tasks())
-            self.addCleanup(stack.pop_all().close)
-        super()._callSetUp()  # type: ignore[misc]
+    def before_set_up(self, cleanup: ExitStack) -> None:
+        self.captured_tasks = cleanup.enter_context(capture_tasks())

@@ -6,12 +6,12 @@ So `atomic`, `on_commit` and the safeguards all run the code that they run in pr
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
-from unittest.mock import patch
 
 from django.db import connections
 from django.db.transaction import TransactionManagementError
 
+from celery_safeguards.compat.django import Connection, is_in_test_case
+from celery_safeguards.compat.testing import hiding_test_case, is_innermost_block_a_tests
 from celery_safeguards.db import sql, transactions
 
 
@@ -19,10 +19,9 @@ from celery_safeguards.db import sql, transactions
 def real_looking_commits() -> Iterator[None]:
     with ExitStack() as stack:
         for connection in connections.all(initialized_only=True):
-            blocks: list[Any] = connection.atomic_blocks
-            if not blocks or not blocks[0]._from_testcase:
+            if not is_in_test_case(connection):
                 continue
-            if not blocks[-1]._from_testcase:
+            if not is_innermost_block_a_tests(connection):
                 raise TransactionManagementError(
                     "capture_tasks() was entered inside an atomic block, and could not tell its "
                     "commit. Put it around the block."
@@ -43,27 +42,14 @@ def refuse_later_test_transaction() -> None:
 class _SavepointAsTransaction:
     NAME = "safeguards_testing"
 
-    def __init__(self, connection: Any) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._is_open = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with patch.multiple(
-            self._connection,
-            create=True,
-            autocommit=True,
-            in_atomic_block=False,
-            commit_on_exit=True,
-            atomic_blocks=[],
-            savepoint_ids=[],
-            run_on_commit=[],
-            _start_transaction_under_autocommit=self._begin,
-            _set_autocommit=self._set_autocommit,
-            _commit=self._commit,
-            _rollback=self._rollback,
-            close=lambda: None,  # Closing would end the test's transaction.
-            safeguards_hides_test_case=True,
+        with hiding_test_case(
+            self._connection, self._begin, self._set_autocommit, self._commit, self._rollback
         ):
             try:
                 yield

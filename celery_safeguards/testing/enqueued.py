@@ -1,6 +1,6 @@
 """One captured task, and whether it is the one that a test asks about."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from inspect import Parameter
@@ -14,6 +14,7 @@ from kombu import Message, serialization
 
 from celery_safeguards.message import accepted_content
 from celery_safeguards.policy import find_task
+from celery_safeguards.utils.protocols import Args, Kwargs
 from celery_safeguards.utils.signatures import signature
 from celery_safeguards.utils.text import suggest
 
@@ -52,7 +53,7 @@ class EnqueuedTask:
 class Pattern:
     """A task and some of its arguments. One that is left out may be anything."""
 
-    def __init__(self, task: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, task: Any, args: Args, kwargs: Kwargs) -> None:
         self._args, self._kwargs = args, kwargs
         self._name: str | None = task.name if isinstance(task, Task) else task
         if not isinstance(self._name, str | None):
@@ -79,12 +80,12 @@ class Pattern:
         )
 
 
-def call_text(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+def call_text(name: str, args: Args, kwargs: Kwargs) -> str:
     keywords = (f"{key}={_short.repr(value)}" for key, value in kwargs.items())
     return f"{name}({', '.join([*map(_short.repr, args), *keywords])})"
 
 
-def _refuse_unknown_keywords(task: Task, kwargs: Mapping[str, Any]) -> None:
+def _refuse_unknown_keywords(task: Task, kwargs: Kwargs) -> None:
     # Or a typing mistake would make `assert_not_enqueued` pass for ever.
     parameters = signature(task.run).parameters
     if all(parameter.kind is not Parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -92,9 +93,7 @@ def _refuse_unknown_keywords(task: Task, kwargs: Mapping[str, Any]) -> None:
             raise TypeError(f"{task.name} has no parameter {name!r}. {suggest(name, parameters)}")
 
 
-def _by_name(
-    parameters: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str | int, Any]:
+def _by_name(parameters: Sequence[Parameter], args: Args, kwargs: Kwargs) -> dict[str | int, Any]:
     names = {n: p.name for n, p in enumerate(parameters) if p.kind <= p.POSITIONAL_OR_KEYWORD}
     positional: dict[str | int, Any] = {names.get(n, n): value for n, value in enumerate(args)}
     positional.update(kwargs.items())

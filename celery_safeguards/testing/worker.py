@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from typing import Any
 from unittest.mock import patch
 
 from celery import Task, states
@@ -11,6 +10,7 @@ from celery.app import trace
 from celery.worker.request import Request
 
 from celery_safeguards import lineage, signals
+from celery_safeguards.compat.testing import tracing
 from celery_safeguards.testing.enqueued import EnqueuedTask
 
 
@@ -39,10 +39,10 @@ def run(task: Task, enqueued: EnqueuedTask) -> None:
     enqueued.state = states.REVOKED  # Unless it starts: it may have expired.
     skipped = []
 
-    def note_skip(task_id: str, **_: Any) -> None:
+    def note_skip(task_id: str, **_: object) -> None:
         skipped.append(task_id)
 
-    def traced(*args: Any) -> Any:
+    def traced(*args: object) -> object:
         try:
             outcome = trace.build_tracer(task.name, task, app=enqueued.app)(*args)
         except Exception as error:  # From a hook of the task's. Celery would only log it.
@@ -56,7 +56,7 @@ def run(task: Task, enqueued: EnqueuedTask) -> None:
 
     signals.skipped.connect(note_skip)
     try:
-        with _as_in_a_worker(), patch.object(task, "__trace__", traced):
+        with _as_in_a_worker(), tracing(task, traced):
             request.execute()
     finally:
         signals.skipped.disconnect(note_skip)
@@ -64,13 +64,10 @@ def run(task: Task, enqueued: EnqueuedTask) -> None:
 
 @contextmanager
 def _as_in_a_worker() -> Iterator[None]:
-    is_protected = getattr(Task, "_stackprotected", False)
     with (
-        patch.multiple(Task, create=True, __call__=Task.__call__, _stackprotected=is_protected),
         # A worker's own connections would not see the test's transaction.
         patch.object(lineage, "in_worker", lambda: False),
         # It would look into every database, also those that the test may not use.
         patch("celery_safeguards.tasks.sweep", return_value=0),
     ):
-        trace._install_stack_protection()
         yield

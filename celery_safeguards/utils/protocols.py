@@ -94,6 +94,12 @@ class Task(Protocol):
     def signature_from_request(self, **options: object) -> Any: ...
 
 
+class Dispatcher(Protocol):
+    """Of Celery's monitoring events."""
+
+    def send(self, event: str, /, **fields: object) -> object: ...
+
+
 class Workflow(Protocol):
     """A chain, a group or a chord."""
 
@@ -108,6 +114,7 @@ class App(Protocol):
     tasks: MutableMapping[str, Task]
     steps: Mapping[str, set[object]]
     backend: Backend
+    backend_cls: object
     # These hold Celery's and kombu's own objects, which are passed on or used in one place.
     conf: Any
     amqp: Any

@@ -28,10 +28,10 @@ class Acks:
         self._to_ack: deque[kombu.Message] = deque()
         self._is_closed = False
         self._lock = Lock()
-        # A held message has either an extra place in the prefetch window, or one of the worker's.
+        # A held message has either an extra slot in the prefetch window, or one of the worker's.
         self._extra: dict[kombu.Message, int] = {}
         self._extra_bytes = 0
-        self._in_the_way: set[kombu.Message] = set()
+        self._using_prefetch: set[kombu.Message] = set()
         if self._hub:
             # Before kombu 5.7, `call_soon` does not wake the loop.
             self._wake_writer, self._wake_reader = socket.socketpair()
@@ -41,13 +41,13 @@ class Acks:
     def hold(self, delivery: kombu.Message) -> None:
         """Unacked messages fill the prefetch window, so widen it for known tasks."""
         with self._lock:
-            if delivery in self._extra or delivery in self._in_the_way:
+            if delivery in self._extra or delivery in self._using_prefetch:
                 return
             if self._raise_prefetch():
                 self._extra[delivery] = len(delivery.body)
                 self._extra_bytes += len(delivery.body)
             else:
-                self._in_the_way.add(delivery)
+                self._using_prefetch.add(delivery)
 
     def _raise_prefetch(self) -> bool:
         is_at_limit = len(self._extra) >= MAX_EXTRA or self._extra_bytes >= MAX_EXTRA_BYTES
@@ -58,11 +58,11 @@ class Acks:
 
     def has_room(self) -> bool:
         """Whether more messages can arrive while these are held."""
-        return not self._in_the_way
+        return not self._using_prefetch
 
     def is_crowded(self) -> bool:
         """Whether the messages that we hold keep known tasks from the worker."""
-        return 2 * len(self._in_the_way) >= max(compat.configured_prefetch(self._consumer), 1)
+        return 2 * len(self._using_prefetch) >= max(compat.configured_prefetch(self._consumer), 1)
 
     def ack_soon(self, deliveries: Iterable[kombu.Message]) -> None:
         """Any thread may call this."""
@@ -84,7 +84,7 @@ class Acks:
                 deliveries.append(self._to_ack.popleft())
         self._release(deliveries)
         try:
-            # First, or RabbitMQ would fill each freed place with a task that others could run.
+            # First, or RabbitMQ would fill each freed slot with a task that others could run.
             if on_loop and self._is_amqp:
                 self._qos.update()
         finally:
@@ -108,10 +108,10 @@ class Acks:
     def _release(self, deliveries: Sequence[kombu.Message]) -> None:
         """Undo `hold`."""
         with self._lock:
-            self._in_the_way.difference_update(deliveries)
+            self._using_prefetch.difference_update(deliveries)
             sizes = [self._extra.pop(each) for each in deliveries if each in self._extra]
             self._extra_bytes -= sum(sizes)
-            # After a reconnect Celery resets the count, and the extra places are gone already.
+            # After a reconnect Celery resets the count, and the extra slots are gone already.
             surplus = self._qos.value - compat.configured_prefetch(self._consumer)
             self._qos.decrement_eventually(max(min(len(sizes), surplus), 0))
 

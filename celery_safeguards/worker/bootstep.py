@@ -59,7 +59,7 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._acks,
             capabilities,
             services.environment,
-            services.returns,
+            services.for_parked,
             services.wake_relays,
         )
         self._services.start()

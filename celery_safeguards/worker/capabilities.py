@@ -22,7 +22,7 @@ def argument_check(task: Task | None) -> Callable[..., object] | None:
     if task is None or not task.typing or compat.has_own_strategy(task):
         return None
     celerys_check = compat.argument_check_of_delay(task)
-    # `delay` holds callers to Celery's check. Any other is wrong if the class rewrites calls.
+    # These hooks may change the arguments, so only the check that `delay` makes is safe.
     if any(_is_overridden(task, hook) for hook in ("__call__", "before_start")):
         return celerys_check
     try:

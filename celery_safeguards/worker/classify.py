@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from celery_safeguards.db import connections, revocations, rows, schema
+from celery_safeguards.db import connections, revocations, rows
 from celery_safeguards.db.capabilities import Capabilities, WorkerRegistry
 from celery_safeguards.db.revocations import Cutoff, reason_to_skip
 from celery_safeguards.db.rows import Row
-from celery_safeguards.db.sql import Connection
 from celery_safeguards.lifecycle import Skip
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils.text import describe
@@ -20,20 +19,16 @@ class Classifier:
     def __init__(
         self, environment: Environment, own_capabilities: Callable[[], Capabilities]
     ) -> None:
-        self._namespace = environment.namespace
+        self._environment, self._namespace = environment, environment.namespace
         self._database = connections.Database(background=True)
         self._own_capabilities = own_capabilities
-        self._workers = WorkerRegistry(environment.live_workers)
+        self._workers = WorkerRegistry()
         self._now = 0
 
     def refresh(self) -> None:
         """Read the clock and the live workers. If the database hangs, it does so here."""
-        self._database.run(self._refresh)
-
-    def _refresh(self, connection: Connection) -> None:
-        schema.require(connection)
-        self._now = rows.clock_once_unlocked(connection)
-        self._workers.refresh(connection)
+        self._now = self._database.run(rows.clock_once_unlocked)
+        self._database.run(self._workers.refresh, self._environment.live_workers(self._database))
 
     def classify(self, batch: Sequence[KeptMessage]) -> list[Row | Skip]:
         """For each message, its parked or failed row, or why to skip it. Call `refresh` first."""

@@ -134,7 +134,7 @@ class Parker:
     def _store(self, rows: Sequence[Row], backlog: Backlog) -> None:
         if rows:
             connections.Database(background=True).run(
-                self._environment.keep, rows, backlog.before_commit
+                self._environment.store, rows, backlog.before_commit
             )
 
     @contextmanager

@@ -64,7 +64,7 @@ def store(
         reason=reason if state in ("failed", "parked") else "",
         created_at=now() - span(age),
     )
-    lifecycle.keep(connections[alias], namespace, "", [row])
+    lifecycle.store(connections[alias], namespace, "", [row])
     for column, value in columns.items():
         statement = f"UPDATE {MESSAGES} SET {column} = %s WHERE id = %s"
         sql.execute(connections[alias], statement, [value, row.id])

@@ -2,7 +2,7 @@
 
 from kombu import Connection
 
-from celery_safeguards.compat.consumer import is_kombu_redis
+from celery_safeguards.compat.redis import is_kombu_redis
 from celery_safeguards.utils.protocols import App
 
 #: Where the user has set none. With kombu's own defaults, a Redis that hangs is waited for forever.

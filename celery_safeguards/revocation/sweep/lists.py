@@ -15,7 +15,7 @@ from uuid import uuid4
 from kombu.utils.encoding import bytes_to_str
 from redis import Redis, RedisError, ResponseError
 
-from celery_safeguards.compat.consumer import RESTORED_MARK
+from celery_safeguards.compat.redis import RESTORED_MARK
 
 LEASE_SECONDS = 15
 MAX_COPIES = 5

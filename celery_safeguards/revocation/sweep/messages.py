@@ -8,7 +8,8 @@ from functools import cached_property
 from kombu import Connection
 
 from celery_safeguards import conf, lifecycle
-from celery_safeguards.compat.consumer import TASK_ID_TYPES, RedisChannel
+from celery_safeguards.compat.consumer import TASK_ID_TYPES
+from celery_safeguards.compat.redis import RedisChannel
 from celery_safeguards.db import starts
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.revocations import Cutoff, reason_to_skip
@@ -17,7 +18,7 @@ from celery_safeguards.lifecycle import DUPLICATE, Skip
 from celery_safeguards.message import HEADER, Header, Message, accepted_content
 from celery_safeguards.policy import find_task, scopes_of
 from celery_safeguards.scopes import Scopes
-from celery_safeguards.utils.protocols import App, Request
+from celery_safeguards.utils.protocols import App, Dispatcher, Request
 
 
 @dataclass(slots=True)
@@ -125,9 +126,15 @@ class Finalizer:
     def end_rows(
         self, database: Database, owner: int, rows: Sequence[tuple[Row, RevokedMessage]]
     ) -> None:
-        endings = [(row, *self._ending(message)) for row, message in rows]
-        for _ in lifecycle.finalize_rows(self._app, database, owner, endings, self._events):
-            self.count += 1
+        messages = {row.id: message for row, message in rows}
+        self.count += lifecycle.finalize_rows(
+            self._app,
+            database,
+            owner,
+            [row for row, _ in rows],
+            lambda row: self._ending(messages[row.id]),
+            self._events,
+        )
 
     def _ending(self, message: RevokedMessage) -> tuple[Request, Skip]:
         message.request.hostname = self._hostname
@@ -135,8 +142,11 @@ class Finalizer:
         return message.request, DUPLICATE if is_duplicate else Skip("revoked", message.reason)
 
     @cached_property
-    def _events(self) -> object:
-        return self._app.events.Dispatcher(self._broker, self._hostname, buffer_while_offline=False)
+    def _events(self) -> Dispatcher:
+        opened: Dispatcher = self._app.events.Dispatcher(
+            self._broker, self._hostname, buffer_while_offline=False
+        )
+        return opened
 
     def _is_duplicate(self, header: Header) -> bool:
         if header.once is None:

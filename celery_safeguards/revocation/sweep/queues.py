@@ -13,7 +13,7 @@ from redis import Redis, RedisError, ResponseError
 from redis.exceptions import NoPermissionError
 
 from celery_safeguards import conf
-from celery_safeguards.compat.consumer import RedisChannel
+from celery_safeguards.compat.redis import RedisChannel
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.revocation.sweep.broker import Busy
 from celery_safeguards.revocation.sweep.lists import Abandoned, LeaseLost, ListFilter, OldList

@@ -4,61 +4,57 @@ Every worker imports this module. The rest of the sweep, and redis-py, are impor
 """
 
 from math import inf
-from threading import Lock
 from time import monotonic
 
 from kombu.exceptions import OperationalError
 
-from celery_safeguards.compat.consumer import is_kombu_redis
+from celery_safeguards.compat.redis import is_kombu_redis
 from celery_safeguards.db import connections
 from celery_safeguards.revocation.sweep.broker import connect
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.threads import Background
 
-#: Seconds between looks for a sweep that has begun and not ended.
-LOOK_EVERY = 30
-#: Seconds between looks at a sweep whose process is still alive.
+#: Seconds between checks for a sweep that has begun and not ended.
+POLL_EVERY = 30
+#: Seconds between checks of a sweep whose process is still alive.
 WATCH_EVERY = 3
 #: `finish` returns after about this many seconds, so that its worker can stop.
 WORK_FOR = 1
 
 
 class Recovery:
-    """It has a thread only while there is a sweep to finish, and for a moment at each look."""
+    """It has a thread only while there is a sweep to finish."""
 
     def __init__(self, app: App) -> None:
         self._app = app
         self._thread: Background | None = None
-        self._last: Background | None = None
-        self._next_look = 0.0
-        self._lock = Lock()
+        self._next_poll = 0.0
+        self._is_stopped = False
 
-    def look(self) -> None:
-        """Call it often, from any thread. It never waits."""
-        with self._lock:
-            if monotonic() >= self._next_look:
-                self._next_look = inf
-                self._thread = Background(self._app, "recovery of sweeps", self._step)
-                self._thread.start()
+    def poll_if_due(self) -> None:
+        """For a thread that waits for the broker anyway."""
+        if monotonic() < self._next_poll:
+            return
+        self._next_poll = monotonic() + POLL_EVERY
+        if has_unfinished(self._app) and not self._is_stopped:
+            self._next_poll = inf
+            self._thread = Background(self._app, "recovery of sweeps", self._step)
+            self._thread.start()
 
     def _step(self) -> float | None:
-        pause = finish(self._app) if has_unfinished(self._app) else None
-        if pause is None:
-            with self._lock:
-                if self._thread:
-                    self._thread.stop()
-                    self._thread, self._next_look = None, monotonic() + LOOK_EVERY
+        if (pause := finish(self._app)) is None and self._thread:
+            self._thread.stop()
+            self._next_poll = monotonic() + POLL_EVERY
         return pause
 
     def stop(self) -> None:
-        with self._lock:
-            self._next_look, self._last, self._thread = inf, self._thread, None
-        if self._last:
-            self._last.stop()
+        self._is_stopped = True
+        if self._thread:
+            self._thread.stop()
 
     def join(self, timeout: float) -> None:
-        if self._last:
-            self._last.join(timeout)
+        if self._thread:
+            self._thread.join(timeout)
 
 
 def has_unfinished(app: App) -> bool:

@@ -20,7 +20,7 @@ PAGE = 5000
 def sweep_rows(database: Database, matcher: Matcher, finalizer: Finalizer) -> None:
     """Rows are read before they are claimed, since a claim overwrites a row's due time."""
     environment, after = Environment(matcher.app), -1
-    origins = database.run(environment.own_origins)
+    origins = environment.own_origins(database)
     while page := database.run(_page, environment.namespace, origins, after):
         after = page[-1][0]
         candidates = [
@@ -47,7 +47,9 @@ def _revoked_among(rows: Iterable[Row], matcher: Matcher) -> list[tuple[Row, Rev
     found = []
     for row in rows:
         with suppress(Exception):  # The relay reports a row that cannot be read.
-            if row.state != State.FAILED and (revoked := matcher.match(row.message, row.id)):
+            # One in doubt may be in a queue too, and would be ended twice.
+            is_unsent = row.state != State.FAILED and not row.in_doubt
+            if is_unsent and (revoked := matcher.match(row.message, row.id)):
                 # A row that was never sent has no copy yet. This one is the same after a crash.
                 revoked.header.copy = row.id
                 found.append((row, revoked))

@@ -2,10 +2,9 @@
 
 from contextlib import nullcontext, suppress
 
-from django.db import connections as django_connections
-
 from celery_safeguards import conf, lineage
-from celery_safeguards.compat.consumer import is_kombu_redis, routed_queue
+from celery_safeguards.compat.consumer import routed_queue
+from celery_safeguards.compat.redis import is_kombu_redis
 from celery_safeguards.db import revocations, schema, transactions
 from celery_safeguards.db.capabilities import WorkerRegistry
 from celery_safeguards.db.connections import Database
@@ -44,7 +43,7 @@ def sweep_scope(app: App, scope: str, hostname: str | None = None) -> int:
         else:
             sweep_rows(main, matcher, finalizer)
         # Last, since any of them may be down.
-        for database in map(Database, _other_aliases()):
+        for database in map(Database, schema.aliases()[1:]):
             if database.run(schema.is_ready):
                 sweep_rows(database, matcher, finalizer)
     return finalizer.count
@@ -58,17 +57,9 @@ def _known_queues_and_tasks(app: App, database: Database) -> tuple[list[str], se
         queues.append(getattr(task, "queue", None))
         with suppress(Exception):  # A router may need arguments.
             queues.append(routed_queue(app, task))
-    workers = WorkerRegistry(Environment(app).live_workers)
-    database.run(workers.refresh)
+    workers = WorkerRegistry()
+    database.run(workers.refresh, Environment(app).live_workers(database))
     for worker in workers.all():
         queues += worker.queues
         names.update(worker.tasks)
     return sorted({str(getattr(queue, "name", queue)) for queue in queues if queue}), names
-
-
-def _other_aliases() -> list[str]:
-    return [
-        alias
-        for alias in django_connections
-        if alias != conf.settings().database and schema.may_hold_rows(django_connections[alias])
-    ]

@@ -45,6 +45,8 @@ def test_a_silent_sentinel_is_given_up_on_after_the_users_time_out(site):
 
 @pytest.mark.deployment(proxied=["broker"], safeguards={"RELAY_AFTER": 0})
 def test_a_connection_that_outlasts_the_lease_causes_no_duplicate(site):
+    # The relay below has another spelling, so the broker must have seen this one.
+    site.start_producer().run(lambda: tasks.job.apply_async(["hello"], queue="other"))
     site.run(lambda: setattr(outbox, "LEASE", outbox.LEASE_MARGIN + 2))
     site.broker.proxy.stall()
     site.run(lambda: commit_call(tasks.job, "once"))

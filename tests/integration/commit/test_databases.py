@@ -149,4 +149,5 @@ def test_sqlite_with_concurrent_writers(site):
         producer.begin(write_or_read, name)
     for producer in producers.values():
         producer.result()
+    site.ledger.wait_for("ran", 120)  # A locked database sends some back to their queue.
     assert all_that_ran(site) == sorted(f"{name} {n}" for name in "abc" for n in range(40))

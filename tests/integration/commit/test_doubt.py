@@ -5,9 +5,17 @@ from celery import chain
 from django.db import transaction
 
 from celery_safeguards import lifecycle
+from celery_safeguards.relay.publisher import for_callers
 from tests.integration.commit import tasks
-from tests.integration.commit.helpers import TABLE, commit_call, end_leases, relay_until_idle, rows
-from tests.project import probes
+from tests.integration.commit.helpers import (
+    TABLE,
+    commit_call,
+    end_leases,
+    left_to_the_relay,
+    relay_until_idle,
+    rows,
+)
+from tests.project import app, probes
 from tests.support.producer import ProducerDied
 from tests.support.waiting import wait_until
 
@@ -52,6 +60,10 @@ def test_with_no_result_to_tell_it_is_shown_and_its_workflow_waits_for_a_person(
     shown = " ".join(site.manage("safeguards", "show", "first").stdout.split())
     assert "it may have been sent already, and has since expired" in shown
 
+    site.manage("safeguards", "replay", "first")  # It stays in doubt, and has still expired.
+    site.run(relay_until_idle)
+    assert (rows(site), site.client.state("second")) == (["failed"], "PENDING")
+
     site.manage("safeguards", "discard", "first", "--no-input")
     assert (site.client.state("first"), site.client.state("second")) == ("REVOKED", "REVOKED")
 
@@ -64,3 +76,22 @@ def test_a_publish_with_no_answer_is_in_doubt_and_one_that_was_not_tried_is_not(
     site.broker.proxy.refuse()
     wait_until(lambda: rows(site, "owner") == [None, None])
     assert [doubt for _, doubt in sorted(rows(site, "created_at, in_doubt"))] == [True, False]
+
+
+def test_ending_a_row_waits_for_a_result_backend_that_takes_no_write(site):
+    @site.run
+    def _():
+        first = tasks.job.si().set(task_id="first", expires=0.01)
+        with left_to_the_relay(), transaction.atomic():
+            chain(first, tasks.job.si().set(task_id="second")).delay()
+
+    site.run(lambda: for_callers(app).require_markers())
+    redis = site.broker.server.client()
+    redis.config_set("maxmemory", 1)
+    site.producer.begin(relay_until_idle)
+    site.producer.wait_for_log("Cannot end tasks until the result backend is back")
+    [leased_until] = rows(site, "due_at")
+    wait_until(lambda: rows(site, "due_at") > [leased_until], "the lease's renewal")
+    redis.config_set("maxmemory", 0)
+    site.producer.result()
+    assert (rows(site), site.client.state("second")) == ([], "REVOKED")

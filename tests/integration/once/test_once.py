@@ -8,10 +8,15 @@ from django.db import transaction
 
 from celery_safeguards import lifecycle, revoke
 from celery_safeguards.db import starts
+from celery_safeguards.relay import publisher
+from celery_safeguards.relay.rabbitmq import RabbitMQTransport
+from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils.timestamps import span
 from tests.integration.once import tasks
 from tests.integration.revocation.running import drain
+from tests.project.config import config
 from tests.project.probes import die
+from tests.support.ledger import Ledger
 from tests.support.producer import ProducerDied
 from tests.support.waiting import wait_until
 
@@ -203,3 +208,23 @@ def test_workers_delete_the_records_that_have_expired(site):
     )
     site.start_worker()
     wait_until(lambda: count(site, "start") == 1)
+
+
+@pytest.mark.deployment(broker="rabbitmq")
+def test_storing_a_message_that_got_no_confirm_does_not_let_it_start_again(site):
+    worker = site.start_worker(pool="solo")
+
+    def lose_the_confirm():
+        def send(transport, messages, result):
+            stock(transport, messages, PublishResult())
+            Ledger(config.directory / "ledger").wait_for("charged")
+            RabbitMQTransport.send = stock
+            result.refused.append((0, ConnectionError()))
+
+        stock, RabbitMQTransport.send = RabbitMQTransport.send, send
+        publisher.ANSWER_WITHIN = 60
+        tasks.charge.delay(1)
+
+    site.run(lose_the_confirm)
+    worker.wait_for_log(DUPLICATE)
+    assert site.ledger.count("charged") == 1

@@ -95,7 +95,7 @@ def test_a_call_that_only_seems_to_fit_is_not_kept_for_ever(monkeypatch):
 
     no_cutoffs = SimpleNamespace(run=lambda *_: {})
     monkeypatch.setattr(classify.connections, "Database", lambda **_: no_cutoffs)
-    monkeypatch.setattr(classify, "WorkerRegistry", lambda _: own)
+    monkeypatch.setattr(classify, "WorkerRegistry", lambda: own)
     with override_settings(CELERY_SAFEGUARDS={"MAX_REQUEUES": 0}):
         [row] = classify.Classifier(Environment(app), lambda: own).classify([kept])
     assert row.state == State.FAILED

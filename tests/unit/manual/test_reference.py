@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import celery_safeguards
+from celery_safeguards.compat import patches
 from celery_safeguards.conf import Settings
 from celery_safeguards.message import HEADER_KEYS
 from tests.support.environment import child_environment
@@ -43,3 +44,9 @@ def test_every_setting_is_listed():
 
 def test_every_key_of_the_header_is_listed():
     assert HEADER_KEYS.keys() <= names_in_first_columns("architecture.md")
+
+
+def test_every_patch_is_listed():
+    page = (DOCS / "patches.md").read_text()
+    for owner, name in (method for patch in patches.ALL for method in patch.methods):
+        assert f"`{owner.__name__}.{name}`" in page
