@@ -337,9 +337,16 @@ def _finalize_row(
 ) -> None:
     database, owner = lease.database, lease.owner
     end_task = partial(finalize, app, request, ending, events, lease.renew_if_possible)
-    if row.in_doubt and _has_run(app, row):
+    result = _state_of_result(app, row) if row.in_doubt else None
+    # FAILURE may be an earlier try's, or our own. That is enough only where a person has looked.
+    is_discarded = row.state == State.FAILED and ending != EXPIRED
+    has_ended = result == states.SUCCESS or (result == states.FAILURE and is_discarded)
+    if has_ended and isinstance(ending, Skip):
         database.run(delete, [row.id])
-    elif row.in_doubt and (isinstance(ending, Failure) or ending == EXPIRED):
+        announce(request, Skip(ending.cause, f"{ending.reason}, and its id has a result already"))
+    elif result not in (None, states.REVOKED) and (
+        isinstance(ending, Failure) or ending == EXPIRED
+    ):
         # It may have run, or be queued. Its result and its workflow are then that copy's.
         since = "has since expired" if ending == EXPIRED else f"now {ending.reason}"
         reason = f"it may have been sent already, and {since}"
@@ -354,17 +361,12 @@ def _finalize_row(
         database.run(release, [row.id], owner)
 
 
-def _has_run(app: App, row: Row) -> bool:
-    """Only SUCCESS proves it: an earlier try of the same id, or we, may have left another state.
-
-    For a row that a person has seen fail, FAILURE will do. Its workflow has ended either way.
-    """
-    proof = {states.SUCCESS, states.FAILURE} if row.state == State.FAILED else {states.SUCCESS}
+def _state_of_result(app: App, row: Row) -> str:
     backend = backend_of(app, row.message.task)
     try:
-        return _is_stored_by(backend) and backend.get_state(row.message.task_id) in proof
-    except ContentDisallowed:  # It has a result, which this process may not read.
-        return True
+        return backend.get_state(row.message.task_id) if _is_stored_by(backend) else "PENDING"
+    except ContentDisallowed:  # It has a result that this process may not read, so leave that.
+        return "SUCCESS"
 
 
 def require_backend(app: App, task_name: str) -> None:

@@ -1,7 +1,7 @@
 """Django's private names, mostly for making a connection as the user's are, and hooking into it."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -26,18 +26,21 @@ TRANSACTION_METHODS = (
 )
 
 
-def shadow(target: object, attributes: Mapping[str, object]) -> Callable[[], None]:
-    """Set attributes on one instance. Returns what puts the earlier ones back."""
+def restorer(target: object, names: Collection[str]) -> Callable[[], None]:
+    """What puts these attributes of one instance back as they are now."""
     own = vars(target)
-    earlier = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
+    earlier = {name: own[name] for name in names if name in own}
 
     def restore() -> None:
-        for name in attributes:
+        for name in names:
             own.pop(name, None)
         own.update(earlier)
 
     return restore
+
+
+def shadow(target: object, attributes: Mapping[str, object]) -> None:
+    vars(target).update(attributes)
 
 
 def unproxied(connection: Connection) -> Connection:
@@ -110,7 +113,8 @@ def before_next_connect(connection: Connection, donor: Callable[[], Connection |
             vars(connection)["isolation_level"] = vars(given)["isolation_level"]
         return session
 
-    restore = shadow(connection, {"get_new_connection": get_new_connection})
+    restore = restorer(connection, ["get_new_connection"])
+    shadow(connection, {"get_new_connection": get_new_connection})
 
 
 def before_next_use(connection: Connection, wait: Callable[[], object]) -> None:
@@ -125,7 +129,8 @@ def before_next_use(connection: Connection, wait: Callable[[], object]) -> None:
         return method
 
     names = ("ensure_connection", "is_usable", "close")
-    restore = shadow(connection, {name: waiting(name) for name in names})
+    restore = restorer(connection, names)
+    shadow(connection, {name: waiting(name) for name in names})
 
 
 def after_next_commit_hooks(connection: Connection, call: Callable[[], None]) -> None:
@@ -138,7 +143,8 @@ def after_next_commit_hooks(connection: Connection, call: Callable[[], None]) ->
         finally:
             call()
 
-    restore = shadow(connection, {"run_and_clear_commit_hooks": run_and_clear_commit_hooks})
+    restore = restorer(connection, ["run_and_clear_commit_hooks"])
+    shadow(connection, {"run_and_clear_commit_hooks": run_and_clear_commit_hooks})
 
 
 def last_on_commit(connection: Connection) -> object:

@@ -129,6 +129,7 @@ class Database:
             raise DatabaseTimeout
         if not job.start().wait(self.timeout):
             overdue.job, overdue.since = job, monotonic()
+            pools(self.alias, self._is_background).note_late()
             raise DatabaseTimeout
         return job.result()
 

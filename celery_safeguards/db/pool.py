@@ -26,6 +26,8 @@ MAX_AGE = 5
 MAX_IDLE = 2
 #: A connection that has answered this recently is as good as a new one.
 FRESH_FOR = 1
+#: One that came too late for its caller is kept this long for the next, or none would be in time.
+KEEP_LATE_FOR = 60
 
 LOST = (OperationalError, InterfaceError)
 
@@ -45,6 +47,7 @@ class _Entry:
         self.connection = connection
         self.settings = repr(connections.settings[connection.alias])
         self.opened_at = self.used_at = time.monotonic()
+        self.was_reused = False
 
     def close(self) -> None:
         with suppress(Error):
@@ -64,6 +67,14 @@ class Pool:
         self._idle: list[_Entry] = []
         #: Seconds that the last login took.
         self.connect_time = 0.0
+        self._late_until = 0.0
+
+    def note_late(self) -> None:
+        """A caller has stopped waiting, perhaps for a slow login."""
+        self._late_until = time.monotonic() + KEEP_LATE_FOR
+
+    def _is_kept(self, entry: _Entry) -> bool:
+        return not entry.was_reused and time.monotonic() < self._late_until
 
     def run(self, query: Callable[[Connection], R]) -> R:
         with self.slots:
@@ -95,9 +106,11 @@ class Pool:
 
     def _take(self) -> _Entry | None:
         with suppress(IndexError):
-            while time.monotonic() - (entry := self._idle.pop()).opened_at > MAX_AGE:
+            while entry := self._idle.pop():
+                if time.monotonic() - entry.opened_at <= MAX_AGE or self._is_kept(entry):
+                    entry.was_reused = True
+                    return entry
                 entry.close()
-            return entry
         return None
 
     def _run_on(self, entry: _Entry, query: Callable[[Connection], R]) -> R:
@@ -130,7 +143,7 @@ class Pool:
     def _close_when_idle(self, entry: _Entry) -> None:
         while entry.connection.connection is not None:
             time.sleep(MAX_IDLE / 8)
-            if time.monotonic() - entry.used_at > MAX_IDLE:
+            if time.monotonic() - entry.used_at > MAX_IDLE and not self._is_kept(entry):
                 with suppress(ValueError):  # It is in use.
                     self._idle.remove(entry)
                     entry.close()

@@ -230,3 +230,9 @@ def overdue_elsewhere(
         f"AND due_at < {sql.now(connection)} - %s GROUP BY namespace",
         [namespace, namespace, span(seconds)],
     )
+
+
+def any_newer(connection: Connection, namespace: str, origin: str, instant: int) -> bool:
+    condition = "namespace = %s AND origin = %s AND created_at > %s"
+    statement = f"SELECT 1 FROM {table(connection)} WHERE {condition} LIMIT 1"
+    return bool(sql.fetch(connection, statement, [namespace, origin, instant]))

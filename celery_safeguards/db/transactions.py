@@ -82,7 +82,9 @@ class Transaction:
         self._calls_by_scope: dict[str, list[Call]] = defaultdict(list)
         wrappers = {name: getattr(self, f"_on_{name}") for name in compat.TRANSACTION_METHODS}
         self._stock = {name: getattr(connection, name) for name in wrappers}
-        self._unwrap = compat.shadow(connection, {_ATTRIBUTE: self, **wrappers})
+        # First: a signal's exception can come just after the wrappers are in place.
+        self._unwrap = compat.restorer(connection, [_ATTRIBUTE, *wrappers])
+        compat.shadow(connection, {_ATTRIBUTE: self, **wrappers})
         if self.is_manual:
             _watch_for_ends_of_work()
 
@@ -194,8 +196,11 @@ class Transaction:
 
     def _roll_back_quietly(self) -> None:
         # Left open, MySQL and SQLite would commit it when autocommit is turned back on.
-        with suppress(Error):
+        try:
             self._stock["rollback"]()
+        except Error:  # A signal has cut a statement short. Django's own `atomic` closes it too.
+            with suppress(Error):
+                self._stock["close"]()
         self._abandon()
 
     def _abandon(self) -> None:

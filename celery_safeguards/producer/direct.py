@@ -28,6 +28,7 @@ from celery_safeguards.relay.outbox import OutboxPublisher
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils import log
+from celery_safeguards.utils.calls import raise_if_interrupt
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
 
@@ -73,7 +74,8 @@ class DirectPublisher(OutboxPublisher):
             stored_at = monotonic()
             try:
                 store(self.app, unsettled, State.WAITING, LEASE, self.owner)
-            except STORE_ERRORS:
+            except STORE_ERRORS as error:
+                raise_if_interrupt(error)
                 self._can_store = False  # So wait for the broker, as stock Celery does.
             else:
                 result.deadline = stored_at + LEASE - 1
@@ -106,6 +108,7 @@ class DirectPublisher(OutboxPublisher):
         try:
             store(self.app, rows, State.WAITING, 0)
         except STORE_ERRORS as error:
+            raise_if_interrupt(error)
             # What we know of the outage may be stale, and there is no other way left.
             sent = self.publisher.publish([row.message for row in rows], in_outage_too=True).sent
             self._announce([rows[position] for position in sent])

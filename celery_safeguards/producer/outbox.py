@@ -27,6 +27,7 @@ from celery_safeguards.relay import publisher
 from celery_safeguards.relay.outbox import OutboxPublisher
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils import log
+from celery_safeguards.utils.calls import raise_if_interrupt
 from celery_safeguards.utils.protocols import App, Result
 from celery_safeguards.utils.text import describe, printable
 
@@ -218,10 +219,12 @@ def _deliver(database: Database, app: App, messages: Sequence[PendingMessage]) -
 
 
 def _held(pending: PendingMessage) -> bool:
-    with suppress(*direct.STORE_ERRORS):  # With the database down, the broker can hold it.
+    try:
         if pending.is_durable and (delay := _hold_delay(pending)) is not None:
             direct.store(pending.app, [pending.row], State.HELD, delay)
             return True
+    except direct.STORE_ERRORS as error:  # With the database down, the broker can hold it.
+        raise_if_interrupt(error)
     return False
 
 

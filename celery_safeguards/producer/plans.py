@@ -20,6 +20,7 @@ from celery_safeguards.policy import Policy, find_task, policy_of, waits_for_com
 from celery_safeguards.producer import call_sites
 from celery_safeguards.scopes import ANY_SCOPE
 from celery_safeguards.utils import log
+from celery_safeguards.utils.calls import raise_if_interrupt
 from celery_safeguards.utils.protocols import App, Args, Kwargs, Options, Step, Task
 from celery_safeguards.utils.text import describe
 from celery_safeguards.utils.timestamps import END_OF_TIME
@@ -148,6 +149,7 @@ def read_stamp() -> int:
     try:
         return Database(timeout=connections.CALL_TIMEOUT).clock()
     except (Error, *connections.BANS_ON_QUERIES) as error:
+        raise_if_interrupt(error)
         template = (
             "Cannot read the database's clock (%s). No cutoff will skip tasks sent meanwhile."
         )

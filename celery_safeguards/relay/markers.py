@@ -1,10 +1,10 @@
 """Markers: names that we keep in a broker, to know it again. `ownership` says what they mean."""
 
+import re
 from collections.abc import Collection
-from math import inf
 from time import monotonic
 
-from celery_safeguards.relay.transport import Transport
+from celery_safeguards.relay.transport import TOKEN_PREFIX, Transport
 
 #: Seconds between two looks at the broker. After a miss, they start at one and double.
 SYNC_EVERY = 30
@@ -17,8 +17,8 @@ class Markers:
         self.address = address
         #: False too if the credentials allow none.
         self.is_supported = is_supported
-        #: What tells this broker from another at the same address, and since when we know it.
-        self.token, self.token_since = "", inf
+        #: What tells this broker from another at the same address.
+        self.token = ""
         #: The tokens of brokers that were in use beside this one, and so are not its past.
         self.other_tokens: set[str] = set()
         self._present = frozenset([address])
@@ -33,6 +33,15 @@ class Markers:
     @property
     def is_synced(self) -> bool:
         return bool(self.token) or not self.is_supported
+
+    @property
+    def made_at(self) -> int | None:
+        """When the token was made, on its maker's clock, if it says."""
+        return (
+            int(self.token[1:], 16)
+            if re.fullmatch(f"{TOKEN_PREFIX}[0-9a-f]+", self.token)
+            else None
+        )
 
     def add(self, name: str) -> bool:
         """True if it is new."""
@@ -76,5 +85,4 @@ class Markers:
     def _learn(self, token: str, found: Collection[str], wanted: frozenset[str]) -> None:
         self._present |= {token, *found}
         self._absent |= wanted
-        if not self.token:
-            self.token, self.token_since = token, monotonic()
+        self.token = self.token or token

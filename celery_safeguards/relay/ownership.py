@@ -46,7 +46,13 @@ class Origin(NamedTuple):
             return False
         for other in connections:
             if _short(other) == self.alias and schema.may_hold_rows(connections[other]):
-                return schema.address(other) != schema.address(alias)
+                if schema.address(other) == schema.address(alias):
+                    return False
+                if self.database != identity:
+                    return True
+                # A copy of the disk has the same identity as its source.
+                source = Database(other).run(schema.find)
+                return source is not None and source.identity == identity
         return self.database != identity  # Its writer has other names for its databases.
 
 
@@ -58,6 +64,7 @@ class Environment:
     ) -> None:
         self.namespace, self._publisher = conf.namespace(app), publisher or for_callers(app)
         self._markers, self._is_background = self._publisher.markers, background
+        self._next_search: dict[str, float] = {}
 
     def origin(self, connection: Connection) -> str:
         """For what is written now. The next sync tells the broker of this database."""
@@ -89,26 +96,24 @@ class Environment:
             return origin.address == self._markers.address
         answers = set(map(self._markers.has, needed))
         if origin.token and self._markers.is_synced:
-            answers.add(self._may_be_our_token(origin.token))
+            answers.add(self._may_be_our_token(database, text))
         return False if False in answers else None if None in answers else True
 
-    def _may_be_our_token(self, token: str) -> bool | None:
-        """One that our broker lacks may be its own, from before it lost its data."""
-        if (is_there := self._markers.has(token)) is not False:
+    def _may_be_our_token(self, database: Database, text: str) -> bool | None:
+        """One that our broker lacks may be its own, from before it lost its data.
+
+        It is not if a worker uses it now, or if a row was written with it after ours was made.
+        """
+        token, markers = Origin.load(text).token, self._markers
+        if (is_there := markers.has(token)) is not False:
             return is_there
-        return token not in self._markers.other_tokens and token not in self._live_tokens()
-
-    def _live_tokens(self) -> set[str]:
+        if markers.made_at and monotonic() >= self._next_search.get(text, 0):
+            if database.run(rows.any_newer, self.namespace, text, markers.made_at):
+                markers.other_tokens.add(token)
+            self._next_search[text] = monotonic() + SYNC_EVERY
         main = Database(background=self._is_background)
-        live = main.run(heartbeats.alive, self.namespace, BROKER_ALIVE_FOR)
-        return {Origin.load(origin).token for origin in live.values()} - {""}
-
-    def note_other_brokers(self) -> None:
-        """Remember their tokens, so that their rows are left while their workers restart too."""
-        # By then, each process of our own has put back its token from before a loss of data.
-        if monotonic() - self._markers.token_since > 3 * SYNC_EVERY:
-            absent = [token for token in self._live_tokens() if self._markers.has(token) is False]
-            self._markers.other_tokens.update(absent)
+        live = main.run(heartbeats.alive, self.namespace, BROKER_ALIVE_FOR).values()
+        return token not in {*markers.other_tokens, *(Origin.load(each).token for each in live)}
 
     def own_origins(self, database: Database) -> list[str]:
         """Of the origins that the table's rows have."""

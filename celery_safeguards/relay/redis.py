@@ -5,18 +5,16 @@ from collections import defaultdict
 from collections.abc import Sequence, Set
 from contextlib import suppress
 from itertools import groupby
-from secrets import token_hex
+from time import time_ns
 
 from kombu.utils.encoding import bytes_to_str
 from redis.exceptions import NoPermissionError, ResponseError
 
 from celery_safeguards.compat.kombu import is_expiring
 from celery_safeguards.message import Message
-from celery_safeguards.relay.transport import PublishResult, Transport, headers_of
+from celery_safeguards.relay.transport import TOKEN_PREFIX, PublishResult, Transport, headers_of
 
 MARKERS_KEY = "celery_safeguards.markers"
-# Every other marker is hexadecimal.
-TOKEN_PREFIX = "t"
 
 # How redis-py reports a pipeline's first error. It quotes the message, arguments and all.
 _PIPELINE_ERROR = re.compile(r"Command # (\d+) \(.*\) of pipeline caused error: (.*)", re.DOTALL)
@@ -47,7 +45,7 @@ class RedisTransport(Transport):
         with self.channel.conn_or_acquire() as client:
             stored = set(map(bytes_to_str, client.smembers(MARKERS_KEY)))
             tokens = [name for name in stored | ours if name.startswith(TOKEN_PREFIX)]
-            token = min(tokens, default=TOKEN_PREFIX + token_hex(4))
+            token = min(tokens, default=f"{TOKEN_PREFIX}{time_ns() // 1000:x}")
             if missing := {*ours, token} - stored:
                 client.sadd(MARKERS_KEY, *missing)
         return token, stored

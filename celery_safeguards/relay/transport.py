@@ -13,6 +13,9 @@ from celery_safeguards.compat.kombu import has_route
 from celery_safeguards.db.rows import random_id
 from celery_safeguards.message import HEADER, Message, load_declaration
 
+#: Begins a token that is the instant of its making. Every other marker is all hexadecimal.
+TOKEN_PREFIX = "t"
+
 # As a message's properties, these names would be taken for options of `publish`.
 _OPTIONS = signature(Producer.publish).parameters.keys() - {"delivery_mode"}
 

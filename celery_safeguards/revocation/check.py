@@ -32,6 +32,7 @@ from celery_safeguards.utils.text import describe
 from celery_safeguards.utils.timestamps import END_OF_TIME
 
 MAX_COUNTDOWN = 5
+MAX_TIMEOUT = 5
 
 
 def install(task_class: Any, policy: Policy) -> None:
@@ -167,7 +168,8 @@ def _timeout(task: Task, connect_time: float) -> float:
     limits = (*(task.request.timelimit or ()), task.time_limit, task.soft_time_limit)
     from_settings = (task.app.conf.task_time_limit, task.app.conf.task_soft_time_limit)
     limit = min((float(each) for each in (*limits, *from_settings) if each), default=inf)
-    return min(max(limit / 10, 2 * connect_time), limit / 2, connections.CALL_TIMEOUT)
+    for_login = min(2 * connect_time, MAX_TIMEOUT, limit / 2)
+    return max(min(limit / 10, connections.CALL_TIMEOUT), for_login)
 
 
 def _may_be_redelivery(task: Task) -> bool:

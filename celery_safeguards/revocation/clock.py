@@ -11,6 +11,8 @@ from celery_safeguards.utils.text import printable
 from celery_safeguards.utils.timestamps import span
 
 CHECK_EVERY = 10
+#: Seconds before its start at which a worker takes the clock to have been right.
+ASSUMED_RIGHT_AGO = 3600
 
 
 class ClockCheck:
@@ -18,7 +20,7 @@ class ClockCheck:
 
     def __init__(self, namespace: str) -> None:
         self._namespace = namespace
-        self._was_right_at: float | None = None
+        self._was_right_at = monotonic() - ASSUMED_RIGHT_AGO
         self._next_check = 0.0
 
     def run_if_due(self) -> None:
@@ -32,9 +34,8 @@ class ClockCheck:
             return
         template = "The database's clock was set back. Revoke again: %s."
         log.once(logging.ERROR, "clock set back", template, printable(repr([*dict(found)]), 1000))
-        now, right_at = sql.clock(connection), self._was_right_at
-        # If the step may have come at any time, no stamp is surely older, and in doubt a task runs.
-        before_step = 0 if right_at is None else now - span(monotonic() - right_at)
+        now = sql.clock(connection)
+        before_step = now - span(monotonic() - self._was_right_at)
         for scope, ahead in found:
             if ahead - now < span(3 * CHECK_EVERY):
                 revocations.set_back(connection, self._namespace, scope, ahead, before_step)

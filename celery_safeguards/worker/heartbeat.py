@@ -50,7 +50,6 @@ class Heartbeat:
             if monotonic() - self._next_beat > heartbeats.BEAT_EVERY:
                 self._steps = 0
             self._next_beat = monotonic() + heartbeats.BEAT_EVERY
-            self._environment.note_other_brokers()
         # Steps 0, 1, 2, 4, 8 and so on: a worker that has not yet seen us may be parking more.
         if self._steps & (self._steps - 1) == 0:
             self._release(capabilities)

@@ -2,7 +2,7 @@
 
 If a change is meant, keep the old samples and freeze new ones beside them:
 
-    FREEZE_AS=v2 pytest tests/formats/test_writing.py
+    FREEZE_AS=v3 pytest tests/formats/test_writing.py
 """
 
 import json

@@ -47,9 +47,7 @@ def _revoked_among(rows: Iterable[Row], matcher: Matcher) -> list[tuple[Row, Rev
     found = []
     for row in rows:
         with suppress(Exception):  # The relay reports a row that cannot be read.
-            # One in doubt may be in a queue too, and would be ended twice.
-            is_unsent = row.state != State.FAILED and not row.in_doubt
-            if is_unsent and (revoked := matcher.match(row.message, row.id)):
+            if row.state != State.FAILED and (revoked := matcher.match(row.message, row.id)):
                 # A row that was never sent has no copy yet. This one is the same after a crash.
                 revoked.header.copy = row.id
                 found.append((row, revoked))

@@ -4,7 +4,7 @@ import pytest
 from celery import chain
 from django.db import transaction
 
-from celery_safeguards import lifecycle
+from celery_safeguards import canvas, lifecycle
 from celery_safeguards.relay.publisher import for_callers
 from tests.integration.commit import tasks
 from tests.integration.commit.helpers import (
@@ -94,4 +94,32 @@ def test_ending_a_row_waits_for_a_result_backend_that_takes_no_write(site):
     wait_until(lambda: rows(site, "due_at") > [leased_until], "the lease's renewal")
     redis.config_set("maxmemory", 0)
     site.producer.result()
+    assert (rows(site), site.client.state("second")) == ([], "REVOKED")
+
+
+@pytest.mark.deployment(safeguards={"REQUEUE_DELAY": 0.1, "MAX_REQUEUES": 0})
+@pytest.mark.parametrize("earlier", ["SUCCESS", "FAILURE"])
+def test_a_result_of_the_same_id_does_not_delete_a_row_that_cannot_be_sent(site, earlier):
+    site.client.app.backend.store_result(
+        "first", ValueError() if earlier == "FAILURE" else 1, earlier
+    )
+    publish_and_die(site)
+    site.broker.server.client().set("celery", "not a list")
+    end_leases(site)
+    wait_until(lambda: site.run(relay_until_idle) or rows(site) != ["waiting"])
+    assert rows(site) == ["failed"]
+
+
+def test_a_crash_while_ending_an_expired_row_is_made_good(site):
+    def send_and_die():
+        first = tasks.job.si().set(task_id="first", expires=-1)
+        with left_to_the_relay(), transaction.atomic():
+            chain(first, tasks.job.si().set(task_id="second")).delay()
+        canvas.end_workflow = lambda *_: probes.die()
+        relay_until_idle()
+
+    with pytest.raises(ProducerDied):
+        site.start_producer().run(send_and_die)
+    end_leases(site)
+    site.run(relay_until_idle)
     assert (rows(site), site.client.state("second")) == ([], "REVOKED")

@@ -175,3 +175,20 @@ def test_a_rabbitmq_user_who_may_declare_only_celerys_own(site):
     site.broker.server.api("PUT", f"permissions/{site.broker.space}/guest", **rights)
     crash(site)
     assert relayed(site) == ["committed"]
+
+
+@pytest.mark.deployment(proxied=["broker"])
+def test_a_broker_that_had_its_own_token_when_the_row_was_written_is_another(deploy):
+    ours, theirs = deploy(), deploy()
+    theirs.run(lambda: tasks.job.apply_async(queue="other"))
+    crash(ours)
+    assert relayed(theirs, **behind_one_url(ours, theirs), **on_database_of(ours)) == []
+
+
+@pytest.mark.deployment(aliases=["shop"])
+def test_a_database_that_its_writer_knows_by_another_of_our_aliases(site):
+    crash(site, database_settings={"NAME": site.database.names["shop"]})
+    site.database.execute(f"UPDATE {TABLE} SET due_at = 0", "shop")
+    site.start_worker(pool="solo")
+    site.ledger.wait_for("ran")
+    assert site.ledger.values("ran") == ["committed"]

@@ -55,13 +55,17 @@ def test_a_new_revocation_replaces_a_cutoff_that_is_ahead(site):
 
 
 def test_the_clock_catching_up_skips_nothing_that_was_sent_meanwhile(site):
+    set_clock(site, -86_400)
+    site.run(lambda: send.delay(1, "a day old"))
     set_clock(site, 25)
     site.run(revoke, "campaign:1")
     set_clock(site, 0)
     site.run(lambda: send.delay(1, "resumed"))
     site.start_worker(pool="solo", queues=["other"])
-    query = "SELECT cutoff FROM celery_safeguards_revocation"
-    wait_until(lambda: site.database.execute(query) == [(0,)])
+    query = (
+        "SELECT cutoff < date_part('epoch', now()) * 1e6 - 1e9 FROM celery_safeguards_revocation"
+    )
+    wait_until(lambda: site.database.execute(query) == [(True,)])
     set_clock(site, 60)
     site.start_worker(pool="solo")
     assert drain(site) == ["resumed"]

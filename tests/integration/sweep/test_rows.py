@@ -3,8 +3,7 @@
 import pytest
 from django.db import transaction
 
-from celery_safeguards import now
-from celery_safeguards.revocation.sweep import rows
+from celery_safeguards import lifecycle, now
 from celery_safeguards.tasks import revoke_scope
 from tests.integration.sweep import tasks
 from tests.integration.sweep.helpers import pause, stored_ids
@@ -79,7 +78,7 @@ def test_rows_that_a_stalled_sweep_had_claimed_go_to_the_workers_check(site):
                     tasks.send.delay(1, label)
 
     ended, in_hand, *left = [row[0] for row in site.database.execute(DUE_TIMES)]
-    site.run(lambda: setattr(rows, "LEASE", 1))
+    site.run(lambda: setattr(lifecycle, "LEASE", 1))
     with site.hold("ending") as gate:
         site.producer.begin(pause, 1)
         gate.wait_for_arrival()
