@@ -1,4 +1,4 @@
-"""The frozen samples: a directory for each layout of the tables, and in it a file for each table."""
+"""The frozen samples: a directory for each layout, and in it a file for each table."""
 
 import json
 from base64 import b64decode, b64encode

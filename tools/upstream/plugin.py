@@ -109,6 +109,23 @@ def _wait_for_trace_logs(request: pytest.FixtureRequest, monkeypatch: pytest.Mon
     monkeypatch.setattr(request.cls, "assert_trace_log", check_until_it_holds)
 
 
+@pytest.fixture(autouse=True)
+def _wait_for_each_count(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Celery waits for the first of 42 errbacks, and expects the others to have run by then."""
+    check = getattr(request.module, "await_redis_count", None)
+    if check is None:
+        return
+
+    def check_once_counted(*arguments: Any, **options: Any) -> None:
+        deadline = time.monotonic() + WAIT_TIMEOUT
+        while options.get("timeout") == 0 and time.monotonic() < deadline:
+            with suppress(TimeoutError):
+                return check(*arguments, **options)
+        return check(*arguments, **options)
+
+    monkeypatch.setattr(request.module, "await_redis_count", check_once_counted)
+
+
 def _count_deferred(**_: Any) -> None:
     _counts["deferred"] += 1
 
