@@ -335,18 +335,18 @@ def _finalize_row(
     ending: Skip | Failure,
     events: Dispatcher | None,
 ) -> None:
+    """End one row's task, unless the row is in doubt and another copy may have that to do."""
     database, owner = lease.database, lease.owner
     end_task = partial(finalize, app, request, ending, events, lease.renew_if_possible)
     result = _state_of_result(app, row) if row.in_doubt else None
+    is_on_purpose = isinstance(ending, Skip) and ending != EXPIRED
     # FAILURE may be an earlier try's, or our own. That is enough only where a person has looked.
-    is_discarded = row.state == State.FAILED and ending != EXPIRED
+    is_discarded = is_on_purpose and row.state == State.FAILED
     has_ended = result == states.SUCCESS or (result == states.FAILURE and is_discarded)
     if has_ended and isinstance(ending, Skip):
         database.run(delete, [row.id])
         announce(request, Skip(ending.cause, f"{ending.reason}, and its id has a result already"))
-    elif result not in (None, states.REVOKED) and (
-        isinstance(ending, Failure) or ending == EXPIRED
-    ):
+    elif result not in (None, states.REVOKED) and not is_on_purpose:
         # It may have run, or be queued. Its result and its workflow are then that copy's.
         since = "has since expired" if ending == EXPIRED else f"now {ending.reason}"
         reason = f"it may have been sent already, and {since}"
@@ -463,22 +463,23 @@ def _until_done(
                 return step()
             except Exception as error:
                 raise_if_interrupt(error)
-                if _takes_results(backend):
+                if takes_results(backend):
                     break
-                template = "Cannot end tasks until the result backend is back (%s)."
-                log.once(logging.ERROR, "backend", template, describe(error))
             while_waiting()
             time.sleep(1)
         return step()
     return None
 
 
-def _takes_results(backend: Backend) -> bool:
+def takes_results(backend: Backend) -> bool:
     """By a write, since a full Redis can still be read."""
     if _is_stored_by(backend):
         try:
             backend.store_result(_PROBE_ID, None, states.PENDING)
-        except Exception:
+        except Exception as error:
+            raise_if_interrupt(error)
+            template = "Cannot end tasks until the result backend is back (%s)."
+            log.once(logging.ERROR, "backend", template, describe(error))
             return False
         with suppress(Exception):
             backend.forget(_PROBE_ID)

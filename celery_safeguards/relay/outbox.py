@@ -16,6 +16,7 @@ from celery_safeguards import conf, lifecycle, lineage, signals
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Row, in_batches
 from celery_safeguards.lifecycle import LEASE, Failure, Skip
+from celery_safeguards.policy import backend_of
 from celery_safeguards.relay.publisher import Attempt, Publisher
 from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils import log
@@ -192,6 +193,11 @@ class OutboxPublisher:
             log.will_retry(row.message.task, reason)
 
     def finalize(self, rows: list[Row], ending: Skip | Failure) -> None:
+        """While the result backend is away they are put off, so that other rows are still sent."""
+        backends = {backend_of(self.app, row.message.task) for row in rows}
+        if not all(map(lifecycle.takes_results, backends)):
+            self.database.run(lifecycle.release, _ids(rows), self.owner, lifecycle.END_AGAIN_AFTER)
+            return
         data_only = not (self._role is Role.WORKERS_RELAY or lineage.in_worker())
 
         def ending_of(row: Row) -> tuple[Request, Skip | Failure]:

@@ -88,10 +88,20 @@ def test_ending_a_row_waits_for_a_result_backend_that_takes_no_write(site):
     site.run(lambda: for_callers(app).require_markers())
     redis = site.broker.server.client()
     redis.config_set("maxmemory", 1)
-    site.producer.begin(relay_until_idle)
+    site.run(relay_until_idle)  # It is free to send other rows.
     site.producer.wait_for_log("Cannot end tasks until the result backend is back")
+    assert rows(site, "state, owner") == [("waiting", None)]
+
+    def fill_up_after_the_probe():
+        lifecycle.require_backend = lambda *_: app.backend.client.config_set("maxmemory", 1)
+        relay_until_idle()
+
+    redis.config_set("maxmemory", 0)
+    site.database.execute(f"UPDATE {TABLE} SET due_at = 0")
+    site.producer.begin(fill_up_after_the_probe)
+    wait_until(lambda: redis.config_get("maxmemory")["maxmemory"] == "1")
     [leased_until] = rows(site, "due_at")
-    wait_until(lambda: rows(site, "due_at") > [leased_until], "the lease's renewal")
+    wait_until(lambda: rows(site, "due_at")[0] > leased_until + 4e6, "the lease's renewal")
     redis.config_set("maxmemory", 0)
     site.producer.result()
     assert (rows(site), site.client.state("second")) == ([], "REVOKED")
