@@ -134,8 +134,8 @@ def address(alias: str) -> tuple[str, ...]:
 
 def aliases() -> list[str]:
     """Those that may hold rows, the main one first, and one for each database."""
-    by_address: dict[tuple[str, ...], str] = {}
-    for alias in (conf.settings().database, *connections):
+    by_address = {address(main := conf.settings().database): main}
+    for alias in connections:
         if may_hold_rows(connections[alias]):
             by_address.setdefault(address(alias), alias)
     return list(by_address.values())

@@ -81,11 +81,8 @@ class Publisher:
         self.url: str = self.template.as_uri()
         self.address = address_of(self.template)
         self.transport_class = transport_class(self.template)
-        address, keeps_markers = (
-            _marker_of_address(self.template),
-            self.transport_class.keeps_markers,
-        )
-        self.markers = _markers(address, keeps_markers)
+        keeps_markers = self.transport_class.keeps_markers
+        self.markers = _markers(_marker_of_address(self.template), keeps_markers)
         self._syncing: Job[None] | None = None
         #: Set while the broker is away. A thread clears it, so that no caller waits to find out.
         self.outage: Exception | None = None
@@ -126,15 +123,11 @@ class Publisher:
 
     def sync_markers(self, wait: float) -> None:
         """If that is due. It goes on after the wait, and the next publish reports any failure."""
-        if (
-            self.markers.is_due
-            and not self.outage
-            and not (self._syncing and self._syncing.is_running)
-        ):
+        is_syncing = self._syncing and self._syncing.is_running
+        if self.markers.is_due and not (self.outage or is_syncing):
             self.markers.put_off()
-            job = self._syncing = Job(
-                partial(self.on_transport, self.markers.sync, PublishResult())
-            )
+            sync = partial(self.on_transport, self.markers.sync, PublishResult())
+            job = self._syncing = Job(sync)
             job.start().wait(wait)
 
     def require_markers(self) -> None:
