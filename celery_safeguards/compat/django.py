@@ -162,6 +162,12 @@ def is_wrapped_by_test(connection: Connection) -> bool:
     return is_in_test_case(connection) or HIDES_TEST_CASE in vars(connection)
 
 
+def stay_closed(connection: Connection) -> None:
+    """Or the end of the `atomic` block would connect again, to a database that may hang."""
+    if connection.connection is None:
+        connection.closed_in_transaction = True
+
+
 def commit_unannounced(connection: Connection) -> None:
     """A COMMIT that passes by Django's hooks and ours."""
     connection._commit()  # type: ignore[attr-defined]

@@ -201,6 +201,7 @@ class Transaction:
         except Error:  # A signal has cut a statement short. Django's own `atomic` closes it too.
             with suppress(Error):
                 self._stock["close"]()
+            compat.stay_closed(self.connection)
         self._abandon()
 
     def _abandon(self) -> None:

@@ -17,6 +17,13 @@ if config.celery.get("broker_url", "").startswith("sqla+"):
     # At once a second, workers poll in step, and the same one takes nearly every message.
     sqlalchemy.Transport.polling_interval = 0.05
 
+if config.celery.get("broker_url", "").startswith("sqs"):
+    from kombu.transport import SQS
+
+    # moto answers a poll with a 5xx now and then. kombu 5.7.0 makes a list of that, and exits.
+    stock = SQS.Channel._on_messages_ready
+    SQS.Channel._on_messages_ready = lambda *args: stock(*args[:-1], args[-1] or {})
+
 if config.plugin and config.bootstep:
     from celery_safeguards import SafeguardsStep
 
