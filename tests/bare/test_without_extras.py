@@ -34,9 +34,7 @@ NEED_A_LIBRARY = {
     "celery_safeguards.metrics",
     "celery_safeguards.relay.redis",
     "celery_safeguards.relay.sqs",
-    "celery_safeguards.revocation.sweep.lease",
     "celery_safeguards.revocation.sweep.lists",
-    "celery_safeguards.revocation.sweep.piles",
     "celery_safeguards.revocation.sweep.queues",
 }
 
