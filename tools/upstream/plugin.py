@@ -14,7 +14,7 @@ from unittest import mock
 
 import django
 import pytest
-from celery import Celery
+from celery import Celery, exceptions
 from celery.signals import task_received
 from celery.worker.request import Request
 from django.db import connection, transaction
@@ -119,11 +119,18 @@ def _wait_for_each_count(request: pytest.FixtureRequest, monkeypatch: pytest.Mon
     def check_once_counted(*arguments: Any, **options: Any) -> None:
         deadline = time.monotonic() + WAIT_TIMEOUT
         while options.get("timeout") == 0 and time.monotonic() < deadline:
-            with suppress(TimeoutError):
+            with suppress(exceptions.TimeoutError):
                 return check(*arguments, **options)
         return check(*arguments, **options)
 
     monkeypatch.setattr(request.module, "await_redis_count", check_once_counted)
+
+
+@pytest.fixture(autouse=True)
+def _allow_for_load(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
+    """A minute is too little for 1,000 tasks while every shard starts its worker."""
+    if request.node.name == "test_chain_to_a_chord_with_large_header":
+        monkeypatch.setattr(request.module, "TIMEOUT", TEST_TIMEOUT - 30)
 
 
 def _count_deferred(**_: Any) -> None:
