@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from celery_safeguards import lifecycle
 from celery_safeguards.db import heartbeats
-from celery_safeguards.operations import queries
+from celery_safeguards.operations import queries, search
 from celery_safeguards.operations.queries import Selection
 from celery_safeguards.operations.storage import Storage
 from celery_safeguards.relay.ownership import Origin
@@ -34,7 +34,7 @@ def stranded(storage: Storage) -> list[Stranded]:
         if not is_served and not storage.is_copy(alias, text):
             selection = Selection(storage.namespace, origin=text)
             groups = storage.databases[alias].run(queries.groups, selection)
-            found.append(Stranded(alias, text, sum(group.total for group in groups)))
+            found.append(Stranded(alias, text, search.total(groups)))
     return [each for each in found if each.total]
 
 

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 
 from celery_safeguards.db.revocations import AHEAD_BY
 from celery_safeguards.db.rows import State
+from celery_safeguards.models import Revocation
 from celery_safeguards.operations import queries, search
 from celery_safeguards.operations.adoption import stranded
 from celery_safeguards.operations.formatting import counted, duration, iso
@@ -105,6 +106,8 @@ class Facts:
     groups: list[Group]
     overdue: list[Overdue]
     relays: list[search.Relay]
+    #: The latest, of the namespace that was asked about.
+    revocations: list[Revocation]
 
     @classmethod
     def read(cls, storage: Storage, namespace: str | None) -> "Facts":
@@ -116,7 +119,9 @@ class Facts:
             for alias, name in sorted({(group.database, group.namespace) for group in groups})
         ]
         overdue = [late for late in overdue if late.total]
-        return cls(storage, namespace, now, groups, overdue, search.live_relays(storage, None))
+        latest = storage.main.run(queries.revocations, namespace, limit=RECENT_REVOCATIONS)
+        relays = search.live_relays(storage, None)
+        return cls(storage, namespace, now, groups, overdue, relays, latest)
 
     def is_ours(self, item: Group | Overdue | search.Relay) -> bool:
         return self.namespace in (None, item.namespace)
@@ -156,7 +161,7 @@ def read_status(storage: Storage, namespace: str | None) -> Status:
                 covers_unstamped=row.covers_unstamped,
                 age=duration(now - row.cutoff),
             )
-            for row in storage.main.run(queries.revocations, namespace, limit=RECENT_REVOCATIONS)
+            for row in facts.revocations
         ],
         other_namespaces=dict(others),
     )
@@ -227,9 +232,8 @@ def _stranded(facts: Facts) -> Iterator[str]:
 
 
 def _clock(facts: Facts) -> Iterator[str]:
-    latest = facts.storage.main.run(queries.revocations, facts.namespace, limit=RECENT_REVOCATIONS)
-    now = facts.storage.now()
-    if ahead := [row for row in latest if row.cutoff > now + span(AHEAD_BY)]:
+    now = facts.storage.now()  # Not `facts.now`, which is from before the cutoffs were read.
+    if ahead := [row for row in facts.revocations if row.cutoff > now + span(AHEAD_BY)]:
         yield (
             f"The database's clock was set back: cutoffs are {duration(ahead[0].cutoff - now)} "
             "ahead of it, and may not stop older tasks. Revoke their scopes again, such as "
