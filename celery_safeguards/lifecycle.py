@@ -239,10 +239,10 @@ def adopt(connection: Connection, namespace: str, origin: str, ours: str) -> int
     )
 
 
-def delete_foreign(connection: Connection, namespace: str, origin: str) -> int:
+def delete_foreign(connection: Connection, namespace: str, origin: str, until: int) -> int:
     """Another environment's rows, as in a restored dump. Their tasks are not ours to end."""
     statement = f"DELETE FROM {table.table(connection)} WHERE namespace = %s AND origin = %s"
-    return sql.execute(connection, statement, [namespace, origin])
+    return sql.execute(connection, f"{statement} AND created_at <= %s", [namespace, origin, until])
 
 
 def _update(connection: Connection, changes: str, condition: str, *params: object) -> int:

@@ -15,6 +15,8 @@ class Stranded(NamedTuple):
     database: str
     origin: str
     total: int
+    #: When the newest of them was stored.
+    until: int
 
 
 def stranded(storage: Storage) -> list[Stranded]:
@@ -34,7 +36,8 @@ def stranded(storage: Storage) -> list[Stranded]:
         if not is_served and not storage.is_copy(alias, text):
             selection = Selection(storage.namespace, origin=text)
             groups = storage.databases[alias].run(queries.groups, selection)
-            found.append(Stranded(alias, text, search.total(groups)))
+            until = max((group.newest for group in groups), default=0)
+            found.append(Stranded(alias, text, search.total(groups), until))
     return [each for each in found if each.total]
 
 
@@ -47,4 +50,4 @@ def adopt(storage: Storage, rows: Stranded) -> int:
 
 def delete(storage: Storage, rows: Stranded) -> int:
     database = storage.databases[rows.database]
-    return database.run(lifecycle.delete_foreign, storage.namespace, rows.origin)
+    return database.run(lifecycle.delete_foreign, storage.namespace, rows.origin, rows.until)

@@ -13,6 +13,7 @@ from django.db import connections
 
 from celery_safeguards import lifecycle, revoke, signals
 from celery_safeguards.db import revocations
+from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.utils.timestamps import SECOND, to_datetime
 from tests.project.celery import app
 from tests.support.operations import (
@@ -240,3 +241,12 @@ def test_prune_keeps_the_cutoffs_that_may_stop_a_later_step_of_a_stored_workflow
 
     assert "Kept 1" in safeguards("prune", "--older-than=30d").out
     assert cutoffs("before-it", "of-its-tail").keys() == {"of-its-tail"}
+
+
+def test_adopt_deletes_no_message_that_was_stored_while_it_asked(monkeypatch):
+    foreign, later = {"origin": "database:address::default"}, []
+    store("waiting", age=DAY, **foreign)
+    monkeypatch.setattr(Terminal, "confirm", lambda *_: later.append(store("waiting", **foreign)))
+
+    assert "Deleted 1 message." in safeguards("adopt", "--delete").out
+    assert list(column("state")) == later
