@@ -27,7 +27,9 @@ HAS_QUORUM_QUEUES = VERSION >= (5, 5)
     ("pool", "broker", "database", "options"),
     [
         ("prefork", "redis", "pool", ONE_TASK_EACH),
-        ("prefork", "sqlite", "sqlite", ONE_TASK_EACH),
+        ("prefork", "redis", "sqlite", ONE_TASK_EACH),
+        # No new forks here. One made while kombu polls SQLite can hang, in stock Celery too.
+        ("prefork", "sqlite", "sqlite", {}),
         ("prefork", "quorum" if HAS_QUORUM_QUEUES else "rabbitmq", "postgres", SPAWN),
         ("threads", "sqs", "psycopg2", {}),
         ("gevent", "rabbitmq", "postgres", {}),
