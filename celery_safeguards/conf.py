@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
+from math import inf
 from typing import Any, Literal, NamedTuple
 
 from django.conf import settings as django_settings
@@ -18,6 +19,9 @@ from celery_safeguards.utils.text import printable, suggest
 SETTING = "CELERY_SAFEGUARDS"
 MAX_TIME = timedelta(days=3650)
 MAX_NAMESPACE_LENGTH = 100
+DEFAULT_HOLD_AFTER = 600
+#: Seconds before its ETA at which a held task is sent. The worker waits out the rest.
+HOLD_LEAD = 2
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,9 @@ class Settings:
     retired: frozenset[str] = frozenset()
     all_tasks: bool | Literal["warn"] = False
     relay_after: float = 10
-    hold_after: float | None = None
+    hold_after: float | Literal["auto"] | None = "auto"
+    max_restarts: int = 3
+    keep_for: float = timedelta(days=1).total_seconds()
     database: str = "default"
     namespace: str | None = None
 
@@ -149,6 +155,8 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "ALL_TASKS": _all_tasks,
     "RELAY_AFTER": _seconds,
     "HOLD_AFTER": _optional_seconds,
+    "MAX_RESTARTS": _count,
+    "KEEP_FOR": _seconds,
     "DATABASE": _database,
     "NAMESPACE": _namespace,
 }
@@ -187,6 +195,18 @@ def settings() -> Settings:
 
 def namespace(app: App) -> str:
     return settings().namespace or printable(app.main or "celery", MAX_NAMESPACE_LENGTH)
+
+
+def hold_after(app: App) -> float | None:
+    if (given := settings().hold_after) != "auto":
+        return given
+    visibility_timeout = (app.conf.broker_transport_options or {}).get("visibility_timeout")
+    return min(float(visibility_timeout or inf) / 2, DEFAULT_HOLD_AFTER)
+
+
+def known_alias(alias: str | None) -> str:
+    """The main database stands in for one that a header names, and this process lacks."""
+    return alias if alias in django_settings.DATABASES else settings().database
 
 
 def has_step(app: App) -> bool:

@@ -1,50 +1,49 @@
-"""The life of a stored message. Every change of a row's state is here.
+"""The life of a task's row. Every change of a row's state is here.
 
-    a call ───────────── insert, store ─► waiting ─┐
-    a far-off call ───── insert, store ─► held ────┼─ claim ─► (leased) ─ delete ─► the broker has
-    a worker cannot run it ───── store ─► parked ──┘             │ │                it, or it was
-                │                           ▲   release, postpone│ │fail            skipped
-                │                           └────────────────────┘ ▼
-                └─ nor can it wait ─ store ────────────────────► failed ─ restart ─► waiting
-
-    Deleted unsent: failed rows by `delete_failed`, old ticks of beat by `supersede`, and another
-    environment's rows by `delete_foreign`, unless someone takes them over with `adopt`.
+     held ──► waiting ──► queued ──► running ──► succeeded
+                 ▲  sent    │  claim    │  end   errored   the body raised, with no retry left
+                 ├─ parked ◄┤ keep      │        revoked   skipped on purpose
+                 ├──────────┘ resend    │        failed    given up on, or lost: needs a person
+                 └──────────────────────┘ unclaim
 
 `waiting`: committed, and not yet with the broker. `held`: not due for a long time. `parked`: a
-worker received it and could not run it. `failed`: given up on, and kept for replay.
+worker received it and could not run it. A try that has a next one ends as `passed`, which users do
+not see. `replay` takes a row that still has its message back to `waiting`.
 
-A row is owned by lease: `owner` is its holder's token, and `due_at` is when the lease ends. That
-needs no lock or open transaction, so it is the same on every database and behind PgBouncer. Each
-arrow is one statement, and its condition lets only one process win. Only `delete` has none.
+That is a tracked task. Any other row is deleted where this one becomes `queued` or `revoked`.
 
-A row is `in_doubt` once a publish of it has had no answer, or its owner has vanished. It is sent
-again. But if it cannot be, its task is not ended on that account, since it may have run.
+Each arrow is one statement, and its condition lets only one process win.
+
+- A *lease* is the right to send a row, or to end it: `owner` is its holder, and `due_at` its end.
+  That needs no lock or open transaction, so it is the same on every database and behind PgBouncer.
+- A *claim* is the right to start the task. The first delivery of a message to ask gets it, even
+  from a leased row, and any other is a copy. Whoever ends a task takes the claim first.
+
+A row is `in_doubt` if its task may have run unrecorded. Its result and workflow are left alone.
 
 `finalize`, at the end of this page, is the one way to end a task that will not run.
 """
 
-import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
 
 from celery import states
 from celery.app.task import Context
-from celery.backends.base import DisabledBackend
 from celery.exceptions import TaskRevokedError
 from celery.signals import task_revoked
-from django.db import Error
-from kombu.exceptions import ContentDisallowed
+from django.db import Error, OperationalError
 
-from celery_safeguards import canvas, signals
+from celery_safeguards import backends, canvas, conf, signals
+from celery_safeguards.claim import Claim, Ending
 from celery_safeguards.contrib import locks
+from celery_safeguards.db import revocations, sql, starts
 from celery_safeguards.db import rows as table
-from celery_safeguards.db import sql, starts
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.rows import IS_READABLE, Row, State
+from celery_safeguards.db.rows import IS_READABLE, IS_SENDABLE, Holder, Row, State
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.policy import backend_of, find_task, stores_errors
 from celery_safeguards.utils import log
@@ -53,12 +52,20 @@ from celery_safeguards.utils.protocols import App, Backend, Dispatcher, Request
 from celery_safeguards.utils.text import describe, printable
 from celery_safeguards.utils.timestamps import span
 
-#: Seconds for which a claimed row is its owner's alone.
+#: Seconds for which a leased row is its owner's alone.
 LEASE = 15
 #: Seconds until the next try at ending a row, while the result backend is away.
 END_AGAIN_AFTER = 5
+MAX_CLAIM_TRIES = 20
 
-_PROBE_ID = "celery-safeguards-probe"
+_HAS_ENDED = f"state IN {State.ENDED}"
+_IS_AT_REST = f"state IN {(State.FAILED, *State.ENDED)}"
+_IS_RUNNING = f"state = '{State.RUNNING}'"
+_IS_QUEUED = f"state = '{State.QUEUED}' AND claim IS NULL AND owner IS NULL"
+_NOBODYS = f"owner = NULL, due_at = NULL, worker = {Holder.NOBODY}"
+
+
+# On the way to the broker.
 
 
 def insert(connection: Connection, namespace: str, origin: str, rows: Sequence[Row]) -> int:
@@ -79,32 +86,31 @@ def store(
     """
     with sql.transaction(connection):
         table.write(connection, namespace, origin, rows, once=True)
-        for header in (row.message.header for row in rows):
-            # Only when parking: a producer's copy that got no confirm may be running.
-            if header.kept_at and header.once is not None and header.copy is not None:
-                starts.hand_over(connection, header.once, header.copy)
         before_commit()
 
 
-def claim_due(connection: Connection, namespace: str, origin: str, owner: int) -> list[Row]:
+def lease_due(connection: Connection, namespace: str, origin: str, owner: int) -> list[Row]:
     """Lease one batch of the rows that are due, oldest first."""
-    is_due = f"{IS_READABLE} AND due_at <= {sql.now(connection)}"
+    is_due = f"{IS_SENDABLE} AND due_at <= {sql.now(connection)}"
     due = sql.fetch(
         connection,
         f"SELECT id, size FROM {table.table(connection)} WHERE namespace = %s AND origin = %s "
         f"AND {is_due} ORDER BY due_at, id LIMIT {sql.BATCH_ROWS}",
         [namespace, origin],
     )
-    return _claim(connection, next(sql.batches(due), []), is_due, owner)
+    # A claim on a row that is due is that of a process that died before it had ended it.
+    return _lease(connection, next(sql.batches(due), []), is_due, owner, ", claim = NULL")
 
 
-def claim(connection: Connection, ids: Sequence[int], owner: int) -> list[Row]:
-    """Lease these rows, due or not, except those that someone else has."""
-    is_free = f"{IS_READABLE} AND (owner IS NULL OR due_at <= {sql.now(connection)})"
-    return _claim(connection, ids, is_free, owner)
+def lease(connection: Connection, ids: Sequence[int], owner: int) -> list[Row]:
+    """Lease these rows, due or not, except those that someone else has, or is running."""
+    is_free = f"(owner IS NULL OR due_at <= {sql.now(connection)}) AND NOT {_IS_RUNNING}"
+    return _lease(connection, ids, f"{IS_READABLE} AND {is_free}", owner)
 
 
-def _claim(connection: Connection, ids: Sequence[int], condition: str, owner: int) -> list[Row]:
+def _lease(
+    connection: Connection, ids: Sequence[int], condition: str, owner: int, more: str = ""
+) -> list[Row]:
     if not ids:
         return []
     name, among = table.table(connection), sql.id_among(connection, ids)
@@ -113,8 +119,8 @@ def _claim(connection: Connection, ids: Sequence[int], condition: str, owner: in
     doubted = f"in_doubt = (in_doubt OR COALESCE(owner, {owner:d}) <> {owner:d})"
     # Its own rows count too, for a second try after a lost answer.
     take = (
-        f"UPDATE {name} SET {doubted}, owner = {owner:d}, due_at = {_after(connection, LEASE)} "
-        f"WHERE {among} AND ({condition} OR owner = {owner:d})"
+        f"UPDATE {name} SET {doubted}, owner = {owner:d}, due_at = {_after(connection, LEASE)}"
+        f"{more} WHERE {among} AND ({condition} OR owner = {owner:d})"
     )
     if connection.vendor == "postgresql":
         won = sql.fetch(connection, f"{take} RETURNING {columns}")
@@ -127,13 +133,27 @@ def _claim(connection: Connection, ids: Sequence[int], condition: str, owner: in
     return [Row.load(by_id[row_id]) for row_id in ids if row_id in by_id]
 
 
-def renew(connection: Connection, ids: Sequence[int], owner: int) -> set[int]:
-    """Extend a lease. Returns the rows that nobody else has taken meanwhile."""
-    owned = _owned(connection, ids, owner)
-    if _update(connection, f"due_at = {_after(connection, LEASE)}", owned) == len(ids):
+def renew(connection: Connection, ids: Sequence[int], owner: int, to_end: bool = False) -> set[int]:
+    """Extend a lease. Returns the rows that nobody else has taken meanwhile.
+
+    With `to_end` it takes their claims too, so that no worker starts them.
+    """
+    owned, changes = _owned(connection, ids, owner), f"due_at = {_after(connection, LEASE)}"
+    if _update(connection, changes + f", claim = {owner:d}" * to_end, owned) == len(ids):
         return set(ids)
-    statement = f"SELECT id FROM {table.table(connection)} WHERE {owned}"
-    return {row_id for (row_id,) in sql.fetch(connection, statement)}
+    return set(_ids(connection, owned))
+
+
+def sent(connection: Connection, owners: Mapping[int, int], age: float = 0) -> None:
+    """The broker has had these rows, each given with its owner, for `age` seconds."""
+    changes = (
+        f"state = '{State.QUEUED}', {_NOBODYS}, attempts = 0, reason = '', in_doubt = FALSE, "
+        f"aged_from = {_after(connection, -age)}"
+    )
+    owned = sql.id_among(connection, set(owners.values()), "owner")
+    # If a crash undoes this, a relay sends a copy.
+    unsynced = sql.without_waiting_for_disk(connection)
+    _update(connection, changes, f"{sql.id_among(connection, owners)} AND {owned} AND {unsynced}")
 
 
 def doubt(connection: Connection, ids: Sequence[int], owner: int) -> None:
@@ -142,9 +162,20 @@ def doubt(connection: Connection, ids: Sequence[int], owner: int) -> None:
 
 
 def release(connection: Connection, ids: Sequence[int], owner: int, delay: float = 0) -> None:
-    """End a lease. A failed row is never due, and the others are after `delay` seconds."""
-    due_at = f"CASE WHEN state = '{State.FAILED}' THEN NULL ELSE {_after(connection, delay)} END"
-    _update(connection, f"owner = NULL, due_at = {due_at}", _owned(connection, ids, owner))
+    """End a lease. A row that is still to be sent is due in `delay` seconds.
+
+    So is a queued one whose claim was taken, since its message may have been dropped meanwhile.
+    """
+    was_taken = f"state = '{State.QUEUED}' AND claim IS NOT NULL"
+    is_due = f"({was_taken}) OR NOT ({_IS_AT_REST} OR state = '{State.QUEUED}')"
+    # In this order, since MySQL assigns one by one.
+    changes = (
+        f"owner = NULL, due_at = CASE WHEN {is_due} THEN {_after(connection, delay)} END, "
+        f"in_doubt = (in_doubt OR ({was_taken})), "
+        f"state = CASE WHEN {was_taken} THEN '{State.WAITING}' ELSE state END, "
+        f"claim = CASE WHEN {_HAS_ENDED} OR ({_IS_AT_REST} AND NOT in_doubt) THEN claim END"
+    )
+    _update(connection, changes, _owned(connection, ids, owner))
 
 
 def postpone(
@@ -157,35 +188,30 @@ def postpone(
 
 def fail(connection: Connection, row_id: int, owner: int, reason: str) -> bool:
     """Give up on a row, if it is still ours. The lease goes on until its task is finalized."""
-    changes = f"state = '{State.FAILED}', attempts = attempts + 1, reason = %s, due_at = "
-    owned = _owned(connection, [row_id], owner)
-    return bool(_update(connection, changes + _after(connection, LEASE), owned, reason))
+    changes = (
+        f"state = '{State.FAILED}', attempts = attempts + 1, reason = %s, "
+        f"ended_at = {sql.now(connection)}, due_at = {_after(connection, LEASE)}"
+    )
+    return bool(_update(connection, changes, _owned(connection, [row_id], owner), reason))
 
 
 def delete(connection: Connection, ids: Sequence[int]) -> None:
-    """The broker has these, or they were skipped. So whoever owns them now must not send them."""
-    condition = sql.id_among(connection, ids)
-    if connection.vendor == "postgresql":
-        # No need to wait for the disk: if a crash undoes this, the task is sent twice, not lost.
-        condition += " AND set_config('synchronous_commit', 'off', true) = 'off'"
-    sql.execute(connection, f"DELETE FROM {table.table(connection)} WHERE {condition}")
+    """Untracked rows that were sent or skipped. Whoever owns them now must not send them."""
+    # If a crash undoes this, the task is sent twice, not lost.
+    _delete(connection, ids, sql.without_waiting_for_disk(connection))
 
 
 def supersede(connection: Connection, newest: Row, ids: range) -> list[str]:
     """Delete the unsent ticks of a beat entry that has a newer one. Returns their task ids."""
-    name = table.table(connection)
     is_unsent = f"state = '{State.WAITING}' AND (owner IS NULL OR due_at <= {sql.now(connection)})"
     older = sql.fetch(
         connection,
-        f"SELECT id, task_id FROM {name} WHERE id BETWEEN {ids[0]:d} AND {ids[-1]:d} "
-        f"AND id <> {newest.id:d} AND task = %s",
+        f"SELECT id, task_id FROM {table.table(connection)} "
+        f"WHERE id BETWEEN {ids[0]:d} AND {ids[-1]:d} "
+        f"AND id <> {newest.id:d} AND state = '{State.WAITING}' AND task = %s",
         [printable(newest.message.task)],
     )
-    return [
-        task_id
-        for row_id, task_id in older
-        if sql.execute(connection, f"DELETE FROM {name} WHERE id = {row_id:d} AND {is_unsent}")
-    ]
+    return [task_id for row_id, task_id in older if _delete(connection, [row_id], is_unsent)]
 
 
 def release_parked(
@@ -204,22 +230,306 @@ def cap_waits(connection: Connection, namespace: str, seconds: float) -> int:
     """The clock has been set back if a waiting row is due later than this. It is due soon."""
     condition = f"namespace = %s AND state = '{State.WAITING}' AND due_at > %s"
     latest = sql.clock(connection) + span(seconds)
-    statement = f"SELECT id FROM {table.table(connection)} WHERE {condition} LIMIT {sql.BATCH_ROWS}"
     # Read first: on MySQL, an UPDATE locks every row that it looks at.
-    ids = [row_id for (row_id,) in sql.fetch(connection, statement, [namespace, latest])]
+    ids = _ids(connection, f"{condition} LIMIT {sql.BATCH_ROWS}", namespace, latest)
     condition += f" AND {sql.id_among(connection, ids)}"
     return len(ids) and _update(
         connection, f"due_at = {_after(connection, LEASE)}", condition, namespace, latest
     )
 
 
-def restart(connection: Connection, headers: Mapping[int, str], owner: int) -> int:
-    """A replay. End a lease: each row is due now, with this header and no failed attempt."""
+def hasten(connection: Connection, namespace: str, origin: str, queue: str) -> None:
+    """Make the first of a queue's held rows due now."""
+    is_held = f"state = '{State.HELD}' AND owner IS NULL AND {IS_READABLE}"
+    first = f"{is_held} AND namespace = %s AND origin = %s AND queue = %s ORDER BY due_at LIMIT 1"
+    for row_id in _ids(connection, first, namespace, origin, queue):
+        _update(connection, f"due_at = {sql.now(connection)}", f"id = {row_id:d} AND {is_held}")
+
+
+# In a worker.
+
+
+def claim(connection: Connection, namespace: str, origin: Callable[[], str], asked: Claim) -> bool:
+    """Start a task. False if this delivery is a copy. Asking again gives the same answer."""
+    header, now = asked.message.header, sql.now(connection)
+    changes = (
+        f"state = '{State.RUNNING}', worker = %s, hostname = %s, if_lost = %s, owner = NULL, "
+        f"due_at = NULL, reason = '', started_at = {now}, aged_from = {now}"
+    )
+    params = [asked.worker, printable(asked.hostname), asked.if_lost]
+    is_main = connection.alias == conf.settings().database
+    return _take(
+        connection,
+        namespace,
+        origin,
+        asked,
+        (changes, params),
+        # If a crash undoes this, the rules for a database that has restarted apply.
+        may_skip_disk=header.once is None,
+        scopes=header.scopes if is_main else None,
+    )
+
+
+def keep(connection: Connection, namespace: str, origin: str, asked: Claim, row: Row) -> bool:
+    """A worker puts a message that it has received back in its row, as parked, held or failed.
+
+    False if this delivery is a copy of a task that has started.
+    """
+    due_at = "NULL" if row.delay is None else _after(connection, row.delay)
+    changes = (
+        f"state = %s, worker = {Holder.NOBODY}, owner = NULL, due_at = {due_at}, aged_from = NULL, "
+        "attempts = 0, reason = %s, shape = %s, size = %s, envelope = %s, body = %s"
+    )
+    message = row.message
+    params = [row.state, row.reason, table.shape_of(message), row.size, row.envelope]
+    if not _take(
+        connection, namespace, lambda: origin, asked, (changes, [*params, message.body_bytes()])
+    ):
+        return False
+    # Only now is it known which row it is, and its header has to name that.
+    header = replace(message.header, token=asked.row_id, resent=None)
+    changes = "marks = %s" + ", claim = NULL" * (row.state != State.FAILED)
+    _update(connection, changes, "id = %s AND claim = %s", header.dump(), asked.row_id, asked.id)
+    return True
+
+
+def _take(
+    connection: Connection,
+    namespace: str,
+    origin: Callable[[], str],
+    asked: Claim,
+    change: tuple[str, Sequence[object]],
+    *,
+    may_skip_disk: bool = False,
+    scopes: Sequence[str] | None = None,
+) -> bool:
+    """Give a delivery the claim on its row, and change the row. One that has no row gets one.
+
+    The row is the token's, unless that is another queue's or another task's. An exchange may
+    deliver a message to several queues, and a stock worker may pass our header on.
+    """
+    message, name = asked.message, table.table(connection)
+    names = (printable(str(message.task_id)), printable(message.queue))
+    is_free = "claim IS NULL"
+    if asked.was_rejected:
+        is_free += f" OR state = '{State.ERRORED}'"
+    if message.header.copy is not None:  # A worker with no bootstep cannot give its claim back.
+        is_free += f" OR claim = {message.header.copy:d}"
+    update = (
+        f"UPDATE {name} SET {change[0]}, claim = %s, namespace = %s, queue = %s, pinned = TRUE, "
+        "copies = 0, in_doubt = FALSE "
+        f"WHERE id = %s AND ({is_free}) AND task_id = %s AND (queue = %s OR NOT pinned)"
+    )
+    if may_skip_disk:
+        update += f" AND {sql.without_waiting_for_disk(connection)}"
+
+    def take(row_id: int) -> bool:
+        params = [*change[1], asked.id, namespace, names[1], row_id, *names]
+        if scopes is None or connection.vendor != "postgresql":
+            return bool(sql.execute(connection, update, params))
+        is_revoked, keys = revocations.any_revoked(connection, namespace, scopes)
+        won = sql.fetch(connection, f"{update} RETURNING {is_revoked}", [*params, *keys])
+        asked.is_unrevoked = bool(won) and not won[0][0]
+        return bool(won)
+
+    row_id = message.header.token
+    assert row_id is not None
+    for _ in range(MAX_CLAIM_TRIES):
+        if take(row_id):
+            break
+        select = f"SELECT claim, state, task_id, queue, pinned FROM {name} WHERE id = %s"
+        if not (found := sql.fetch(connection, select, [row_id])):
+            new = replace(message, header=replace(message.header, token=row_id))
+            table.write(connection, namespace, origin(), [Row.of_sent(new)], once=True)
+            continue
+        [(holder, state, task_id, queue, is_pinned)] = found
+        if task_id != names[0] or (is_pinned and queue != names[1]):
+            row_id = table.derived_id(row_id, *names)
+        elif holder == asked.id:
+            break
+        # Counted while the claim stands, or whoever gives it back would miss this copy.
+        elif holder is not None and (
+            state != State.RUNNING
+            or _update(connection, "copies = copies + 1", "id = %s AND claim = %s", row_id, holder)
+        ):
+            return False
+    else:
+        raise OperationalError("the row of a task kept changing")
+    asked.row_id = row_id
+    return True
+
+
+def hold(connection: Connection, ids: Collection[int], worker: int) -> None:
+    """A worker has received these, and has not started them yet."""
+    changes = (
+        f"state = '{State.QUEUED}', owner = NULL, due_at = NULL, worker = {worker:d}, "
+        f"aged_from = COALESCE(aged_from, {sql.now(connection)})"
+    )
+    is_sent = f"state IN ('{State.WAITING}', '{State.QUEUED}') AND claim IS NULL"
+    _update(connection, changes, f"{sql.id_among(connection, ids)} AND {is_sent} AND format > 1")
+
+
+def let_go(connection: Connection, ids: Collection[int], worker: int, holder: int) -> None:
+    """A worker, or a `Holder`, no longer has these queued rows."""
+    condition = f"{sql.id_among(connection, ids)} AND {_IS_QUEUED} AND worker = {worker:d}"
+    _update(connection, f"worker = {holder:d}", condition)
+
+
+def end(
+    connection: Connection,
+    claims: Mapping[int, int],
+    state: str,
+    reason: str,
+    is_hidden: bool,
+    *,
+    may_skip_disk: bool = False,
+) -> None:
+    """End rows, each given with its claim. One keeps its message if anyone may want a replay."""
+    longer = span(max(starts.REMEMBERED_FOR.total_seconds() - conf.settings().keep_for, 0))
+    now = sql.now(connection)
+    changes = (
+        f"state = %s, reason = %s, {_NOBODYS}, in_doubt = FALSE, ended_at = {now}, "
+        f"aged_from = {now} + CASE WHEN once THEN {longer:d} ELSE 0 END"
+    )
+    params: list[object] = [state, reason]
+    if state in (State.SUCCEEDED, State.PASSED) or is_hidden:
+        changes += ", size = 0, envelope = '', body = %s"
+        params.append(b"")
+    condition = f"{_claimed(connection, claims)} AND NOT {_HAS_ENDED}"
+    if may_skip_disk:
+        condition += f" AND {sql.without_waiting_for_disk(connection)}"
+    _update(connection, changes, condition, *params)
+
+
+def unclaim(
+    connection: Connection, claims: Mapping[int, int], holder: int, is_restart: bool = False
+) -> int:
+    """Let running tasks start again, unless that would be one restart too many.
+
+    The broker should bring each back. If a copy was dropped meanwhile, that was it: a relay must.
+    """
+    now, was_dropped = sql.now(connection), "CASE WHEN copies > 0 THEN"
+    changes = (
+        f"state = {was_dropped} '{State.WAITING}' ELSE '{State.QUEUED}' END, "
+        f"due_at = {was_dropped} {now} END, "
+        f"worker = {was_dropped} {Holder.NOBODY} ELSE {holder:d} END, "
+        f"claim = NULL, owner = NULL, reason = '', aged_from = {now}, "
+        f"restarts = restarts + {is_restart:d}"
+    )
+    is_allowed = f"restarts < {conf.settings().max_restarts:d}" if is_restart else "TRUE"
+    condition = f"{_claimed(connection, claims)} AND {_IS_RUNNING} AND {is_allowed}"
+    return _update(connection, changes, condition)
+
+
+def report(
+    connection: Connection,
+    claims: Mapping[int, int],
+    ending: Ending,
+    is_hidden: bool,
+    *,
+    may_skip_disk: bool = False,
+) -> None:
+    """Take whichever arrow these deliveries have ended with."""
+    state, reason, is_restart, if_lost = ending
+    if state in State.ENDED:
+        end(connection, claims, state, reason, is_hidden, may_skip_disk=may_skip_disk)
+    elif state == State.RUNNING or (
+        unclaim(connection, claims, Holder.NOBODY, is_restart) < len(claims) and is_restart
+    ):
+        abandon(connection, claims, reason, is_restart=is_restart, if_lost=if_lost)
+
+
+# After a fault.
+
+
+def abandon(
+    connection: Connection,
+    claims: Mapping[int, int],
+    reason: str,
+    *,
+    is_restart: bool = False,
+    in_doubt: bool = False,
+    if_lost: str | None = None,
+) -> None:
+    """The process of these running tasks has gone. `worker.rescue` decides what follows."""
+    changes = (
+        f"worker = {Holder.DEAD}, reason = %s, in_doubt = %s, if_lost = COALESCE(%s, if_lost), "
+        f"restarts = restarts + {is_restart:d}"
+    )
+    condition = f"{_claimed(connection, claims)} AND {_IS_RUNNING} AND worker <> {Holder.DEAD}"
+    _update(connection, changes, condition, reason, in_doubt, if_lost)
+
+
+def lease_abandoned(connection: Connection, claims: Mapping[int, int], owner: int) -> bool:
+    """Take or extend a running row's lease. That is not in `due_at`, or a relay would send it."""
+    is_free = f"owner IS NULL OR owner = {owner:d} OR aged_from < {_after(connection, -LEASE)}"
+    condition = f"{_claimed(connection, claims)} AND {_IS_RUNNING} AND ({is_free})"
+    changes = f"owner = {owner:d}, aged_from = {sql.now(connection)}"
+    return bool(_update(connection, changes, condition))
+
+
+def fail_abandoned(
+    connection: Connection, claims: Mapping[int, int], reason: str, in_doubt: bool
+) -> bool:
+    """If it is in doubt, a message that the broker still has may start it."""
+    changes = (
+        f"state = '{State.FAILED}', reason = %s, {_NOBODYS}, ended_at = {sql.now(connection)}, "
+        f"in_doubt = %s{', claim = NULL' * in_doubt}"
+    )
+    condition = f"{_claimed(connection, claims)} AND {_IS_RUNNING}"
+    return bool(_update(connection, changes, condition, reason, in_doubt))
+
+
+def resend(connection: Connection, ids: Sequence[int], holder: int, sent_before: int) -> int:
+    """The broker has lost these. A relay sends them in this order."""
+    places = " ".join([f"WHEN {row_id:d} THEN {place}" for place, row_id in enumerate(ids)])
+    changes = (
+        f"state = '{State.WAITING}', worker = {Holder.NOBODY}, "
+        f"due_at = {sql.now(connection)} + CASE id {places} END"
+    )
+    return _update(connection, changes, _unaccounted(connection, ids, holder, sent_before))
+
+
+def fail_missing(
+    connection: Connection, ids: Sequence[int], sent_before: int, reason: str
+) -> list[int]:
+    """These have left their queue, yet one that turns up starts. Returns those that failed."""
+    changes = f"state = '{State.FAILED}', in_doubt = TRUE, reason = %s"
+    with sql.transaction(connection):
+        condition = _unaccounted(connection, ids, Holder.NOBODY, sent_before)
+        return [
+            i
+            for i in _ids(connection, condition)
+            if _update(
+                connection,
+                changes,
+                _unaccounted(connection, [i], Holder.NOBODY, sent_before),
+                reason,
+            )
+        ]
+
+
+def expect_later(connection: Connection, row_id: int, delay: float) -> None:
+    """The broker delays this message itself, so it is not missing from its queue until then."""
+    changes = f"aged_from = {_after(connection, delay)}"
+    _update(connection, changes, f"id = {row_id:d} AND {_IS_QUEUED}")
+
+
+def hand_off(connection: Connection, ids: Sequence[int], sent_before: int) -> None:
+    """A consumer that does not report may have taken these. One that we receive gets a new row."""
+    _delete(connection, ids, _unaccounted(connection, ids, Holder.NOBODY, sent_before))
+
+
+# By an operator, and with age.
+
+
+def replay(connection: Connection, headers: Mapping[int, str], owner: int) -> int:
+    """End a lease: each row is due now, with this header, and no failed attempt or restart."""
     cases = " ".join([f"WHEN {row_id:d} THEN %s" for row_id in headers])
     if_parked = f"CASE WHEN state = '{State.PARKED}' THEN"
     changes = (
-        f"owner = NULL, attempts = 0, due_at = {sql.now(connection)}, "
-        f"marks = CASE id {cases} END, "
+        f"owner = NULL, claim = NULL, worker = {Holder.NOBODY}, attempts = 0, restarts = 0, "
+        f"due_at = {sql.now(connection)}, marks = CASE id {cases} END, "
         f"reason = {if_parked} reason ELSE '' END, "
         f"state = {if_parked} state ELSE '{State.WAITING}' END"
     )
@@ -228,8 +538,11 @@ def restart(connection: Connection, headers: Mapping[int, str], owner: int) -> i
 
 def delete_failed(connection: Connection, ids: Sequence[int]) -> int:
     """Pruning. It leaves a row that someone has replayed meanwhile, or is replaying."""
-    condition = f"{sql.id_among(connection, ids)} AND state = '{State.FAILED}' AND owner IS NULL"
-    return sql.execute(connection, f"DELETE FROM {table.table(connection)} WHERE {condition}")
+    return _delete(connection, ids, f"state = '{State.FAILED}' AND owner IS NULL")
+
+
+def delete_ended(connection: Connection, ids: Sequence[int]) -> int:
+    return _delete(connection, ids, f"{_HAS_ENDED} AND owner IS NULL")
 
 
 def adopt(connection: Connection, namespace: str, origin: str, ours: str) -> int:
@@ -250,12 +563,39 @@ def _update(connection: Connection, changes: str, condition: str, *params: objec
     return sql.execute(connection, statement, params)
 
 
+def _delete(connection: Connection, ids: Sequence[int], condition: str) -> int:
+    among = sql.id_among(connection, ids)
+    return sql.execute(
+        connection, f"DELETE FROM {table.table(connection)} WHERE {among} AND {condition}"
+    )
+
+
+def _ids(connection: Connection, condition: str, *params: object) -> list[int]:
+    statement = f"SELECT id FROM {table.table(connection)} WHERE {condition}"
+    return [row_id for (row_id,) in sql.fetch(connection, statement, params)]
+
+
+def _claimed(connection: Connection, claims: Mapping[int, int]) -> str:
+    """No two rows have the same claim, unless one owner has taken both."""
+    held = sql.id_among(connection, set(claims.values()), "claim")
+    return f"{sql.id_among(connection, claims)} AND {held}"
+
+
+def _unaccounted(connection: Connection, ids: Sequence[int], holder: int, sent_before: int) -> str:
+    """Queued, and neither received nor sent again since it was missed."""
+    among = sql.id_among(connection, ids)
+    return f"{among} AND {_IS_QUEUED} AND worker = {holder:d} AND aged_from < {sent_before:d}"
+
+
 def _owned(connection: Connection, ids: Sequence[int], owner: int) -> str:
     return f"{sql.id_among(connection, ids)} AND owner = {owner:d}"
 
 
 def _after(connection: Connection, seconds: float) -> str:
     return f"{sql.now(connection)} + {span(seconds)}"
+
+
+# Ending a task that will not run.
 
 
 @dataclass(frozen=True)
@@ -274,7 +614,7 @@ class Failure:
     reason: str | None
 
 
-#: Another copy of a `once=True` message has started, and the result is that one's.
+#: Another copy of the message has started, and the result is that one's.
 DUPLICATE = Skip("duplicate", "another copy of it has started")
 EXPIRED = Skip("expired", "it expired before it could run")
 
@@ -295,7 +635,7 @@ def finalize_rows(
     lease, count = _Lease(database, owner, {row.id for row in rows}), 0
     try:
         for name in {row.message.task for row in rows}:
-            require_backend(app, name)
+            backends.require(app, name)
         for row in rows:
             lease.renew_if_due()
             # Only the owner may go on: ending a task twice would count a chord's member twice.
@@ -319,7 +659,7 @@ class _Lease:
 
     def renew_if_due(self) -> None:
         if self.ids and (now := time.monotonic()) - self.renewed_at > LEASE / 3:
-            self.ids = self.database.run(renew, list(self.ids), self.owner)
+            self.ids = self.database.run(renew, list(self.ids), self.owner, to_end=True)
             self.renewed_at = now
 
     def renew_if_possible(self) -> None:
@@ -338,14 +678,17 @@ def _finalize_row(
     """End one row's task, unless the row is in doubt and another copy may have that to do."""
     database, owner = lease.database, lease.owner
     end_task = partial(finalize, app, request, ending, events, lease.renew_if_possible)
-    result = _state_of_result(app, row) if row.in_doubt else None
+    result = None
+    if row.in_doubt or row.state == State.QUEUED:
+        result = backends.result_of(app, row.message.task, row.message.task_id).state
     is_on_purpose = isinstance(ending, Skip) and ending != EXPIRED
     # FAILURE may be an earlier try's, or our own. That is enough only where a person has looked.
     is_discarded = is_on_purpose and row.state == State.FAILED
     has_ended = result == states.SUCCESS or (result == states.FAILURE and is_discarded)
     if has_ended and isinstance(ending, Skip):
-        database.run(delete, [row.id])
-        announce(request, Skip(ending.cause, f"{ending.reason}, and its id has a result already"))
+        ending = Skip(ending.cause, f"{ending.reason}, and its id has a result already")
+        database.run(_skip, row, owner, ending)
+        announce(request, ending)
     elif result not in (None, states.REVOKED) and not is_on_purpose:
         # It may have run, or be queued. Its result and its workflow are then that copy's.
         since = "has since expired" if ending == EXPIRED else f"now {ending.reason}"
@@ -355,24 +698,18 @@ def _finalize_row(
             announce(request, Failure(RuntimeError(reason), reason))
     elif isinstance(ending, Skip):
         end_task()
-        database.run(delete, [row.id])
+        database.run(_skip, row, owner, ending)
     elif database.run(fail, row.id, owner, ending.reason or ""):
         end_task()
         database.run(release, [row.id], owner)
 
 
-def _state_of_result(app: App, row: Row) -> str:
-    backend = backend_of(app, row.message.task)
-    try:
-        return backend.get_state(row.message.task_id) if _is_stored_by(backend) else "PENDING"
-    except ContentDisallowed:  # It has a result that this process may not read, so leave that.
-        return "SUCCESS"
-
-
-def require_backend(app: App, task_name: str) -> None:
-    """Raise while the result backend is away, for a caller that would rather not wait for it."""
-    if _is_stored_by(backend := backend_of(app, task_name)):
-        backend.get_state(_PROBE_ID)
+def _skip(connection: Connection, row: Row, owner: int, skip: Skip) -> None:
+    if row.is_tracked:
+        is_hidden = bool(row.message.header.hidden)
+        end(connection, {row.id: owner}, State.REVOKED, printable(skip.reason, 2000), is_hidden)
+    else:
+        delete(connection, [row.id])
 
 
 def finalize(
@@ -463,31 +800,12 @@ def _until_done(
                 return step()
             except Exception as error:
                 raise_if_interrupt(error)
-                if takes_results(backend):
+                if backends.takes_results(backend):
                     break
             while_waiting()
             time.sleep(1)
         return step()
     return None
-
-
-def takes_results(backend: Backend) -> bool:
-    """By a write, since a full Redis can still be read."""
-    if _is_stored_by(backend):
-        try:
-            backend.store_result(_PROBE_ID, None, states.PENDING)
-        except Exception as error:
-            raise_if_interrupt(error)
-            template = "Cannot end tasks until the result backend is back (%s)."
-            log.once(logging.ERROR, "backend", template, describe(error))
-            return False
-        with suppress(Exception):
-            backend.forget(_PROBE_ID)
-    return True
-
-
-def _is_stored_by(backend: Backend) -> bool:
-    return backend.persistent and not isinstance(backend, DisabledBackend)
 
 
 @contextmanager

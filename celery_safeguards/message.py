@@ -25,8 +25,18 @@ _encode = plain_json.JSONEncoder(separators=(",", ":"), check_circular=False).en
 _BARE = _encode({"v": VERSION})
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Header:
+    #: For a tracked task: what all copies of the message share. It is the id of their row.
+    token: int | None = None
+    #: The alias of that row's database, unless it is the main one.
+    database: str | None = None
+    #: The token of the try that this one is a retry or a replacement of.
+    follows: int | None = None
+    #: Whether the broker may have had another copy before this one.
+    resent: bool | None = None
+    #: Whether the caller hid its arguments with `argsrepr` or `kwargsrepr`.
+    hidden: bool | None = None
     #: The task's scopes; None if its producer did not know them.
     scopes: list[str] | None = None
     #: When it was created, on the database's clock.
@@ -35,7 +45,7 @@ class Header:
     inherited: dict[str, int] | None = None
     #: Where the later steps of its workflow go, by task name.
     routes: dict[str, dict[str, Any]] | None = None
-    #: For `once=True`: what all copies of the message share, and what tells them apart.
+    #: For `once=True`: what release 0.1 takes for the token, and what tells the copies apart.
     once: int | None = None
     copy: int | None = None
     #: The cutoff in the key of its celery-singleton or celery-once lock.
@@ -67,13 +77,15 @@ class Header:
         options["headers"] = {**(options.get("headers") or {}), HEADER: self.dump()}
 
     def dump(self) -> str:
-        if _all_but_stamp(self) == _UNSET:  # Most tasks. This is quicker than the encoder.
-            return _BARE if self.stamp is None else f'{{"v":{VERSION},"stamp":{self.stamp}}}'
-        fields = {"v": VERSION, **self.unknown}
+        if _rare_fields(self) == _UNSET:  # Most tasks. This is quicker than the encoder.
+            token = "" if self.token is None else f',"token":{self.token}'
+            stamp = "" if self.stamp is None else f',"stamp":{self.stamp}'
+            return f'{{"v":{VERSION}{token}{stamp}}}'
+        fields: dict[str, object] = {"v": VERSION}
         for key, name in HEADER_KEYS.items():
             if (value := getattr(self, name)) is not None:
                 fields[key] = value
-        return _encode(fields)
+        return _encode(fields | self.unknown)
 
     @classmethod
     def load(cls, text: object) -> "Header":
@@ -107,6 +119,11 @@ def _is_instant(value: object) -> bool:
 
 
 _VALID: dict[str, Callable[[Any], bool]] = {
+    "token": _is_id,  # First: `relay.redis` finds it there without decoding the message.
+    "database": lambda value: type(value) is str,
+    "follows": _is_id,
+    "resent": lambda value: value is True,
+    "hidden": lambda value: value is True,
     "scopes": lambda value: type(value) is list and all(type(item) is str for item in value),
     "stamp": _is_instant,
     "inherited": lambda value: type(value) is dict and all(map(_is_instant, value.values())),
@@ -123,8 +140,8 @@ _VALID: dict[str, Callable[[Any], bool]] = {
 }
 #: Each stored key, with its attribute. The keys never change.
 HEADER_KEYS = {key: key for key in _VALID} | {"era": "lock_generation", "shape": "call_signature"}
-_all_but_stamp = attrgetter("unknown", *(name for name in HEADER_KEYS.values() if name != "stamp"))
-_UNSET = _all_but_stamp(Header())
+_rare_fields = attrgetter("unknown", *{*HEADER_KEYS.values()} - {"token", "stamp"})
+_UNSET = _rare_fields(Header())
 
 
 def _without_none(value: Any) -> Any:
@@ -272,6 +289,16 @@ class Message:
 
     def body_bytes(self) -> bytes:
         return self.body.encode() if isinstance(self.body, str) else self.body
+
+    def pin_to(self, queue: str) -> None:
+        """Address it to this queue alone: any other has had its copy."""
+        self.queue = self.routing_key = queue
+        self.exchange, self.headers = "", _without(self.headers, _DELIVERY_HEADERS)
+
+    def is_delayed_by_broker(self) -> bool:
+        return self.exchange.startswith("celery_delayed") or any(
+            self.properties.get(name) for name in ("DelaySeconds", "delay_seconds")
+        )
 
     def has_expired(self) -> bool:
         return self.expires is not None and self.expires <= time()

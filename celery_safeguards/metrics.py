@@ -40,7 +40,7 @@ _EVENTS = {
     "relayed": "Waiting and held tasks that a relay handed to the broker.",
     "parked": "Times that a worker stored a task that it could not run.",
     "requeued": "Times that a relay put a parked task back on its queue.",
-    "given_up": "Tasks that failed without running.",
+    "given_up": "Tasks that were given up on, or lost.",
     "skipped": "Tasks that were not run, on purpose.",
     "revoked": "Cutoffs that were committed.",
 }

@@ -8,14 +8,14 @@ from celery_safeguards.db.rows import State
 
 
 class StoredMessage(models.Model):
-    """A task message that the broker does not have."""
+    """A task's message and its fate. `lifecycle` says how a row changes."""
 
     id = models.BigIntegerField(primary_key=True)
     format = models.SmallIntegerField()
     namespace = models.CharField(max_length=100)
     # The database and the broker that it belongs to: see `relay.ownership`.
     origin = models.CharField(max_length=100, db_default="")
-    state = models.CharField(max_length=7, choices=[(state, state) for state in State.ALL])
+    state = models.CharField(max_length=9, choices=[(s, s) for s in (*State.ALL, State.PASSED)])
     # Printable copies, for looking things up. The exact values are in the envelope.
     task = models.CharField(max_length=255)
     task_id = models.CharField(max_length=255)
@@ -29,6 +29,23 @@ class StoredMessage(models.Model):
     owner = models.BigIntegerField(null=True)
     # Whether the broker may have had it already.
     in_doubt = models.BooleanField(db_default=False)
+    # The delivery that has started the task, or whoever has ended it. Any other is a copy.
+    claim = models.BigIntegerField(null=True)
+    # The worker that holds or runs it, or one of `Holder`.
+    worker = models.BigIntegerField(db_default=0)
+    hostname = models.CharField(max_length=255, db_default="")
+    if_lost = models.CharField(max_length=7, db_default="")
+    # Whether a worker has had it from `queue`. Its copies in other queues then get other rows.
+    pinned = models.BooleanField(db_default=False)
+    once = models.BooleanField(db_default=False)
+    restarts = models.IntegerField(db_default=0)
+    # How many were dropped since the claim. The broker may then have no message left.
+    copies = models.IntegerField(db_default=0)
+    started_at = models.BigIntegerField(null=True)
+    # A replay leaves this, as a sign that the task's result may be an old one.
+    ended_at = models.BigIntegerField(null=True)
+    # When it was queued, claimed or ended. Later for an ended `once` task, which stays longer.
+    aged_from = models.BigIntegerField(null=True)
     size = models.BigIntegerField()
     marks = models.TextField()
     envelope = models.TextField()
@@ -52,6 +69,9 @@ class StoredMessage(models.Model):
                 name="safeguards_summary",
             ),
             models.Index(fields=["task_id"], name="safeguards_task_id"),
+            models.Index(
+                fields=["state", "namespace", "worker", "queue", "aged_from"], name="safeguards_age"
+            ),
         ]
 
     def __str__(self) -> str:
@@ -105,8 +125,44 @@ class Heartbeat(models.Model):
         return self.hostname
 
 
+class Worker(models.Model):
+    """A worker's process, or a relay's. Unlike its heartbeat, this stays until it has exited."""
+
+    id = models.BigIntegerField(primary_key=True)
+    namespace = models.CharField(max_length=100)
+    origin = models.CharField(max_length=100)
+    hostname = models.CharField(max_length=255)
+    facts = models.TextField()
+    seen_at = models.BigIntegerField()
+    died_at = models.BigIntegerField(null=True)
+
+    class Meta:
+        db_table = "celery_safeguards_worker"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.hostname
+
+
+class Observation(models.Model):
+    """Something that was seen of a queue or of this database: see `db.observations`."""
+
+    id = models.CharField(primary_key=True, max_length=32)
+    subject = models.CharField(max_length=32, db_index=True)
+    kind = models.CharField(max_length=10)
+    at = models.BigIntegerField()
+    amount = models.BigIntegerField()
+
+    class Meta:
+        db_table = "celery_safeguards_observation"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.kind
+
+
 class Start(models.Model):
-    """Which copy of a `once=True` message has started."""
+    """Release 0.1's record of `once=True` tasks. Its workers would hang without the table."""
 
     id = models.BigIntegerField(primary_key=True)
     copy = models.BigIntegerField()

@@ -62,7 +62,7 @@ parked = Event()
 #: A relay has put a parked task back on its queue.
 requeued = Event()
 
-#: A task has failed without running, and its row stays for replay. Also carries `reason`.
+#: A task was given up on, or lost, and its row stays for replay. Also carries `reason`.
 given_up = Event()
 
 #: A cutoff was committed. The sender is `None`; it carries only `scope` and `cutoff`.

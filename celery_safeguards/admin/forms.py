@@ -8,6 +8,7 @@ from django import forms
 from django.core.exceptions import ValidationError
 from django.http import QueryDict
 
+from celery_safeguards.db.rows import State
 from celery_safeguards.operations import search
 from celery_safeguards.operations.formatting import parse_duration
 from celery_safeguards.operations.queries import Group, Key, Selection
@@ -50,6 +51,9 @@ def _name(widget: forms.Widget | type[forms.Widget] = forms.Select) -> forms.Cha
     return forms.CharField(required=False, strip=False, max_length=MAX_SCOPE_LENGTH, widget=widget)
 
 
+UNCOUNTED = [state for state in State.ALL if state not in State.STORED]
+
+
 class MessageFilter(forms.Form):
     q = forms.CharField(
         label="Search",
@@ -88,6 +92,9 @@ class MessageFilter(forms.Form):
         if (chosen := self.data.get(name)) and chosen not in names:
             names.append(chosen)
         choices = [(each, f"{each} ({totals[each]:,})") for each in names if each]
+        if name == "state":  # These are not counted: there may be a million of them.
+            choices = [each for each in choices if each[0] not in UNCOUNTED]
+            choices += [(state, state) for state in UNCOUNTED]
         self.fields[name].widget.choices = [("", blank), *choices]
 
     def selection(self, now: int) -> Selection:
@@ -111,7 +118,7 @@ class MessageFilter(forms.Form):
         return replace(selection, tasks=matching)
 
     def groups(self, selection: Selection) -> list[Group]:
-        if selection != Selection(
+        if not set(selection.states) <= set(State.STORED) or selection != Selection(
             selection.namespace, selection.states, selection.tasks, selection.queues
         ):
             return search.groups(self._storage, selection)

@@ -1,6 +1,6 @@
 """The patches and the undocumented names of Celery and kombu that a worker and the sweep need.
 
-Both patches are on one worker's own objects, and only `SafeguardsStep` installs them.
+The patches are on one worker's own objects, and only `SafeguardsStep` installs them.
 """
 
 import re
@@ -10,9 +10,11 @@ from uuid import UUID
 
 import celery
 import kombu
+from amqp.exceptions import PreconditionFailed, RecoverableConnectionError
 from celery.worker import state as worker_state
+from celery.worker.request import Request
 
-from celery_safeguards.compat import redis
+from celery_safeguards.compat import patches, redis
 from celery_safeguards.utils.protocols import App, Consumer, Kwargs, Task
 
 #: Celery's own handler of a delivered message.
@@ -67,6 +69,24 @@ def wrap_task_handler(consumer: Consumer, wrap: Callable[[StockHandler], Handler
     vars(consumer)["safeguards_patch"] = patch
 
 
+def wrap_loop(consumer: Consumer, on_lost_connection: Callable[[], None]) -> None:
+    """No signal says that the connection is lost. And at two such losses, Celery would exit."""
+
+    def loop(stock: patches.Method, /, *args: object) -> object:
+        if redis.is_kombu_redis(consumer.connection):
+            redis.guard_restoring(consumer.task_consumer.channel)
+        try:
+            return stock(*args)
+        except Exception as error:
+            on_lost_connection()
+            # RabbitMQ's `consumer_timeout`. It has requeued the messages, and they are only copies.
+            if isinstance(error, PreconditionFailed) and "timed out" in str(error):
+                raise RecoverableConnectionError(str(error)) from error
+            raise
+
+    patches.wrap(consumer, "loop", loop)
+
+
 # A worker.
 
 
@@ -95,10 +115,12 @@ def is_revoked_by_id(task_id: object) -> bool:
     return task_id in worker_state.revoked
 
 
-def may_be_redelivery(delivery: kombu.Message) -> bool:
-    """SQS does not say, and kombu's `sqs_message` is the only sign that a message is from there."""
-    info = delivery.delivery_info or {}
-    return bool(info.get("redelivered")) or "sqs_message" in info
+def was_rejected(delivery: kombu.Message) -> bool:
+    """Whether RabbitMQ has dead-lettered it for that, and not for a delay."""
+    deaths = delivery.headers.get("x-death")
+    return isinstance(deaths, list) and any(
+        isinstance(death, dict) and death.get("reason") == "rejected" for death in deaths
+    )
 
 
 # A task.
@@ -145,8 +167,9 @@ def check(consumer: Consumer) -> list[str]:
     """
     expected: list[tuple[str, object, tuple[str, ...]]] = [
         ("Consumer", consumer, ("steps", "initial_prefetch_count")),
+        ("Request", Request, ("_already_cancelled", "on_reject", "message")),
         ("Transport", consumer.connection.transport, ("driver_type",)),
-        ("celery.worker.state", worker_state, ("revoked",)),
+        ("celery.worker.state", worker_state, ("revoked", "should_stop", "should_terminate")),
         ("Task", consumer.app.tasks["celery.accumulate"], ("__header__", "Strategy")),
         ("Router", consumer.app.amqp.router, ("lookup_route",)),
     ]

@@ -1,14 +1,22 @@
-"""For the sweep: kombu has no way to look into a Redis queue without consuming it."""
+"""kombu has no way to look into a Redis queue without consuming it."""
 
 import json
 from collections.abc import Collection
+from typing import Any
 
 import kombu
 from kombu.utils import json as kombu_json
 
 #: kombu adds this to an entry that it puts back on its list.
 RESTORED_MARK = b'"redelivered": true'
-CHANNEL_NAMES = ("pool", "global_keyprefix", "priority_steps", "_q_for_pri", "Message")
+CHANNEL_NAMES = (
+    "pool",
+    "global_keyprefix",
+    "priority_steps",
+    "_q_for_pri",
+    "Message",
+    "unacked_key",
+)
 
 
 def is_kombu_redis(broker: kombu.Connection) -> bool:
@@ -26,6 +34,11 @@ class RedisChannel:
         #: For a client of our own. kombu's client prefixes the keys of only some commands.
         self.pool = self._channel.pool
         self.prefix: str = self._channel.global_keyprefix
+        #: A hash of the messages that consumers hold, by delivery tag.
+        self.unacked_key: str = self.prefix + self._channel.unacked_key
+
+    def restore(self, tag: str) -> None:
+        self._channel.qos.restore_by_tag(tag)
 
     def lists_of(self, queue: str) -> list[str]:
         """The name of each priority's list, without the prefix."""
@@ -41,3 +54,17 @@ class RedisChannel:
         if fields["content-type"] not in accept:
             raise ValueError("its content type is not accepted")
         return self._channel.Message(fields, channel=self._channel, accept=accept)
+
+
+def guard_restoring(channel: Any) -> None:
+    """kombu 5.7.0 restores a lost connection's messages through that connection, and exits.
+
+    They stay in Redis's record of unacked messages, from where they can be restored later.
+    """
+    stock = channel.qos.restore_unacked
+
+    def restore_unacked(*args: object, **kwargs: object) -> object:
+        is_usable = getattr(channel.connection, "client", None) is not None
+        return stock(*args, **kwargs) if is_usable else None
+
+    channel.qos.restore_unacked = restore_unacked

@@ -72,7 +72,7 @@ def _generation_of_call(
     if parent and options.get("retries"):
         return parent.header.lock_generation or 0  # It goes on under the lock of its first try.
     scopes = lineage.scopes_of_call(rules, args, kwargs, parent, relation) or []
-    header = Header(scopes)
+    header = Header(scopes=scopes)
     if parent:
         lineage.inherit_stamps(header, parent, relation, may_gain_scopes=False)
     try:

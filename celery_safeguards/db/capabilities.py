@@ -1,7 +1,7 @@
 """What a heartbeat says that a worker can run: on which queues, which names, which arguments."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import Parameter, Signature
 
@@ -66,7 +66,7 @@ class WorkerRegistry:
         self._workers: dict[int, Capabilities] = {}
         self._answers: dict[tuple[str, str, str | None], bool] = {}
 
-    def refresh(self, connection: Connection, alive: list[int]) -> None:
+    def refresh(self, connection: Connection, alive: Collection[int]) -> None:
         if new := [worker for worker in alive if worker not in self._workers]:
             for worker, text in heartbeats.capabilities(connection, new).items():
                 self._workers[worker] = Capabilities.load(text)

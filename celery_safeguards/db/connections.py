@@ -57,6 +57,7 @@ class Database:
         does not apply inside the caller's transaction.
     :param outlives_rollback: Never use the caller's transaction.
     :param background: For a worker's own threads, which take no connection from its tasks.
+    :param for_task: For a pool process just before or after a task, where Celery has none current.
     """
 
     def __init__(
@@ -66,7 +67,9 @@ class Database:
         timeout: float | None = None,
         outlives_rollback: bool = False,
         background: bool = False,
+        for_task: bool = False,
     ) -> None:
+        self._is_for_task = for_task
         self.alias = alias or conf.settings().database
         self.timeout = timeout
         self._outlives_rollback, self._is_background = outlives_rollback, background
@@ -116,7 +119,8 @@ class Database:
 
     def _run_on_own(self, query: Callable[[Connection], R], closed: Connection | None) -> R:
         pool = pools(self.alias, self._is_background)
-        if closed and current_task and threading.current_thread() is threading.main_thread():
+        is_in_task = self._is_for_task or current_task
+        if closed and is_in_task and threading.current_thread() is threading.main_thread():
             # A pool process has one connection: the task takes ours, if it needs one.
             compat.before_next_connect(closed, lambda: pools(self.alias, False).hand_over(closed))
         if self.timeout is None:

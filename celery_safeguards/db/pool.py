@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from typing import TypeVar
 
@@ -29,6 +30,11 @@ FRESH_FOR = 1
 #: One that came too late for its caller is kept this long for the next, or none would be in time.
 KEEP_LATE_FOR = 60
 
+#: A worker's thread waits this long for another's connection, before it opens a second.
+SHARE_FOR = 0.1
+#: After a refused login, its threads try no other for this long.
+REFUSED_FOR = 0.9
+
 LOST = (OperationalError, InterfaceError)
 
 # A task may take this connection over, so it gets no time-out but that for connecting.
@@ -48,6 +54,7 @@ class _Entry:
         self.settings = repr(connections.settings[connection.alias])
         self.opened_at = self.used_at = time.monotonic()
         self.was_reused = False
+        self.is_prepared_by: object = None
 
     def close(self) -> None:
         with suppress(Error):
@@ -59,7 +66,10 @@ class Pool:
     """A query may run twice: one that finds its connection dead is tried on a new one."""
 
     def __init__(self, alias: str, is_background: bool) -> None:
-        self._alias = alias
+        self._alias, self._is_background = alias, is_background
+        self._first = threading.Lock()
+        self._refusal: Error | None = None
+        self._refused_until = 0.0
         self._options = _BACKGROUND_OPTIONS if is_background else _CALLER_OPTIONS
         self.is_sqlite = connections[alias].vendor == "sqlite"
         size = MAX_FOR_BACKGROUND if is_background else MAX_FOR_CALLERS
@@ -68,6 +78,8 @@ class Pool:
         #: Seconds that the last login took.
         self.connect_time = 0.0
         self._late_until = 0.0
+        #: Called once with each connection, before its next query.
+        self.prepare: Callable[[Connection], None] | None = None
 
     def note_late(self) -> None:
         """A caller has stopped waiting, perhaps for a slow login."""
@@ -77,13 +89,23 @@ class Pool:
         return not entry.was_reused and time.monotonic() < self._late_until
 
     def run(self, query: Callable[[Connection], R]) -> R:
-        with self.slots:
-            if entry := self._take():
-                with suppress(*LOST):
-                    return self._run_on(entry, query)
-            connection = make_unpooled(self._alias, self._options)
-            connection.settings_dict["AUTOCOMMIT"] = True
-            return self._run_on(_Entry(connection), query)
+        is_first = self._is_background and self._first.acquire(timeout=SHARE_FOR)
+        try:
+            with self.slots:
+                if entry := self._take():
+                    with suppress(*LOST):
+                        return self._run_on(entry, query)
+                return self._run_on_new(query)
+        finally:
+            if is_first:
+                self._first.release()
+
+    def _run_on_new(self, query: Callable[[Connection], R]) -> R:
+        if self._refusal and time.monotonic() < self._refused_until:
+            raise copy(self._refusal)
+        connection = make_unpooled(self._alias, self._options)
+        connection.settings_dict["AUTOCOMMIT"] = True
+        return self._run_on(_Entry(connection), query)
 
     def hand_over(self, successor: Connection) -> Connection | None:
         """Give up the idle connection, so that the process never holds both it and Django's."""
@@ -133,12 +155,23 @@ class Pool:
         threads_own, connections[self._alias] = connections[self._alias], entry.connection
         try:
             if entry.connection.connection is None:
-                entry.connection.ensure_connection()
+                self._connect(entry.connection)
                 self.connect_time = time.monotonic() - entry.opened_at
                 entry.opened_at += self.connect_time
+            if (prepare := self.prepare) and entry.is_prepared_by is not prepare:
+                prepare(entry.connection)
+                entry.is_prepared_by = prepare
             return query(entry.connection)
         finally:
             connections[self._alias] = threads_own
+
+    def _connect(self, connection: Connection) -> None:
+        try:
+            connection.ensure_connection()
+        except Error as error:
+            if self._is_background:  # Or each of a worker's threads would try for itself.
+                self._refusal, self._refused_until = error, time.monotonic() + REFUSED_FOR
+            raise
 
     def _close_when_idle(self, entry: _Entry) -> None:
         while entry.connection.connection is not None:

@@ -116,11 +116,26 @@ def cutoffs(connection: Connection, namespace: str, scopes: Iterable[str]) -> di
     return found
 
 
+def any_revoked(
+    connection: Connection, namespace: str, scopes: Sequence[str]
+) -> tuple[str, list[str]]:
+    """An SQL expression, and its parameters: whether one of these scopes has a cutoff."""
+    if not scopes:
+        return "FALSE", []
+    condition, params = _with_keys(connection, [key(namespace, scope) for scope in scopes])
+    return f"EXISTS (SELECT FROM {schema.table(connection, REVOCATIONS)} WHERE {condition})", params
+
+
+def _with_keys(connection: Connection, keys: list[str]) -> tuple[str, list[str]]:
+    if connection.vendor != "postgresql":
+        return f"id IN ({sql.placeholders(len(keys))})", keys
+    # With any extra rows.
+    bounds = [each[:_SHARED_DIGITS].ljust(len(each), end) for each in keys for end in "0f"]
+    return " OR ".join(["id BETWEEN %s AND %s"] * len(keys)), bounds
+
+
 def _rows(connection: Connection, keys: list[str]) -> Sequence[tuple[str, int, bool, int]]:
-    condition, params = f"id IN ({sql.placeholders(len(keys))})", keys
-    if connection.vendor == "postgresql":  # With any extra rows.
-        condition = " OR ".join(["id BETWEEN %s AND %s"] * len(keys))
-        params = [each[:_SHARED_DIGITS].ljust(len(each), end) for each in keys for end in "0f"]
+    condition, params = _with_keys(connection, keys)
     columns = f"id, cutoff, covers_unstamped, {sql.now(connection)}"
     statement = f"SELECT {columns} FROM {schema.table(connection, REVOCATIONS)} WHERE {condition}"
     return sql.fetch(connection, statement, params)

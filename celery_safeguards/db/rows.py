@@ -1,7 +1,9 @@
 """A message as a row of the table, and the statements that write and read whole rows."""
 
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from hashlib import blake2b
 from os import urandom
 from typing import Any, Final
 
@@ -11,16 +13,19 @@ from celery_safeguards.message import Header, Message
 from celery_safeguards.utils.text import printable
 from celery_safeguards.utils.timestamps import SECOND, span
 
-FORMAT = 1
+#: A tracked task's row. Any other has format 1, which release 0.1 can send.
+FORMAT = 2
 #: A row of a newer format is left for a newer worker.
 IS_READABLE = f"format <= {FORMAT}"
+#: Bytes past which a row has no body, if it is written once the broker has its message.
+MAX_RECORDED_BODY = 256 * 2**10
 
 #: What `Row.load` takes. The header's column is `marks`.
 READ_COLUMNS = (
     *("id", "state", "task", "task_id", "queue", "reason", "attempts", "in_doubt", "created_at"),
-    *("marks", "envelope", "body"),
+    *("pinned", "aged_from", "marks", "envelope", "body"),
 )
-# With their types on PostgreSQL, for COPY. The two times come last.
+# With their types on PostgreSQL, for COPY. The three times come last.
 _WRITTEN = {
     "id": "int8",
     "format": "int2",
@@ -29,6 +34,7 @@ _WRITTEN = {
     **dict.fromkeys(["state", "task", "task_id", "queue", "shape", "reason"], "text"),
     "attempts": "int4",
     "in_doubt": "bool",
+    "once": "bool",
     "owner": "int8",
     "size": "int8",
     "marks": "text",
@@ -36,8 +42,10 @@ _WRITTEN = {
     "body": "bytea",
     "created_at": "int8",
     "due_at": "int8",
+    "aged_from": "int8",
 }
 _WRITTEN_COLUMNS = ", ".join(_WRITTEN)
+_RECORD_TYPE = ", ".join(f"{name} {kind}" for name, kind in _WRITTEN.items())
 
 
 class State:
@@ -47,7 +55,40 @@ class State:
     HELD: Final = "held"
     PARKED: Final = "parked"
     FAILED: Final = "failed"
-    ALL: Final = (WAITING, HELD, PARKED, FAILED)
+    QUEUED: Final = "queued"
+    RUNNING: Final = "running"
+    SUCCEEDED: Final = "succeeded"
+    ERRORED: Final = "errored"
+    REVOKED: Final = "revoked"
+    PASSED: Final = "passed"
+
+    #: Only the table has these tasks. Counts and actions cover them, unless others are named.
+    STORED: Final = (WAITING, HELD, PARKED, FAILED)
+    ENDED: Final = (SUCCEEDED, ERRORED, REVOKED, PASSED)
+    #: Those that users see.
+    ALL: Final = (*STORED, QUEUED, RUNNING, SUCCEEDED, ERRORED, REVOKED)
+
+
+#: Of the rows that are due. One in another state is so only if its owner has vanished.
+IS_SENDABLE = f"{IS_READABLE} AND (state IN {State.STORED} OR owner IS NOT NULL)"
+
+
+class Holder:
+    """What the column `worker` says in place of a worker's id."""
+
+    NOBODY: Final = 0
+    #: Its process has gone. Or its worker has lost the broker, and with it the message.
+    DEAD: Final = -1
+    DISCONNECTED: Final = -2
+
+
+class IfLost:
+    """What becomes of a running task whose process has gone."""
+
+    RESTART: Final = "restart"
+    FAIL: Final = "fail"
+    #: Celery has ended its result and its workflow already.
+    RECORD: Final = "record"
 
 
 @dataclass(slots=True)
@@ -58,6 +99,8 @@ class Row:
     envelope: str
     #: For a new row: the seconds until it is due, or None for never.
     delay: float | None = 0
+    #: For a new row: for how many seconds the broker has had it, if it has.
+    age: float | None = None
     owner: int | None = None
     reason: str = ""
     attempts: int = 0
@@ -73,15 +116,34 @@ class Row:
     @classmethod
     def load(cls, values: Sequence[Any]) -> "Row":
         row_id, state, task, task_id, queue, reason, attempts, in_doubt, *content = values
-        created_at, text, envelope, body = content
+        created_at, is_pinned, aged_from, text, envelope, body = content
         header, damage = stored_header(text, created_at), None
         try:
             message = Message.load(envelope, bytes(body), header)
         except Exception as error:  # Its text may quote the message.
             message, damage = Message.unreadable(task, task_id, queue, header), type(error).__name__
+        if is_pinned and (message.exchange or message.routing_key != queue):
+            message.pin_to(queue)
         row = cls(row_id, state, message, envelope, reason=reason, attempts=attempts, damage=damage)
         row.in_doubt, row.created_at = bool(in_doubt), created_at
+        if row.is_tracked and (in_doubt or aged_from is not None):
+            header.resent = True
         return row
+
+    @classmethod
+    def of_sent(cls, message: Message, age: float = 0, envelope: str = "") -> "Row":
+        """The record of a tracked message that the broker has had for `age` seconds."""
+        token = message.header.token
+        assert token is not None
+        if len(message.body) > MAX_RECORDED_BODY:
+            message = replace(message, body=b"")
+        envelope = envelope or message.envelope()
+        return cls(token, State.QUEUED, message, envelope, delay=None, age=age)
+
+    @property
+    def is_tracked(self) -> bool:
+        """Whether it stays until its task has ended, and not only until the broker has it."""
+        return self.message.header.token == self.id
 
     @property
     def size(self) -> int:
@@ -91,6 +153,10 @@ class Row:
 def random_id() -> int:
     """62 bits, which leaves room to count up from it. Not `random`: users seed that."""
     return int.from_bytes(urandom(8), "big") >> 2
+
+
+def derived_id(*parts: object) -> int:
+    return int.from_bytes(blake2b(ascii(parts).encode(), digest_size=8).digest(), "big") >> 2
 
 
 def stored_header(text: str, created_at: int) -> Header:
@@ -121,22 +187,20 @@ def write(
 ) -> int:
     """INSERT, in the quickest way. Returns the instant of writing.
 
-    With `once`, a row whose id is there already stays as it is.
+    With `once`, a row whose id is there already stays as it is, and the instant may be 0.
     """
     target = f"{table(connection)} ({_WRITTEN_COLUMNS})"
-    if (
-        connection.vendor == "postgresql"
-        and len(rows) == 1
-        and rows[0].delay is not None
-        and not once
-    ):
-        clock = sql.now(connection)
+    ending = sql.unless_present(connection) if once else ""
+    if connection.vendor == "postgresql" and len(rows) == 1:
+        clock, times = sql.now(connection), _times(rows[0], 0)
+        is_dated = rows[0].created_at is not None
         statement = (
-            f"INSERT INTO {target} VALUES ({sql.placeholders(len(_WRITTEN) - 2)}, "
-            f"{clock}, {clock} + %s) RETURNING created_at"
+            f"INSERT INTO {target} VALUES ({sql.placeholders(len(_WRITTEN) - 3)}, "
+            f"{0 if is_dated else clock} + %s::int8, {clock} + %s::int8, {clock} + %s::int8) "
+            f"{ending} RETURNING {clock}"
         )
-        params = [*_untimed(namespace, origin, rows[0]), span(rows[0].delay)]
-        return int(sql.fetch(connection, statement, params)[0][0])
+        written = sql.fetch(connection, statement, [*_untimed(namespace, origin, rows[0]), *times])
+        return int(written[0][0]) if written else 0
     now = sql.clock(connection)
     if sql.has_psycopg3(connection) and not sql.in_pipeline(connection) and not once:
         statement = f"COPY {target} FROM STDIN (FORMAT BINARY)"
@@ -145,30 +209,35 @@ def write(
             for row in rows:
                 copy.write_row(_values(namespace, origin, row, now))
         return now
-    ending = sql.unless_present(connection) if once else ""
     for batch in in_batches(rows):
-        tuples = ", ".join([f"({sql.placeholders(len(_WRITTEN))})"] * len(batch))
-        params = [value for row in batch for value in _values(namespace, origin, row, now)]
-        sql.execute(connection, f"INSERT INTO {target} VALUES {tuples} {ending}", params)
+        values = [_values(namespace, origin, row, now) for row in batch]
+        if connection.vendor == "postgresql":  # The drivers are slow with many parameters.
+            source = f"SELECT * FROM json_to_recordset(%s) AS new ({_RECORD_TYPE})"
+            records = [dict(zip(_WRITTEN, each, strict=True)) for each in values]
+            params: list[object] = [json.dumps(records, default=lambda body: f"\\x{body.hex()}")]
+        else:
+            source = "VALUES " + ", ".join([f"({sql.placeholders(len(_WRITTEN))})"] * len(batch))
+            params = [value for each in values for value in each]
+        sql.execute(connection, f"INSERT INTO {target} {source} {ending}", params)
     return now
 
 
 def _untimed(namespace: str, origin: str, row: Row) -> list[object]:
     message = row.message
-    call = message.header.call_signature or ""
     return [
         row.id,
-        FORMAT,
+        FORMAT if row.is_tracked else 1,
         namespace,
         origin,
         row.state,
         printable(message.task),
         printable(str(message.task_id)),
         printable(message.queue),
-        call if printable(call) == call else "",
+        shape_of(message),
         row.reason,
         row.attempts,
         row.in_doubt,
+        message.header.once is not None,
         row.owner,
         row.size,
         message.header.dump(),
@@ -178,8 +247,19 @@ def _untimed(namespace: str, origin: str, row: Row) -> list[object]:
 
 
 def _values(namespace: str, origin: str, row: Row, now: int) -> list[object]:
+    return [*_untimed(namespace, origin, row), *_times(row, now)]
+
+
+def _times(row: Row, now: int) -> list[int | None]:
+    """`created_at`, `due_at` and `aged_from`."""
+    sent_at = now - span(row.age or 0)
     due_at = None if row.delay is None else now + span(row.delay)
-    return [*_untimed(namespace, origin, row), row.created_at or now, due_at]
+    return [row.created_at or sent_at, due_at, None if row.age is None else sent_at]
+
+
+def shape_of(message: Message) -> str:
+    call = message.header.call_signature or ""
+    return call if printable(call) == call else ""
 
 
 def clock_once_unlocked(connection: Connection) -> int:
@@ -203,7 +283,7 @@ def origins(connection: Connection, namespace: str) -> dict[str, float | None]:
     name = table(connection)
     first_due = (
         f"SELECT due_at FROM {name} WHERE namespace = %s AND origin = first_row.origin "
-        f"AND due_at IS NOT NULL AND {IS_READABLE} ORDER BY due_at LIMIT 1"
+        f"AND due_at IS NOT NULL AND {IS_SENDABLE} ORDER BY due_at LIMIT 1"
     )
     found: dict[str, float | None] = {}
     # One step through the index for each origin. DISTINCT would read every row.
@@ -236,3 +316,41 @@ def any_newer(connection: Connection, namespace: str, origin: str, instant: int)
     condition = "namespace = %s AND origin = %s AND created_at > %s"
     statement = f"SELECT 1 FROM {table(connection)} WHERE {condition} LIMIT 1"
     return bool(sql.fetch(connection, statement, [namespace, origin, instant]))
+
+
+def queues_with(connection: Connection, namespace: str, state: str) -> list[str]:
+    """The queues of the rows in this state that no worker has. One step in the index for each."""
+    found: list[str] = []
+    while step := sql.fetch(
+        connection,
+        f"SELECT queue FROM {table(connection)} WHERE state = %s AND namespace = %s "
+        f"AND worker = {Holder.NOBODY} AND queue {'>' if found else '>='} %s "
+        "ORDER BY queue LIMIT 1",
+        [state, namespace, found[-1] if found else ""],
+    ):
+        found.append(step[0][0])
+    return found
+
+
+def with_worker(
+    connection: Connection, namespace: str, state: str, worker: int
+) -> dict[int, int | None]:
+    """The id and the claim of each row in this state that a worker, or a `Holder`, has."""
+    condition = f"state = %s AND namespace = %s AND worker = {worker:d} AND {IS_READABLE}"
+    statement = f"SELECT id, claim FROM {table(connection)} WHERE {condition}"
+    return dict(sql.fetch(connection, statement, [state, namespace]))
+
+
+def workers_with_rows(connection: Connection, namespace: str) -> dict[int, str]:
+    """Each worker that holds or runs a task, with the origin of one of those."""
+    found: dict[int, str] = {}
+    for state in (State.QUEUED, State.RUNNING):
+        last: int = Holder.NOBODY
+        while step := sql.fetch(
+            connection,
+            f"SELECT worker, origin FROM {table(connection)} WHERE state = %s AND namespace = %s "
+            f"AND worker > {last:d} ORDER BY worker LIMIT 1",
+            [state, namespace],
+        ):
+            [(last, found[last])] = step
+    return found

@@ -17,6 +17,7 @@ from celery_safeguards.utils.text import digest
 MESSAGES = "celery_safeguards_message"
 REVOCATIONS = "celery_safeguards_revocation"
 HEARTBEATS = "celery_safeguards_heartbeat"
+WORKERS = "celery_safeguards_worker"
 STARTS = "celery_safeguards_start"
 
 # Each gives the schema's prefix, whether statements are stricter than READ COMMITTED, whether the
@@ -153,7 +154,7 @@ def require(connection: Connection, *, current: bool = True) -> Schema:
 
 def table(connection: Connection, name: str) -> str:
     """A table's name with its schema, so that the caller's search path does not matter."""
-    return require(connection, current=name in (MESSAGES, HEARTBEATS)).prefix + name
+    return require(connection, current=name not in (REVOCATIONS, STARTS)).prefix + name
 
 
 def isolation(connection: Connection) -> AbstractContextManager[None]:

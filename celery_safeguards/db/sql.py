@@ -227,10 +227,10 @@ def integers(values: Iterable[int]) -> str:
     return ", ".join([f"{value:d}" for value in values])
 
 
-def id_among(connection: Connection, ids: Iterable[int]) -> str:
+def id_among(connection: Connection, ids: Iterable[int], column: str = "id") -> str:
     if connection.vendor == "postgresql":  # One constant is parsed much faster than a thousand.
-        return f"id = ANY('{{{integers(ids)}}}')"
-    return f"id IN ({integers(ids)})"
+        return f"{column} = ANY('{{{integers(ids)}}}')"
+    return f"{column} IN ({integers(ids)})"
 
 
 def unless_present(connection: Connection) -> str:
@@ -238,3 +238,10 @@ def unless_present(connection: Connection) -> str:
     if connection.vendor == "mysql":
         return "ON DUPLICATE KEY UPDATE id = id"
     return "ON CONFLICT (id) DO NOTHING"
+
+
+def without_waiting_for_disk(connection: Connection) -> str:
+    """A condition that always holds. A crash of the database may then undo its statement."""
+    if connection.vendor == "postgresql":
+        return "set_config('synchronous_commit', 'off', true) = 'off'"
+    return "TRUE"

@@ -1,4 +1,4 @@
-"""For `once=True`: the one copy of each message that may start."""
+"""Release 0.1's record of `once=True` tasks, which its workers use until they are replaced."""
 
 from datetime import timedelta
 
@@ -8,34 +8,35 @@ from celery_safeguards.utils.timestamps import span
 
 REMEMBERED_FOR = timedelta(days=7)
 EXPIRED_AT_ONCE = 5000
+# In place of a copy: the task's row says which one may start.
+_CLAIMED = 0
 
 
 def _table(connection: Connection) -> str:
     return schema.table(connection, schema.STARTS)
 
 
-def claim(connection: Connection, message: int, copy: int) -> bool:
-    """Whether this copy is the first to ask. It may ask again, when the broker redelivers it."""
-    if schema.find(connection) is None:
-        return True
-    inserted = sql.execute(
-        connection,
-        f"INSERT INTO {_table(connection)} "
-        f"(id, copy, started_at) VALUES (%s, %s, {sql.now(connection)}) "
-        f"{sql.unless_present(connection)}",
-        [message, copy],
-    )
-    if inserted and connection.vendor != "mysql":  # MySQL also counts a row that it only found.
-        return True
-    first = sql.fetch(connection, f"SELECT copy FROM {_table(connection)} WHERE id = %s", [message])
-    return not first or first[0][0] == copy
+def is_first(connection: Connection, message: int, copy: int) -> bool:
+    """Whether no worker of release 0.1 has started another copy. It tells those that are alive.
 
-
-def hand_over(connection: Connection, message: int, copy: int) -> None:
-    """A redelivered copy is being parked: the copy made from its row must be free to start."""
-    sql.execute(
-        connection, f"DELETE FROM {_table(connection)} WHERE id = %s AND copy = %s", [message, copy]
-    )
+    Before the migration that adds claims, this table is the only record.
+    """
+    if (found := schema.find(connection)) is None:
+        return True
+    table, is_needed, written = _table(connection), "TRUE", copy
+    if found.is_current:
+        beats = schema.table(connection, schema.HEARTBEATS)
+        is_needed, written = f"EXISTS (SELECT 1 FROM {beats} WHERE origin = '')", _CLAIMED
+    statement = f"SELECT (SELECT copy FROM {table} WHERE id = {message:d}), {is_needed}"
+    [(first, must_write)] = sql.fetch(connection, statement)
+    if first is None and must_write:
+        sql.execute(
+            connection,
+            f"INSERT INTO {table} (id, copy, started_at) VALUES "
+            f"({message:d}, {written:d}, {sql.now(connection)}) {sql.unless_present(connection)}",
+        )
+        [(first, _)] = sql.fetch(connection, statement)
+    return first in (None, copy, _CLAIMED)
 
 
 def expire(connection: Connection) -> bool:

@@ -45,7 +45,7 @@ def replay(terminal: Terminal, parsed: Namespace) -> None:
 
 
 def discard(terminal: Terminal, parsed: Namespace) -> None:
-    """End messages as REVOKED, with their workflows, and delete them."""
+    """End messages as REVOKED, with their workflows."""
     storage = options.open_storage(terminal)
     selection = _selection(storage, parsed)
     if snapshot := _preview(terminal, storage, selection, "discard", parsed.dry_run):
@@ -100,7 +100,7 @@ def _run(
     storage: Storage,
     snapshot: Snapshot,
 ) -> Outcome:
-    # Stopping between two rows: one that was left claimed would be sent.
+    # Stopping between two rows: one that was left leased would be sent.
     with stop_requests() as stop, terminal.progress(doing, len(snapshot)) as progress:
 
         def listen(rows: Sequence[StoredMessage]) -> bool:

@@ -3,6 +3,7 @@
 import os
 import socket
 from argparse import ArgumentParser, Namespace
+from functools import partial
 from importlib import import_module
 from time import sleep
 
@@ -12,10 +13,13 @@ from celery_safeguards import conf
 from celery_safeguards.compat.celery import current_app
 from celery_safeguards.db.capabilities import Capabilities
 from celery_safeguards.db.pool import close_pools
+from celery_safeguards.db.workers import Facts
 from celery_safeguards.management import options
 from celery_safeguards.management.terminal import Terminal, stop_requests
 from celery_safeguards.operations.storage import load_tasks
-from celery_safeguards.services import Services
+from celery_safeguards.services import STOP_WITHIN, Services
+from celery_safeguards.utils.threads import Job
+from celery_safeguards.worker.presence import Presence
 
 
 def add_relay(parser: ArgumentParser) -> None:
@@ -34,7 +38,9 @@ def relay(terminal: Terminal, parsed: Namespace) -> None:
         if parsed.metrics_port is not None:
             _serve_metrics(parsed.metrics_port, parsed.metrics_address)
         nothing = Capabilities()
-        services = Services(app, hostname, lambda: nothing, is_worker=False)
+        presence = Presence(app, hostname, Facts)
+        services = Services(app, hostname, lambda: nothing, presence, is_worker=False)
+        presence.start(services.environment, on_broker=False)
         services.start()
         try:
             terminal.note(
@@ -46,6 +52,8 @@ def relay(terminal: Terminal, parsed: Namespace) -> None:
                 sleep(0.1)
         finally:
             services.stop()
+            Job(partial(presence.leave, is_for_good=True)).start().wait(STOP_WITHIN)
+            services.leave_wake_ups()
             close_pools()
     terminal.note("Relay stopped.")
 

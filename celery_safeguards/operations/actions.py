@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from celery.app.task import Context
 
-from celery_safeguards import lifecycle
+from celery_safeguards import backends, lifecycle
 from celery_safeguards.compat.serializers import non_data_backends, refusing_to_decode
 from celery_safeguards.db import sql
 from celery_safeguards.db.connections import Database
@@ -43,6 +43,8 @@ class Outcome:
     busy: int = 0
     newer: int = 0
     foreign: int = 0
+    running: int = 0
+    bodiless: int = 0
     #: Discarded with a body that is not read here, which names the rest of the workflow.
     unread: int = 0
     has_unread_results: bool = False
@@ -55,6 +57,8 @@ class Outcome:
             "being sent or changed by someone else. Try again in a moment": self.busy,
             "written by a newer release of celery_safeguards. Use that release": self.newer,
             "not known to be for this broker and database. See `status`": self.foreign,
+            "running. Only Celery's revoke(terminate=True) stops that": self.running,
+            "its arguments were not kept. Call the task again": self.bodiless,
         }
         return [f"Left {counted(n, 'message')} alone: {why}." for why, n in causes.items() if n]
 
@@ -82,7 +86,7 @@ def narrowed(verb: str, selection: Selection) -> Selection:
     """Held tasks are not stuck, so they are replayed only when asked for by state or id."""
     if verb != "replay" or selection.states or selection.task_ids:
         return selection
-    return replace(selection, states=[state for state in State.ALL if state != State.HELD])
+    return replace(selection, states=[state for state in State.STORED if state != State.HELD])
 
 
 def why_nothing_matches(storage: Storage, verb: str, selection: Selection) -> str:
@@ -96,10 +100,12 @@ def replay(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome:
     """Make messages due now, for a relay to send. Their counts of tries are reset."""
     outcome = Outcome()
     for database, found in _batches(storage, snapshot.targets(), snapshot.states, outcome):
-        for batch in sql.batches((row, row.size) for row in found):
-            if claimed := _claim(database, [row.id for row in batch], snapshot.states, outcome):
-                headers = {row.id: _with_requeues_reset(row.message.header) for row in claimed}
-                outcome.done += database.run(lifecycle.restart, headers, outcome.owner)
+        whole = [row for row in found if row.size]
+        outcome.bodiless += len(found) - len(whole)
+        for batch in sql.batches((row, row.size) for row in whole):
+            if leased := _lease(database, [row.id for row in batch], snapshot.states, outcome):
+                headers = {row.id: _with_requeues_reset(row.message.header) for row in leased}
+                outcome.done += database.run(lifecycle.replay, headers, outcome.owner)
                 if not listener([row for row in batch if row.id in headers]):
                     return replace(outcome, is_cut_short=True)
     return outcome
@@ -120,21 +126,24 @@ def _with_requeues_reset(header: Header) -> str:
 
 
 def discard(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome:
-    """End messages as REVOKED, with their workflows, and delete them."""
+    """End messages as REVOKED, with their workflows."""
     load_tasks(storage.app)
-    backends = non_data_backends(storage.app)
-    outcome, remaining = Outcome(has_unread_results=bool(backends)), snapshot.targets()
-    with _task_events(storage.app) as events, refusing_to_decode(backends):
-        # A parked task is out of the table during a requeue, and then has a new row.
+    unread = non_data_backends(storage.app)
+    outcome, remaining = Outcome(has_unread_results=bool(unread)), snapshot.targets()
+    with _task_events(storage.app) as events, refusing_to_decode(unread):
+        # A parked task is on its queue during a requeue, and may then have a new row.
         for _ in range(MAX_PASSES):
             done_before = outcome.done
-            outcome.busy = outcome.newer = outcome.foreign = 0
+            outcome.busy = outcome.newer = outcome.foreign = outcome.running = 0
             for database, found in _batches(storage, remaining, snapshot.states, outcome):
                 _require_result_backend(storage.app, {row.task for row in found}, outcome)
-                # One by one: if this process dies, a relay sends what it had claimed.
+                # One by one: if this process dies, a relay sends what it had leased.
                 for row in found:
-                    for claimed in _claim(database, [row.id], snapshot.states, outcome):
-                        _end(storage.app, database, claimed, outcome, events)
+                    if row.state in State.ENDED:  # Only its record is left to discard.
+                        outcome.done += database.run(lifecycle.delete_ended, [row.id])
+                        continue
+                    for leased in _lease(database, [row.id], snapshot.states, outcome):
+                        _end(storage.app, database, leased, outcome, events)
                         remaining[target_of(row)] -= 1
                         if not listener([row]):
                             return replace(outcome, is_cut_short=True)
@@ -167,7 +176,7 @@ def discard_warnings(storage: Storage, found: Sequence[Group]) -> list[str]:
 def _require_result_backend(app: App, tasks: set[str], outcome: Outcome) -> None:
     try:
         for task in tasks:
-            lifecycle.require_backend(app, task)
+            backends.require(app, task)
     except Exception as error:
         raise OperationError(
             f"Stopped after {counted(outcome.done, 'message')}: the result backend did not answer "
@@ -196,17 +205,18 @@ def _batches(
         readable = [row for row in found if row.format <= FORMAT]
         ours = [row for row in readable if storage.owns(alias, row.origin, row.namespace)]
         outcome.foreign += len(readable) - len(ours)
-        yield storage.databases[alias], ours
+        outcome.running += sum(row.state == State.RUNNING for row in ours)
+        yield storage.databases[alias], [row for row in ours if row.state != State.RUNNING]
 
 
-def _claim(
+def _lease(
     database: Database, ids: Sequence[int], states: Sequence[str], outcome: Outcome
 ) -> list[Row]:
-    claimed = database.run(lifecycle.claim, ids, outcome.owner)
-    if lost := set(ids) - {row.id for row in claimed}:
+    leased = database.run(lifecycle.lease, ids, outcome.owner)
+    if lost := set(ids) - {row.id for row in leased}:
         outcome.busy += len(database.run(queries.messages_by_id, list(lost)))
     # Someone may have replayed a failed row since it was selected.
-    changed = {row.id for row in claimed if states and row.state not in states}
+    changed = {row.id for row in leased if states and row.state not in states}
     if changed:
         database.run(lifecycle.release, list(changed), outcome.owner)
-    return [row for row in claimed if row.id not in changed]
+    return [row for row in leased if row.id not in changed]

@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 from celery_safeguards import lifecycle
 from celery_safeguards.db import heartbeats
+from celery_safeguards.db.rows import State
 from celery_safeguards.operations import queries, search
 from celery_safeguards.operations.queries import Selection
 from celery_safeguards.operations.storage import Storage
 from celery_safeguards.relay.ownership import Origin
 from celery_safeguards.relay.publisher import ANSWER_WITHIN, for_callers
+
+UNENDED = [state for state in State.ALL if state not in State.ENDED]
 
 
 class Stranded(NamedTuple):
@@ -34,7 +37,7 @@ def stranded(storage: Storage) -> list[Stranded]:
             origin.address == other.address or origin.token == other.token != "" for other in others
         )
         if not is_served and not storage.is_copy(alias, text):
-            selection = Selection(storage.namespace, origin=text)
+            selection = Selection(storage.namespace, UNENDED, origin=text)
             groups = storage.databases[alias].run(queries.groups, selection)
             until = max((group.newest for group in groups), default=0)
             found.append(Stranded(alias, text, search.total(groups), until))

@@ -57,7 +57,12 @@ class DeployCheck:
         return max(self._count(State.FAILED) - self._failed_before, 0)
 
     def _count(self, state: str) -> int:
-        selection = Selection(self._namespace, [state], without=self._storage.left_origins)
+        selection = Selection(
+            self._namespace,
+            [state],
+            without_lost=state == State.FAILED,
+            without=self._storage.left_origins,
+        )
         return search.total(search.groups(self._storage, selection))
 
     def _suspect_queue(self) -> str | None:

@@ -12,7 +12,7 @@ from celery_safeguards.compat.django import alias_of
 from celery_safeguards.compat.serializers import result_state
 from celery_safeguards.db import revocations
 from celery_safeguards.db.revocations import reason_to_skip
-from celery_safeguards.db.rows import FORMAT, State, stored_header
+from celery_safeguards.db.rows import FORMAT, IfLost, State, stored_header
 from celery_safeguards.message import Header, Message
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.operations import queries, search
@@ -27,6 +27,15 @@ from celery_safeguards.utils.timestamps import span
 MAX_ARGUMENTS_LENGTH = 1000
 MAX_BODY_BYTES = 2**20
 MAX_ROWS_EXPLAINED = 20
+MAX_TRIES = 10
+
+_PLAIN_STATES: dict[str, str] = {
+    State.QUEUED: "It was sent to the broker, and has not started",
+    State.RUNNING: "It has started, and has not ended",
+    State.SUCCEEDED: "It ran to its end",
+    State.ERRORED: "It ran, and has no retry left",
+    State.REVOKED: "It was skipped on purpose",
+}
 
 _brief = Repr()
 _brief.maxstring = _brief.maxother = 200
@@ -46,7 +55,20 @@ class Explanation:
 def explain(storage: Storage, task_id: str) -> list[Explanation]:
     """One for each row with this id, in any namespace: a task's retries share its id."""
     keys = search.all_keys(storage, Selection(task_ids=[task_id]))[:MAX_ROWS_EXPLAINED]
-    return [_explain(storage, row) for row in search.messages(storage, keys)]
+    tries = _earlier_tries(storage, task_id)
+    return [_explain(storage, row, tries) for row in search.messages(storage, keys)]
+
+
+def _earlier_tries(storage: Storage, task_id: str) -> dict[str, str]:
+    databases, now = storage.databases.values(), storage.now()
+    found = [row for each in databases for row in each.run(queries.tries, task_id, MAX_TRIES - 1)]
+    found.sort(key=lambda row: row.created_at, reverse=True)
+    return {
+        f"{back} back"
+        if back > 1
+        else "Last try": f"{moment(row.started_at or 0, now)} on {row.hostname}: {row.reason}"
+        for back, row in enumerate(found[: MAX_TRIES - 1], 1)
+    }
 
 
 def not_found(storage: Storage, task_id: str) -> str:
@@ -56,8 +78,8 @@ def not_found(storage: Storage, task_id: str) -> str:
         if (state := result_state(storage.app, task_id)) not in (None, states.PENDING):
             return f"{text} Its result says {printable(str(state))}."
     return (
-        f"{text} If the id is right, the broker or a worker has the task, it has ended, or its "
-        "transaction did not commit. A parked task is also away for a moment at each requeue."
+        f"{text} If the id is right, the broker or a worker has the task and it is not tracked, it "
+        "ended longer ago than KEEP_FOR, or its transaction did not commit."
     )
 
 
@@ -78,13 +100,13 @@ def as_json(row: StoredMessage) -> dict[str, Any]:
 
 def next_in_brief(row: StoredMessage, now: int) -> str:
     if row.due_at is None:
-        return "never"
+        return "never" if row.state == State.FAILED else ""
     if row.due_at > now:
         return "sending" if row.owner is not None else duration(row.due_at - now)
     return "overdue" if now - row.due_at > span(OVERDUE_AFTER) else "now"
 
 
-def _explain(storage: Storage, row: StoredMessage) -> Explanation:
+def _explain(storage: Storage, row: StoredMessage, tries: dict[str, str]) -> Explanation:
     now, message = storage.now(), _message(storage, row)
     header = message.header if message else Header.load(row.marks)
     facts = {
@@ -96,9 +118,14 @@ def _explain(storage: Storage, row: StoredMessage) -> Explanation:
         "Stored": moment(row.created_at, now),
         "ETA": _epoch(message.eta if message else None, now),
         "Expires": _epoch(message.expires if message else None, now),
+        "Started": moment(row.started_at, now) if row.started_at else "",
+        "Worker": row.hostname,
+        "Ended": moment(row.ended_at, now) if row.ended_at and row.state in State.ENDED else "",
+        **tries,
+        "Restarts": str(min(row.restarts, conf.settings().max_restarts) or ""),
         "Requeues": str(header.requeues or ""),
         "Failed sends": str(row.attempts or ""),
-        "Size": counted(row.size, "byte"),
+        "Size": counted(row.size, "byte") if row.size else "",
         "Database": alias_of(row),
         "Namespace": row.namespace,
     }
@@ -131,6 +158,12 @@ def _why(row: StoredMessage, now: int) -> str:
     reason = f"it {row.reason}" if row.reason.startswith("could") else row.reason
     if row.state == State.FAILED and row.in_doubt:
         return f"It was given up on: {reason}. Its result and its workflow were left alone."
+    if row.state == State.FAILED and row.started_at:
+        return f"It was given up on: {reason}."
+    if row.state in _PLAIN_STATES:
+        return (
+            f"{_PLAIN_STATES[row.state]}: {reason}." if reason else f"{_PLAIN_STATES[row.state]}."
+        )
     if row.state == State.FAILED:
         return f"It was given up on, and has not run: {reason or 'no reason was recorded'}."
     if row.state == State.PARKED:
@@ -154,6 +187,15 @@ def _next_step(
         ]
     if storage.owns(alias_of(row), row.origin, row.namespace) is False:
         return ["It is for another broker or database, so nothing here sends it. See `status`."]
+    if row.state in State.ENDED:
+        return [
+            "Nothing, unless someone replays it."
+            if row.size
+            else "Nothing. Its arguments were not kept."
+        ]
+    if row.state == State.RUNNING:
+        ends = "it starts again" if row.if_lost == IfLost.RESTART else "it fails"
+        return [f"It runs to its end. If its worker dies first, {ends}."]
     live = search.live_relays(storage, row.namespace)
     sentences = [_schedule(row, now, has_relay=bool(live))]
     if message is None:
@@ -182,6 +224,8 @@ def _next_step(
 
 
 def _schedule(row: StoredMessage, now: int, has_relay: bool) -> str:
+    if row.state == State.QUEUED and row.due_at is None:
+        return "A worker has it, and will start it." if row.worker > 0 else "It waits for a worker."
     if row.due_at is None:
         return "Nothing happens until someone replays or discards it."
     if row.owner is not None and row.due_at > now:
@@ -200,7 +244,7 @@ def _schedule(row: StoredMessage, now: int, has_relay: bool) -> str:
 
 def _arguments(app: App, row: StoredMessage, message: Message | None) -> str:
     if message is None:
-        return "(unreadable)"
+        return "(unreadable)" if row.size else "(not kept)"
     # Celery's own summaries come first: callers use them to keep secrets out of sight.
     summaries = [message.headers.get("argsrepr"), message.headers.get("kwargsrepr")]
     if summaries == [None, None]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from django.db.models import Count, Max, Min, Q, QuerySet
 
-from celery_safeguards.db.rows import origins
+from celery_safeguards.db.rows import State, origins
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.models import Heartbeat, Revocation, StoredMessage
 from celery_safeguards.utils.text import printable
@@ -20,7 +20,10 @@ from celery_safeguards.utils.text import printable
 
 @dataclass(frozen=True)
 class Selection:
-    """Which messages. A field that is empty or None leaves none out."""
+    """Which messages. A field that is empty or None leaves none out.
+
+    But with no state and no id, it covers only the states in which the table alone has a task.
+    """
 
     namespace: str | None = None
     states: Sequence[str] = ()
@@ -32,6 +35,8 @@ class Selection:
     since: int | None = None
     until: int | None = None
     origin: str | None = None
+    #: Whether to leave out those that a worker or the broker has lost.
+    without_lost: bool = False
     #: Each (alias, namespace, origin) to leave out.
     without: Sequence[tuple[str, str, str]] = ()
 
@@ -88,9 +93,11 @@ def _table(connection: Connection) -> QuerySet[StoredMessage]:
 
 def _matching(connection: Connection, selection: Selection) -> QuerySet[StoredMessage]:
     found = _table(connection)
+    if selection.task_ids:
+        found = found.exclude(state=State.PASSED)
     for column, values in (
         ("namespace", () if selection.namespace is None else [selection.namespace]),
-        ("state", selection.states),
+        ("state", selection.states or (() if selection.task_ids else State.STORED)),
         ("task", selection.tasks),
         ("queue", selection.queues),
         ("task_id", selection.task_ids),
@@ -99,6 +106,8 @@ def _matching(connection: Connection, selection: Selection) -> QuerySet[StoredMe
             found = found.filter(**{f"{column}__in": [printable(value) for value in values]})
     if selection.origin is not None:
         found = found.filter(origin=selection.origin)
+    if selection.without_lost:
+        found = found.filter(aged_from=None)
     for alias, namespace, origin in selection.without:
         if alias == connection.alias:
             found = found.exclude(namespace=namespace, origin=origin)
@@ -159,6 +168,12 @@ def messages_by_id(connection: Connection, ids: Sequence[int]) -> list[StoredMes
     return list(_table(connection).filter(id__in=ids).defer("envelope", "body"))
 
 
+def tries(connection: Connection, task_id: str, limit: int) -> list[StoredMessage]:
+    """The last of those that were followed by another, or that we could not follow."""
+    passed = _table(connection).filter(task_id=printable(task_id), state=State.PASSED)
+    return list(passed.defer("envelope", "body").order_by("-created_at")[:limit])
+
+
 def content(connection: Connection, row: StoredMessage, max_bytes: int) -> tuple[str, bytes] | None:
     """A row's envelope and body, or None if it has gone. A body that is too large is empty."""
     columns = ["envelope"] if row.size > max_bytes else ["envelope", "body"]
@@ -183,8 +198,8 @@ def overdue(
 def headers_after(
     connection: Connection, row_id: int, limit: int
 ) -> list[tuple[int, str, str, int, str]]:
-    """One batch of the whole table. Not as models, which are slow to make by the million."""
-    batch = _table(connection).filter(id__gt=row_id).order_by("id")
+    """One batch of all that has not ended. Not as models, which are slow to make by the million."""
+    batch = _table(connection).filter(id__gt=row_id).exclude(state__in=State.ENDED).order_by("id")
     return list(batch.values_list("id", "namespace", "state", "created_at", "marks")[:limit])
 
 

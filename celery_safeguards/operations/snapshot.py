@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from celery_safeguards.compat.django import alias_of
+from celery_safeguards.db.rows import State
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.operations import queries
 from celery_safeguards.operations.queries import Group, Selection, Target
@@ -21,7 +22,7 @@ BATCH_SIZE = 500
 class Snapshot:
     #: Each message with the state that it had, the oldest first.
     messages: Sequence[tuple[Target, str]]
-    #: A message that has since left these states is left alone. Empty for any state.
+    #: A message that has since left these states is left alone.
     states: Sequence[str]
 
     @classmethod
@@ -31,7 +32,9 @@ class Snapshot:
             for database in storage.databases.values()
             for message in database.run(queries.targets, selection, limit)
         ]
-        return cls(sorted(found)[:limit], selection.states)
+        found = sorted(found)[:limit]
+        # An id names a task in any state, but one that has since ended is not what was shown.
+        return cls(found, selection.states or sorted({*State.STORED, *(s for _, s in found)}))
 
     def __len__(self) -> int:
         return len(self.messages)
@@ -68,7 +71,7 @@ def current_rows(
             found = storage.databases[alias].run(queries.messages, by_id)
             rows = []
             for row in sorted(found, key=lambda row: (row.created_at, row.id)):
-                if wanted[target := target_of(row)] and (not states or row.state in states):
+                if wanted[target := target_of(row)] and row.state in states:
                     wanted[target] -= 1
                     rows.append(row)
             if rows:

@@ -195,7 +195,10 @@ def _state_line(state: str, groups: list[GroupLine]) -> StateLine:
 def _failed(facts: Facts) -> Iterator[str]:
     ours = filter(facts.is_ours, facts.groups)
     if failed := search.total(group for group in ours if group.state == State.FAILED):
-        yield f"{counted(failed, 'message')} failed. Fix the cause and replay, or discard."
+        yield (
+            f"{counted(failed, 'message')} failed. Fix the cause and replay, or discard. "
+            "`manage.py safeguards list --state failed` says why; `replay --state failed` sends."
+        )
 
 
 def _overdue(facts: Facts) -> Iterator[str]:

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from contextvars import ContextVar
 from hashlib import blake2b
+from time import time_ns
 from typing import Protocol
 
 from celery_safeguards import conf, lifecycle, signals
 from celery_safeguards.compat import patches
 from celery_safeguards.compat.patches import Method
-from celery_safeguards.db.rows import Row, random_id
+from celery_safeguards.db.rows import Row
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.producer import plans
 from celery_safeguards.relay import publisher
@@ -16,7 +17,7 @@ from celery_safeguards.utils.calls import setting
 from celery_safeguards.utils.protocols import App
 
 #: The rows of one entry's ticks have ids that differ only in these last bits.
-TICK_BITS = 24
+TICK_BITS = 32
 
 
 class _Entry(Protocol):
@@ -29,6 +30,7 @@ class _Service(Protocol):
 
 
 _ticking: ContextVar[_Entry | None] = ContextVar("ticking", default=None)
+_last_tick: ContextVar[int | None] = ContextVar("last_tick", default=None)
 
 
 def on_start(sender: _Service, **_: object) -> None:
@@ -49,7 +51,14 @@ def id_of_tick(app: App, rows: Sequence[Row]) -> int | None:
     _ticking.set(None)  # The task's class may send more.
     name = ascii((conf.namespace(app), publisher.for_callers(app).address, entry.name))
     digest = int.from_bytes(blake2b(name.encode(), digest_size=4).digest(), "big")
-    return (digest << TICK_BITS) + random_id() % (1 << TICK_BITS)
+    # By the clock: random bits would soon repeat among the rows that a frequent entry leaves.
+    tick = (digest >> 2 << TICK_BITS) + time_ns() // 1_000_000 % (1 << TICK_BITS)
+    _last_tick.set(tick)
+    return tick
+
+
+def is_tick(row: Row) -> bool:
+    return row.id == _last_tick.get()
 
 
 def drop_older_ticks(connection: Connection, newest: Row) -> None:

@@ -4,7 +4,9 @@ import logging
 from contextlib import AbstractContextManager
 from functools import partial
 
+from django.db import connections
 from kombu import Connection
+from kombu.common import Broadcast
 
 from celery_safeguards import conf, signals
 from celery_safeguards.compat import recorder
@@ -12,7 +14,7 @@ from celery_safeguards.compat.celery import active_apps
 from celery_safeguards.compat.patches import Method
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import transactions
-from celery_safeguards.message import HEADER
+from celery_safeguards.message import HEADER, Message
 from celery_safeguards.policy import find_task
 from celery_safeguards.producer import plans, results
 from celery_safeguards.producer.outbox import PendingMessage, send_now
@@ -59,6 +61,8 @@ def send_task(
     message.header = plan.header
     if options.get("headers") and not elsewhere:
         broker.transport_class.check(message)
+    if plan.is_tracked and (elsewhere or _is_in_memory(broker) or _is_broadcast(app, message)):
+        plan.is_tracked = False
     pending = PendingMessage(app, message, result, plan, elsewhere)
     if plan.awaited:
         # Only `apply_async` takes a lock, and it alone names the task's type.
@@ -70,6 +74,18 @@ def send_task(
     else:
         send_now([pending], lent)
     return result
+
+
+def _is_in_memory(broker: Publisher) -> bool:
+    """As in a test, where nothing outlives the process, and our threads would lock its tables."""
+    database = connections[conf.settings().database]
+    is_sqlite = database.vendor == "sqlite"
+    return broker.is_in_memory or (is_sqlite and database.is_in_memory_db())  # type: ignore[attr-defined]
+
+
+def _is_broadcast(app: App, message: Message) -> bool:
+    queues = app.amqp.queues.values() if message.exchange else ()
+    return any(isinstance(q, Broadcast) and q.exchange.name == message.exchange for q in queues)
 
 
 def _chosen_connection(options: Options) -> Connection | None:

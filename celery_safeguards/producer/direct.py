@@ -1,4 +1,4 @@
-"""Publishing messages that have no row. What the broker does not take gets one."""
+"""Publishing messages that have no row. What the broker does not take gets one at once."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,7 +23,7 @@ from celery_safeguards.db.sql import Connection
 from celery_safeguards.lifecycle import LEASE
 from celery_safeguards.message import Message
 from celery_safeguards.producer import beat
-from celery_safeguards.relay import publisher
+from celery_safeguards.relay import publisher, records
 from celery_safeguards.relay.outbox import OutboxPublisher
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.transport import PublishResult
@@ -42,20 +42,19 @@ def store(
 ) -> None:
     """Write rows where no rollback of the caller's can take them. After an error there are none."""
     timeout = CALL_TIMEOUT + sum(row.size for row in rows) / MIN_WRITE_RATE
-    tick_id = beat.id_of_tick(app, rows) if state == State.WAITING else None
-    deadline, first_id = monotonic() + timeout, tick_id or random_id()
+    deadline = monotonic() + timeout
 
     def unless_too_late() -> None:
         if monotonic() > deadline:  # The caller has gone on, and has sent them in another way.
             raise DatabaseTimeout
 
-    for position, row in enumerate(rows):
-        row.id, row.state, row.delay, row.owner = first_id + position, state, delay, owner
+    for row in rows:
+        row.state, row.delay, row.owner = state, delay, owner
     database = Database(timeout=timeout, outlives_rollback=True)
     database.run(Environment(app).store, rows, unless_too_late)
     for row in rows:
         row.is_stored = True
-    if tick_id:
+    if state == State.WAITING and beat.is_tick(rows[0]):
         with suppress(Error):  # The next tick tries again.
             database.run(beat.drop_older_ticks, rows[0])
 
@@ -85,6 +84,10 @@ class DirectPublisher(OutboxPublisher):
     def may_finish_later(self, rows: list[Row]) -> bool:
         return any(row.is_stored for row in rows)
 
+    def note_sent(self, rows: list[Row]) -> None:
+        super().note_sent(rows)
+        _record(self.app, rows)
+
     def release(self, rows: list[Row]) -> None:
         if rows[0].is_stored:
             super().release(rows)
@@ -111,6 +114,7 @@ class DirectPublisher(OutboxPublisher):
             raise_if_interrupt(error)
             # What we know of the outage may be stale, and there is no other way left.
             sent = self.publisher.publish([row.message for row in rows], in_outage_too=True).sent
+            _record(self.app, [rows[position] for position in sent])
             self._announce([rows[position] for position in sent])
             if unsent := len(rows) - len(sent):
                 raise BrokerError(
@@ -125,6 +129,11 @@ class DirectPublisher(OutboxPublisher):
             lost = (row.message for row in rows if not row.is_announced)
             labels = ", ".join(log.label(message.task, message.task_id) for message in lost)
             log.logger.error("Lost %s. %s", labels, error)
+
+
+def _record(app: App, sent: Sequence[Row]) -> None:
+    if unstored := [row for row in sent if row.is_tracked and not row.is_stored]:
+        records.of(conf.settings().database).add_rows(app, unstored)
 
 
 def _holder_of_write_lock() -> Connection | None:

@@ -9,8 +9,6 @@ from celery_safeguards.message import Message
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils.protocols import App
 
-#: Seconds before its ETA at which a held task is sent. The worker waits out the rest.
-LEAD = 2
 ASK_AGAIN_AFTER = 1
 
 _relay_seen_at: dict[str, float] = {}
@@ -18,23 +16,20 @@ _relay_seen_at: dict[str, float] = {}
 
 def delay_for(app: App, message: Message) -> float | None:
     """For how many seconds to hold the message, if at all."""
-    hold_after = conf.settings().hold_after
+    hold_after = conf.hold_after(app)
     if hold_after is None or message.eta is None or (wait := message.eta - time()) <= hold_after:
         return None
-    if message.exchange.startswith("celery_delayed") or _has_sqs_delay(message):
+    if message.is_delayed_by_broker():
         return None  # The broker would delay it all over again.
     namespace = conf.namespace(app)
     if monotonic() - _relay_seen_at.get(namespace, -ASK_AGAIN_AFTER) >= ASK_AGAIN_AFTER:
         if not _has_live_relay(app):
             return None
         _relay_seen_at[namespace] = monotonic()
-    return max(wait - LEAD, 0)
-
-
-def _has_sqs_delay(message: Message) -> bool:
-    return any(message.properties.get(name) for name in ("DelaySeconds", "delay_seconds"))
+    return max(wait - conf.HOLD_LEAD, 0)
 
 
 def _has_live_relay(app: App) -> bool:
     database = Database(timeout=CALL_TIMEOUT)
-    return database.run(schema.is_ready) and bool(Environment(app).live_workers(database))
+    # One of release 0.1 has no origin, and would not send a tracked row.
+    return database.run(schema.is_ready) and any(Environment(app).live_workers(database).values())

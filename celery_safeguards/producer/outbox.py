@@ -20,7 +20,7 @@ from celery_safeguards.db.hooks import Call
 from celery_safeguards.db.rows import Row, State, fits, random_id
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Message
-from celery_safeguards.producer import direct, holding, results
+from celery_safeguards.producer import beat, direct, holding, results
 from celery_safeguards.producer.plans import Plan, read_stamp
 from celery_safeguards.producer.subscriptions import subscribed
 from celery_safeguards.relay import publisher
@@ -53,7 +53,7 @@ class PendingMessage(Call):
         self.elsewhere = elsewhere
         self.is_durable = elsewhere is None and plan.policy is not None and plan.policy.durable
         self.needs_stamp, self.may_be_held = plan.needs_stamp, plan.may_be_held
-        self.later_scopes = plan.later_scopes
+        self.later_scopes, self.is_tracked = plan.later_scopes, plan.is_tracked
         self.result = weakref.ref(result)
         # Encoded now, so that a header that cannot be stored fails its own call and no other.
         try:
@@ -62,6 +62,15 @@ class PendingMessage(Call):
             message.drop_stray_options()
             envelope = message.envelope()
         self.row = Row(0, State.WAITING, message, envelope, is_stored=False)
+
+    def number(self, row_id: int, alias: str | None = None) -> None:
+        """Give it the id of its row, which every copy of a tracked message then carries."""
+        self.row.id = row_id
+        if self.is_tracked:
+            self.header.token = row_id
+            self.header.database = None if alias == conf.settings().database else alias
+            if self.header.once is not None:
+                self.header.once = row_id
 
     def drop(self) -> None:
         if (result := self.result()) is not None:
@@ -103,11 +112,14 @@ def _subscribed(app: App, messages: Sequence[PendingMessage]) -> AbstractContext
 
 
 def send_now(messages: Sequence[PendingMessage], lent: kombu.Connection | None = None) -> None:
-    """Publish messages that have no row. What the broker does not take gets one."""
+    """Publish messages that have no row. What the broker does not take gets one at once."""
     with ExitStack() as stack:  # One that fails does not stop the others.
         for app, its_own in _by_app(messages):
             stack.enter_context(_subscribed(app, its_own))
         for app, its_own in _by_app([each for each in messages if each.elsewhere is None]):
+            first_id = beat.id_of_tick(app, [pending.row for pending in its_own]) or random_id()
+            for position, pending in enumerate(its_own):
+                pending.number(first_id + position)
             if rows := [pending.row for pending in its_own if not _held(pending)]:
                 stack.callback(direct.DirectPublisher(app).send, rows, lent)
         for pending in reversed(messages):
@@ -155,7 +167,9 @@ def _lease(connection: Connection, messages: Sequence[PendingMessage]) -> float:
     first_id, relay_after = random_id(), conf.settings().relay_after
     for position, pending in enumerate(messages):
         row = pending.row
-        row.id = first_id + position  # The relay then keeps the order of the calls.
+        pending.number(
+            first_id + position, connection.alias
+        )  # The relay then keeps the order of the calls.
         if (delay := _hold_delay(pending)) is not None:
             row.state, row.delay = State.HELD, delay
         else:

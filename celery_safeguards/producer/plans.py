@@ -43,6 +43,8 @@ class Plan:
     may_be_held: bool
     #: The scopes, other than its own, for which its stamp will be read.
     later_scopes: Collection[str] = ()
+    #: Whether it is to have a row until it ends.
+    is_tracked: bool = False
 
 
 def plan(
@@ -89,6 +91,9 @@ def plan(
     awaited = awaitable if waits else []
     may_be_held = own is not None and (bool(awaited) or not opened)
     planned = Plan(policy, header, awaited, needs_stamp, may_be_held)
+    if own.durable if own else task is not None and conf.settings().all_tasks is True:
+        planned.is_tracked = True
+        _link_to_last_try(header, options, parent, relation)
     if awaited and task is None:  # Only the worker will know its scopes.
         planned.later_scopes = (ANY_SCOPE,)
     elif awaited and successors:
@@ -112,6 +117,15 @@ def _own_header(
     if policy and policy.once:
         header.once = random_id()
     return header
+
+
+def _link_to_last_try(
+    header: Header, options: Options, parent: Parent | None, relation: Relation
+) -> None:
+    if parent and relation in (Relation.RETRY, Relation.REPLACEMENT):
+        header.follows, header.hidden = parent.header.token, parent.header.hidden
+    if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
+        header.hidden = True
 
 
 def _stamp_added_scopes(

@@ -6,8 +6,8 @@ from time import monotonic, time
 
 from celery_safeguards import conf, lifecycle
 from celery_safeguards.db import connections, rows, schema
-from celery_safeguards.db.rows import Row, random_id
-from celery_safeguards.lifecycle import EXPIRED, LEASE
+from celery_safeguards.db.rows import Row, State, random_id
+from celery_safeguards.lifecycle import EXPIRED, LEASE, Failure
 from celery_safeguards.message import Message
 from celery_safeguards.relay.outbox import OutboxPublisher, Role
 from celery_safeguards.relay.ownership import Environment
@@ -21,6 +21,7 @@ LOOK_FOR_TABLES_EVERY = 30
 LOOK_FOR_ORPHANS_EVERY = 600
 ORPHANED_AFTER = 300
 CHECK_CLOCK_EVERY = 10
+NO_BODY = "it was lost, and its message was too large to keep. Call the task again"
 
 
 class Relay:
@@ -85,13 +86,15 @@ class Relay:
             return OutboxPublisher(self._app, publisher, self._database, owner, lease_ends, role)
 
         live: dict[Publisher, list[Row]] = defaultdict(list)
-        damaged, expired = [], []
-        for row in self._database.run(lifecycle.claim_due, self._namespace, origin, owner):
+        damaged, expired, bodiless = [], [], []
+        for row in self._database.run(lifecycle.lease_due, self._namespace, origin, owner):
             row.damage = row.damage or _shorten_time_to_live(row.message)
             if row.damage:
                 damaged.append(row)
             elif row.message.has_expired():
                 expired.append(row)
+            elif row.is_tracked and not row.message.body:
+                bodiless.append(row)
             else:
                 was_parked = row.message.header.kept_at is not None
                 live[self._for_parked if was_parked else self._publisher].append(row)
@@ -100,6 +103,17 @@ class Relay:
         for row in damaged:
             through(self._publisher).postpone_or_fail([row], f"could not be read ({row.damage})")
         through(self._publisher).finalize(expired, EXPIRED)
+        through(self._publisher).finalize(bodiless, Failure(RuntimeError(NO_BODY), NO_BODY))
+
+    def leave_wake_ups(self) -> None:
+        """Send one held task of each queue early. An autoscaler sees queues, and not the table."""
+        if not self._database.run(schema.is_ready):
+            return
+        queues = self._database.run(rows.queues_with, self._namespace, State.HELD)
+        for origin in self._environment.own_origins(self._database) if queues else ():
+            for queue in queues:
+                self._database.run(lifecycle.hasten, self._namespace, origin, queue)
+            self._send_batch(origin)
 
     def _watch_clock(self) -> None:
         if monotonic() < self._next_clock_check:

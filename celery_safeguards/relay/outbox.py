@@ -1,4 +1,4 @@
-"""The publish loop: send rows that we own, and delete each once the broker has it."""
+"""The publish loop: send rows that we own, and note each that the broker has."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,11 +12,12 @@ from time import monotonic
 from django.db import Error
 from kombu import Connection
 
-from celery_safeguards import conf, lifecycle, lineage, signals
+from celery_safeguards import backends, conf, lifecycle, lineage, signals
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.rows import Row, in_batches
+from celery_safeguards.db.rows import Row, State, in_batches
 from celery_safeguards.lifecycle import LEASE, Failure, Skip
 from celery_safeguards.policy import backend_of
+from celery_safeguards.relay import records
 from celery_safeguards.relay.publisher import Attempt, Publisher
 from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils import log
@@ -81,7 +82,7 @@ class OutboxPublisher:
                 self._record(rows, attempt.result)
                 is_recorded = True
         finally:
-            # Also after a signal's exception: a row that is sent and not deleted goes twice.
+            # Also after a signal's exception: a row that is sent and not noted goes twice.
             if not is_recorded and self.may_finish_later(rows):
                 Job(partial(self._finish, attempt, rows)).start(delays_exit=True)
 
@@ -124,7 +125,7 @@ class OutboxPublisher:
         unsettled = result.unsettled(len(rows))
         if sent := [rows[position] for position in list(result.sent)]:
             try:
-                self.delete(sent)
+                self.note_sent(sent)
             finally:
                 self._announce(sent)
         if unanswered := [rows[position] for position in unsettled if position in result.tried]:
@@ -149,7 +150,8 @@ class OutboxPublisher:
             if not self.is_relay:
                 event = signals.sent
             else:
-                event = signals.relayed if message.header.kept_at is None else signals.requeued
+                was_parked = message.header.kept_at is not None and row.state != State.HELD
+                event = signals.requeued if was_parked else signals.relayed
             if not row.is_announced:
                 row.is_announced = True
                 event.emit(message.task, task_id=message.task_id, queue=message.queue)
@@ -159,9 +161,14 @@ class OutboxPublisher:
         owned = self.database.run(lifecycle.renew, _ids(rows), self.owner)
         return [row for row in rows if row.id in owned or not row.is_stored]
 
-    def delete(self, rows: list[Row]) -> None:
-        if ids := _ids(rows):
-            self.database.run(lifecycle.delete, ids)
+    def note_sent(self, rows: list[Row]) -> None:
+        if untracked := _ids([row for row in rows if not row.is_tracked]):
+            self.database.run(lifecycle.delete, untracked)
+        if owners := dict.fromkeys(_ids([row for row in rows if row.is_tracked]), self.owner):
+            if self.is_relay:
+                self.database.run(lifecycle.sent, owners)
+            else:
+                records.of(self.database.alias).add_sent(owners, self.database)
 
     def doubt(self, rows: list[Row]) -> None:
         for row in rows:
@@ -194,8 +201,8 @@ class OutboxPublisher:
 
     def finalize(self, rows: list[Row], ending: Skip | Failure) -> None:
         """While the result backend is away they are put off, so that other rows are still sent."""
-        backends = {backend_of(self.app, row.message.task) for row in rows}
-        if not all(map(lifecycle.takes_results, backends)):
+        needed = {backend_of(self.app, row.message.task) for row in rows}
+        if not all(map(backends.takes_results, needed)):
             self.database.run(lifecycle.release, _ids(rows), self.owner, lifecycle.END_AGAIN_AFTER)
             return
         data_only = not (self._role is Role.WORKERS_RELAY or lineage.in_worker())

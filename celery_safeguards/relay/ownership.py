@@ -7,13 +7,15 @@ of its address and of its database, unless its token is that of another broker.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
 from django.db import connections
 
 from celery_safeguards import conf, lifecycle
-from celery_safeguards.db import heartbeats, rows, schema
+from celery_safeguards.claim import Claim, Ending
+from celery_safeguards.db import heartbeats, rows, schema, sql, starts
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Row
 from celery_safeguards.db.sql import Connection
@@ -78,9 +80,31 @@ class Environment:
             self._publisher.sync_markers(FIRST_COMMIT_WAITS)
 
     def store(
-        self, connection: Connection, new: Sequence[Row], before_commit: Callable[[], None]
+        self,
+        connection: Connection,
+        new: Sequence[Row],
+        before_commit: Callable[[], None] = lambda: None,
     ) -> None:
         lifecycle.store(connection, self.namespace, self.origin(connection), new, before_commit)
+
+    def claim(self, connection: Connection, asked: Claim) -> bool:
+        """Whether this delivery may start. Before `migrate` it may, and has no row."""
+        header = asked.message.header
+        if header.once is not None and not starts.is_first(
+            connection, header.once, header.copy or 0
+        ):
+            return False
+        origin = partial(self.origin, connection)
+        return not schema.is_ready(connection) or lifecycle.claim(
+            connection, self.namespace, origin, asked
+        )
+
+    def claim_and_end(self, connection: Connection, asked: Claim, ending: Ending) -> bool:
+        """For a process that cannot report later. False if the task has another's claim."""
+        with sql.transaction(connection):
+            if (is_won := self.claim(connection, asked)) and asked.row_id is not None:
+                lifecycle.report(connection, {asked.row_id: asked.id}, ending, asked.is_hidden)
+        return is_won
 
     def owns(self, database: Database, text: str) -> bool | None:
         """Whether what has this origin is ours. None while the broker cannot be asked."""
@@ -120,11 +144,11 @@ class Environment:
         found = database.run(rows.origins, self.namespace)
         return [origin for origin in found if self.owns(database, origin)]
 
-    def live_workers(self, database: Database) -> list[int]:
-        """The ids of the live heartbeats, but for those known to be another environment's."""
+    def live_workers(self, database: Database) -> dict[int, str]:
+        """The live heartbeats, with their origins, but for those known to be another's."""
         live = database.run(heartbeats.alive, self.namespace)
         others = {origin for origin in set(live.values()) if self.owns(database, origin) is False}
-        return [worker for worker, origin in live.items() if origin not in others]
+        return {worker: origin for worker, origin in live.items() if origin not in others}
 
 
 def _short(alias: str) -> str:

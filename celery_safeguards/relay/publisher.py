@@ -81,6 +81,8 @@ class Publisher:
         self.url: str = self.template.as_uri()
         self.address = address_of(self.template)
         self.transport_class = transport_class(self.template)
+        #: Such a broker, as in a test, ends with this process.
+        self.is_in_memory = self.template.get_transport_cls().driver_type == "memory"
         keeps_markers = self.transport_class.keeps_markers
         self.markers = _markers(_marker_of_address(self.template), keeps_markers)
         self._syncing: Job[None] | None = None
@@ -116,24 +118,27 @@ class Publisher:
     def _send(
         self, messages: Sequence[Message], result: PublishResult, transport: Transport
     ) -> None:
+        if self.markers.is_due:  # First, or these would seem older than the broker's data.
+            self.markers.sync(transport)
         transport.send(messages, result)
         _send_companions(messages, result, transport)
-        if self.markers.is_due:
-            self.markers.sync(transport)
+
+    def ask(self, question: Callable[[Transport], R]) -> R:
+        return self.on_transport(question, PublishResult())
 
     def sync_markers(self, wait: float) -> None:
         """If that is due. It goes on after the wait, and the next publish reports any failure."""
         is_syncing = self._syncing and self._syncing.is_running
         if self.markers.is_due and not (self.outage or is_syncing):
             self.markers.put_off()
-            sync = partial(self.on_transport, self.markers.sync, PublishResult())
+            sync = partial(self.ask, self.markers.sync)
             job = self._syncing = Job(sync)
             job.start().wait(wait)
 
     def require_markers(self) -> None:
         """Sync them now, and wait for as long as a publish would."""
         try:
-            self.on_transport(self.markers.sync, PublishResult())
+            self.ask(self.markers.sync)
         except Exception as error:
             self.note_outage(error)
 
@@ -213,7 +218,7 @@ class Publisher:
     def recover(self, *, needs_proof: bool = False) -> bool:
         """End the outage if the broker is back. Not every broker can prove to take messages."""
         try:
-            is_proven = self.on_transport(self._probe, PublishResult())
+            is_proven = self.ask(self._probe)
         except Exception:
             return False
         if is_back := is_proven or not needs_proof:

@@ -1,16 +1,31 @@
 """RabbitMQ: a message counts as sent once the broker has routed and confirmed it."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
+from math import inf
 from time import monotonic
 
 import amqp
-from amqp.exceptions import AccessRefused, ChannelError, MessageNacked, NotFound, PreconditionFailed
+from amqp.exceptions import (
+    AccessRefused,
+    ChannelError,
+    MessageNacked,
+    NotFound,
+    PreconditionFailed,
+    ResourceLocked,
+)
 from kombu import Connection, Exchange, Producer, Queue
 
 from celery_safeguards.compat.kombu import encode_amqp_properties, stop_waiting_for_each_confirm
 from celery_safeguards.message import Message
-from celery_safeguards.relay.transport import PublishResult, Transport, Unroutable, headers_of
+from celery_safeguards.relay.transport import (
+    ATTEND_EVERY,
+    PublishResult,
+    Survey,
+    Transport,
+    Unroutable,
+    headers_of,
+)
 from celery_safeguards.utils.text import digest
 
 #: Bytes that every broker takes, whatever its `max_message_size` and `frame_max`.
@@ -22,7 +37,7 @@ MARKER_PREFIX = "celery_safeguards.marker."
 class RabbitMQTransport(Transport):
     """A refused declaration closes its channel, so messages have a channel of their own."""
 
-    marks_redeliveries = keeps_markers = True
+    keeps_markers = shows_presence = True
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
@@ -68,6 +83,42 @@ class RabbitMQTransport(Transport):
                 channel.exchange_declare(MARKER_PREFIX + name, "fanout", passive=True)
                 found.add(name)
         return token, found
+
+    def attend(self, name: str, is_wanted: Callable[[], bool]) -> None:
+        """An exclusive queue ends with its connection."""
+        declared_at = -inf
+        while is_wanted():
+            if monotonic() - declared_at > ATTEND_EVERY:
+                self.channel.queue_declare(name, exclusive=True, auto_delete=False)
+                declared_at = monotonic()
+            else:
+                with suppress(TimeoutError):
+                    self.connection.drain_events(timeout=1)
+
+    def is_attended(self, name: str) -> bool:
+        try:
+            with self.connection.channel() as channel, suppress(ResourceLocked):
+                channel.queue_declare(name, passive=True)
+        except NotFound:
+            return False
+        return True
+
+    def survey(self, queue: str) -> Survey:
+        with self.connection.channel() as channel:
+            try:
+                found = channel.queue_declare(queue, passive=True)
+            except NotFound:
+                return Survey(is_empty=True)
+            except (ResourceLocked, AccessRefused):  # There is no telling.
+                return Survey(is_empty=False)
+        return Survey(not found.message_count, consumers=found.consumer_count)
+
+    def restore(self, tokens: Set[int]) -> Set[int]:
+        return tokens  # RabbitMQ has done so itself.
+
+    @staticmethod
+    def max_lost_unseen(idle_slots: int, prefetch: int) -> int:
+        return idle_slots  # Each is acked a moment before it is claimed.
 
     def declare_entity(self, entity: Queue | Exchange) -> None:
         # It exists in another form, or is not ours to declare. Routing will tell if that matters.

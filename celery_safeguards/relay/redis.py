@@ -1,27 +1,45 @@
-"""Redis: each queue's part of a batch in one round trip, where kombu can."""
+"""Redis: publishing a batch in few round trips, and looking into its queues."""
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
-from itertools import groupby
-from time import time_ns
+from functools import cached_property
+from itertools import count, groupby
+from time import monotonic, time_ns
+from typing import Any
 
 from kombu.utils.encoding import bytes_to_str
+from redis import Redis
 from redis.exceptions import NoPermissionError, ResponseError
 
 from celery_safeguards.compat.kombu import is_expiring
+from celery_safeguards.compat.redis import RedisChannel
 from celery_safeguards.message import Message
-from celery_safeguards.relay.transport import TOKEN_PREFIX, PublishResult, Transport, headers_of
+from celery_safeguards.relay.transport import (
+    ATTEND_EVERY,
+    TOKEN_PREFIX,
+    PublishResult,
+    Survey,
+    Transport,
+    headers_of,
+)
+from celery_safeguards.utils.timestamps import SECOND
 
 MARKERS_KEY = "celery_safeguards.markers"
+DATA_KEY = "celery_safeguards.data"
+#: How many entries are read at once, and how many in search of a queue's next tracked message.
+PAGE = 200
+NEXT_READ = 5
 
+# No argument can imitate this, since its quotes would be escaped.
+_TOKEN = re.compile(rb'"safeguards": ?"\{\\"v\\":\d+,\\"token\\":(\d{1,19})')
 # How redis-py reports a pipeline's first error. It quotes the message, arguments and all.
 _PIPELINE_ERROR = re.compile(r"Command # (\d+) \(.*\) of pipeline caused error: (.*)", re.DOTALL)
 
 
 class RedisTransport(Transport):
-    marks_redeliveries = keeps_markers = True
+    keeps_markers = shows_presence = True
 
     def is_outage(self, error: Exception) -> bool:
         if isinstance(error, ResponseError):  # Full, read-only or unable to save, if not these.
@@ -48,7 +66,97 @@ class RedisTransport(Transport):
             token = min(tokens, default=f"{TOKEN_PREFIX}{time_ns() // 1000:x}")
             if missing := {*ours, token} - stored:
                 client.sadd(MARKERS_KEY, *missing)
+        self.data_age()
         return token, stored
+
+    @cached_property
+    def _layout(self) -> RedisChannel:
+        return RedisChannel(self.connection)
+
+    @cached_property
+    def _client(self) -> Redis:
+        return Redis(connection_pool=self._layout.pool)
+
+    def data_age(self) -> float | None:
+        """A key says since when this server has had these data. A flush or a failover shows."""
+        key = self._layout.prefix + DATA_KEY
+        with suppress(ResponseError):  # The credentials may allow none of this.
+            stored = bytes_to_str(self._client.get(key) or "")
+            known_server, _, since = stored.partition(":")
+            seconds, microseconds = self._client.time()
+            now, server = seconds * SECOND + microseconds, self._info("server").get("run_id", "")
+            if not since.isdigit() or known_server != str(server):
+                since = "0" if not stored and self._has_only_evicted() else str(now)
+                self._client.set(key, f"{server}:{since}")
+            return (now - int(since)) / SECOND if int(since) else None
+        return None
+
+    def _has_only_evicted(self) -> bool:
+        has_evicted = bool(self._info("stats").get("evicted_keys"))
+        return has_evicted and not any("flush" in name for name in self._info("commandstats"))
+
+    def _info(self, section: str) -> Mapping[str, object]:
+        with suppress(ResponseError):
+            return self._client.info(section)
+        return {}
+
+    def attend(self, name: str, is_wanted: Callable[[], bool]) -> None:
+        """A subscription ends with its connection."""
+        with self._client.pubsub() as subscription:
+            subscription.subscribe(self._layout.prefix + name)
+            subscription.get_message(timeout=ATTEND_EVERY)  # Raises if it was refused.
+            pinged_at = monotonic()
+            while is_wanted():
+                subscription.get_message(timeout=1)
+                if monotonic() - pinged_at > ATTEND_EVERY:
+                    subscription.ping()
+                    pinged_at = monotonic()
+
+    def is_attended(self, name: str) -> bool:
+        with suppress(ResponseError):
+            return bool(self._client.pubsub_numsub(self._layout.prefix + name)[0][1])
+        return True
+
+    def survey(self, queue: str) -> Survey:
+        try:
+            ends = [self._client.lrange(key, -NEXT_READ, -1) for key in self._keys_of(queue)]
+        except ResponseError:  # There is no telling.
+            return Survey(is_empty=False)
+        tokens = [_tokens_of(entries)[-1:] for entries in ends if entries]
+        return Survey(not tokens, [token for (token,) in tokens] if all(tokens) else None)
+
+    def tokens_in(self, queue: str) -> set[int]:
+        found: set[int] = set()
+        for key in self._keys_of(queue):
+            # From the end that is pushed to: a push then repeats an entry, and hides none.
+            for start in count(0, PAGE):
+                if not (entries := self._client.lrange(key, start, start + PAGE - 1)):
+                    break
+                found.update(_tokens_of(entries))
+        return found
+
+    def _keys_of(self, queue: str) -> list[str]:
+        return [self._layout.prefix + name for name in self._layout.lists_of(queue)]
+
+    def unacked_tokens(self) -> set[int]:
+        return set(self._unacked().values())
+
+    def restore(self, tokens: Set[int]) -> Set[int]:
+        """To the front of their queues, as at the visibility timeout. This makes no copy."""
+        found = {tag: token for tag, token in self._unacked().items() if token in tokens}
+        for tag in found:
+            self._layout.restore(tag)
+        return set(found.values())
+
+    def _unacked(self) -> dict[str, int]:
+        with suppress(NoPermissionError):
+            entries = self._client.hscan_iter(self._layout.unacked_key, count=PAGE)
+            return {bytes_to_str(tag): token for tag, one in entries for token in _tokens_of([one])}
+        return {}
+
+    @staticmethod
+    def max_lost_unseen(idle_slots: int, prefetch: int) -> int:
+        return idle_slots + 1  # And one between the pop and kombu's record of it.
 
     def send(self, messages: Sequence[Message], result: PublishResult) -> None:
         if len(messages) == 1 or not getattr(self.producer, "supports_batch_publish", False):
@@ -95,3 +203,7 @@ class RedisTransport(Transport):
             result.refused.extend((position, cause) for position in buffered[taken:])
         else:
             result.sent.extend(buffered)
+
+
+def _tokens_of(entries: Iterable[Any]) -> list[int]:
+    return [int(found[1]) for entry in entries if (found := _TOKEN.search(entry))]

@@ -1,13 +1,15 @@
 """Publishing on one connection, through kombu's producer. Each kind of broker has a subclass."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from decimal import Decimal
 from inspect import signature
 from math import inf
 from time import monotonic
+from typing import NamedTuple
 
 from kombu import Connection, Exchange, Producer, Queue
+from kombu.exceptions import ChannelError
 
 from celery_safeguards.compat.kombu import has_route
 from celery_safeguards.db.rows import random_id
@@ -15,6 +17,9 @@ from celery_safeguards.message import HEADER, Message, load_declaration
 
 #: Begins a token that is the instant of its making. Every other marker is all hexadecimal.
 TOKEN_PREFIX = "t"
+
+#: Seconds between two checks that a name is still shown in the broker.
+ATTEND_EVERY = 10
 
 # As a message's properties, these names would be taken for options of `publish`.
 _OPTIONS = signature(Producer.publish).parameters.keys() - {"delivery_mode"}
@@ -58,11 +63,21 @@ class PublishResult:
             yield position
 
 
+class Survey(NamedTuple):
+    """A look at a queue."""
+
+    is_empty: bool
+    #: The token of the next tracked message of each priority. None unless all of them are known.
+    next_tokens: Sequence[int] | None = None
+    #: 0 where the broker does not count them.
+    consumers: int = 0
+
+
 class Transport:
-    #: Whether the broker says so when it delivers a message for a second time.
-    marks_redeliveries = False
     #: Whether `exchange_markers` is there.
     keeps_markers = False
+    #: Whether `attend` and `is_attended` are.
+    shows_presence = False
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -85,6 +100,40 @@ class Transport:
     def exchange_markers(self, ours: Set[str], wanted: Set[str]) -> tuple[str, Set[str]]:
         """Store these markers. Returns the broker's token, and at least the wanted that it has."""
         raise NotImplementedError
+
+    def attend(self, name: str, is_wanted: Callable[[], bool]) -> None:
+        """Show a name in the broker for as long as this connection lasts, and it is wanted."""
+        raise NotImplementedError
+
+    def is_attended(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def survey(self, queue: str) -> Survey:
+        try:
+            return Survey(not self.channel.queue_declare(queue, passive=True).message_count)
+        except ChannelError:
+            return Survey(is_empty=True)
+
+    def tokens_in(self, queue: str) -> set[int]:
+        """Those of a queue's messages, if the broker lets us read them."""
+        return set()
+
+    def unacked_tokens(self) -> set[int]:
+        """Those of the messages that consumers hold, likewise."""
+        return set()
+
+    def restore(self, tokens: Set[int]) -> Set[int]:
+        """Their consumer has gone. Returns those that the broker will soon deliver again."""
+        return set()
+
+    def data_age(self) -> float | None:
+        """For how many seconds the broker has lost no data, if it may have lost some before."""
+        return None
+
+    @staticmethod
+    def max_lost_unseen(idle_slots: int, prefetch: int) -> int:
+        """How many messages a worker can take with it that it had not yet reported."""
+        return idle_slots + prefetch + 1
 
     def send(self, messages: Sequence[Message], result: PublishResult) -> None:
         """Publish in order, and note each outcome. Raises only for an outage."""

@@ -4,7 +4,7 @@ import logging
 import os
 from contextlib import suppress
 from dataclasses import replace
-from math import inf
+from functools import partial
 from time import sleep
 from typing import Any
 
@@ -14,25 +14,24 @@ from celery.app.task import Context
 from celery.exceptions import Ignore, SoftTimeLimitExceeded, TaskRevokedError
 from django.db import Error
 
-from celery_safeguards import canvas, conf, lifecycle, lineage
+from celery_safeguards import backends, canvas, claim, conf, lifecycle, lineage
+from celery_safeguards.claim import Claim, Ending, SentBack
 from celery_safeguards.compat import patches
 from celery_safeguards.compat.celery import current_task, current_worker_task
 from celery_safeguards.compat.patches import Method
-from celery_safeguards.db import connections, revocations, sql, starts
+from celery_safeguards.db import connections, revocations, sql
 from celery_safeguards.db.revocations import reason_to_skip
+from celery_safeguards.db.rows import State
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.lifecycle import DUPLICATE, Skip
-from celery_safeguards.message import Header
+from celery_safeguards.message import Header, Message
 from celery_safeguards.policy import Policy, scopes_of
-from celery_safeguards.relay import publisher
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.revocation.sending_back import send_back
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import Args, Kwargs, Task
 from celery_safeguards.utils.text import describe
 from celery_safeguards.utils.timestamps import END_OF_TIME
-
-MAX_COUNTDOWN = 5
-MAX_TIMEOUT = 5
 
 
 def install(task_class: Any, policy: Policy) -> None:
@@ -97,9 +96,14 @@ def _admit(task: Task, args: Args, kwargs: Kwargs) -> None:
     header = lineage.as_parent(request).header
     if header.scopes is None:
         header.scopes = _scopes_from_arguments(task, args, kwargs)
-    if not header.scopes and header.once is None:
+    claimed = claim.current.get()
+    if claimed and claimed.is_unrevoked and all(map(partial(_is_dated, header), header.scopes)):
         return
-    if skip := _why_not_run(task, header):
+    # A worker with the bootstep has seen to the copies already.
+    needs_claim = header.once is not None and claimed is None and not request.is_eager
+    if not header.scopes and not needs_claim:
+        return
+    if skip := _why_not_run(task, header, needs_claim):
         lifecycle.finalize(task.app, Context(vars(request), task=task.name), skip)
         raise Ignore(TaskRevokedError(skip.reason))  # An eager call makes its result from this.
 
@@ -134,21 +138,21 @@ def _scopes_from_arguments(task: Task, args: Args, kwargs: Kwargs) -> list[str]:
         return []
 
 
-def _why_not_run(task: Task, header: Header) -> Skip | None:
+def _why_not_run(task: Task, header: Header, needs_claim: bool) -> Skip | None:
     """Why the task is not to run, if so."""
     database = connections.Database()
-    database.timeout = _timeout(task, database.connect_time)
+    database.timeout = claim.timeout(task, task.request.timelimit, database.connect_time)
     # Sent back, it would be another copy, and one that this copy's claim shuts out.
-    may_hold_claim = header.once is not None and task.acks_late and _may_be_redelivery(task)
+    may_hold_claim = needs_claim and task.acks_late
     while True:
         try:
             reason = database.run(_why_revoked, conf.namespace(task.app), header)
             if reason and not task.request.is_eager:
-                lifecycle.require_backend(task.app, task.name)
+                backends.require(task.app, task.name)
             # Even if revoked: a late copy must not overwrite the result of one that ran.
-            if header.once is not None:
+            if needs_claim:
                 may_hold_claim = True
-                if not database.run(starts.claim, header.once, header.copy or 0):
+                if not _claim_for_good(task, header, database.timeout):
                     return DUPLICATE
             return Skip("revoked", reason) if reason else None
         except Exception as error:  # The soft time limit too, if the database hangs.
@@ -163,18 +167,19 @@ def _why_not_run(task: Task, header: Header) -> Skip | None:
                 sleep(1)
 
 
-def _timeout(task: Task, connect_time: float) -> float:
-    """The check runs inside the task's time limits, so it may take only a little of them."""
-    limits = (*(task.request.timelimit or ()), task.time_limit, task.soft_time_limit)
-    from_settings = (task.app.conf.task_time_limit, task.app.conf.task_soft_time_limit)
-    limit = min((float(each) for each in (*limits, *from_settings) if each), default=inf)
-    for_login = min(2 * connect_time, MAX_TIMEOUT, limit / 2)
-    return max(min(limit / 10, connections.CALL_TIMEOUT), for_login)
+def _claim_for_good(task: Task, header: Header, timeout: float) -> bool:
+    """With no bootstep to report its end, the same copy may start again, and no other."""
+    queue = (task.request.delivery_info or {}).get("routing_key") or ""
+    message = Message.unreadable(task.name, task.request.id, queue, replace(header))
+    claim.give_token(message.header)
+    asked = Claim(message, header.copy or 0)
+    ending = Ending(State.PASSED, "a worker with no SafeguardsStep started it")
+    database = connections.Database(asked.alias, timeout=timeout)
+    return database.run(Environment(task.app).claim_and_end, asked, ending)
 
 
-def _may_be_redelivery(task: Task) -> bool:
-    is_told = publisher.for_callers(task.app).transport_class.marks_redeliveries
-    return not is_told or bool((task.request.delivery_info or {}).get("redelivered"))
+def _is_dated(header: Header, scope: str) -> bool:
+    return header.stamp_for(scope) not in (None, END_OF_TIME)
 
 
 def _log_outage(error: Exception) -> None:
@@ -184,7 +189,7 @@ def _log_outage(error: Exception) -> None:
 
 def _why_revoked(connection: Connection, namespace: str, header: Header) -> str | None:
     scopes = header.scopes or []
-    undated = [scope for scope in scopes if header.stamp_for(scope) in (None, END_OF_TIME)]
+    undated = [scope for scope in scopes if not _is_dated(header, scope)]
     # With no scope too: an outage should fail a read, and not leave a claim in doubt.
     started_at = sql.clock(connection) if undated or not scopes else 0
     if reason := reason_to_skip(header, revocations.cutoffs(connection, namespace, scopes)):
@@ -198,9 +203,9 @@ def _why_revoked(connection: Connection, namespace: str, header: Header) -> str 
 def _try_again_later(task: Task) -> None:
     """Send the task back with a countdown, and raise `Ignore`. Returns if the broker is away."""
     try:
-        send_back(task, countdown=min(max(conf.settings().requeue_delay, 1), MAX_COUNTDOWN))
+        send_back(task, countdown=claim.countdown())
     except Exception as refusal:
         template = "Cannot send tasks back to the broker (%s). They wait in this worker."
         log.once(logging.ERROR, "send back", template, describe(refusal))
     else:
-        raise Ignore
+        raise SentBack

@@ -24,7 +24,7 @@ def send_back(task: Task, countdown: float) -> None:
     if message is None:
         return  # The app's own `amqp_cls` has published it.
     message.header = Header.load(lineage.header_of(task.request))
-    # Only with `once` is it harmless if the task both stays here and arrives after all.
+    # Only with a claim is it harmless if the task both stays here and arrives after all.
     result = broker.publish([message], may_leave=message.header.once is not None)
     if not result.sent:
         raise ConnectionError(result.outage or result.refused[0][1])

@@ -36,6 +36,14 @@ class Request(Protocol):
     def get(self, name: str) -> Any: ...
 
 
+class WorkerRequest(Protocol):
+    """A task in a worker's main process."""
+
+    message: Any
+    expires: object
+    on_reject: Callable[..., object]
+
+
 class Backend(Protocol):
     persistent: bool
     is_async: bool
@@ -118,6 +126,7 @@ class App(Protocol):
     # These hold Celery's and kombu's own objects, which are passed on or used in one place.
     conf: Any
     amqp: Any
+    control: Any
     events: Any
     loader: Any
     pool: Any
@@ -146,6 +155,8 @@ class Consumer(Protocol):
     # kombu's own objects.
     connection: Any
     hub: Any
+    loop: Callable[..., object]
+    pool: Any
     qos: Any
     task_consumer: Any
     timer: Any

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from random import uniform
 from threading import Lock
 from time import monotonic
+from typing import TypeAlias
 
 import kombu
 
-from celery_safeguards.compat import consumer as compat
 from celery_safeguards.lifecycle import Skip
 from celery_safeguards.message import Message
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.threads import Background
+from celery_safeguards.worker.deliveries import Delivery
 
 STALLED_AFTER = 2
 ABANDON_WRITE_AFTER = 4
@@ -23,22 +24,26 @@ ABANDON_WRITE_AFTER = 4
 BOUNCE_DELAY_RANGE = (1, 2)
 
 
+class FarOff:
+    """It is due later than HOLD_AFTER."""
+
+
+#: `NotRegistered`, the `TypeError` that its arguments would raise, or a reason not to run it now.
+Problem: TypeAlias = Exception | Skip | FarOff
+
+
 @dataclass(slots=True)
 class KeptMessage:
     delivery: kombu.Message
     message: Message
-    #: `NotRegistered`, the `TypeError` that its arguments would raise, or a reason to skip it.
-    problem: Exception | Skip
+    problem: Problem
+    tracked: Delivery | None = None
     #: If it cannot be stored, when it goes back on its queue.
     bounce_at: float = field(default_factory=lambda: monotonic() + uniform(*BOUNCE_DELAY_RANGE))
     #: Whether a write with it has failed, in which case it may be the cause.
     was_in_failed_write: bool = False
     #: Why no database would take it, if so.
     storage_error: Exception | None = None
-
-    def may_hold_claim(self) -> bool:
-        """Whether a `once` task may have started as this copy, which then shuts out a new one."""
-        return self.message.header.once is not None and compat.may_be_redelivery(self.delivery)
 
 
 class WriteAbandoned(Exception):
@@ -77,6 +82,12 @@ class Backlog:
         with suppress(IndexError):
             while len(batch) < limit and not (batch and batch[-1].was_in_failed_write):
                 batch.append(self.waiting.popleft())
+        return batch
+
+    def take_any(self, limit: int) -> list[KeptMessage]:
+        batch: list[KeptMessage] = []
+        while len(batch) < limit and (more := self.take(limit - len(batch))):
+            batch += more
         return batch
 
     def begin_write(self, batch: list[KeptMessage]) -> None:

@@ -1,9 +1,10 @@
-"""The consumer bootstep and the `inspect` command: wiring only.
+"""The consumer bootstep and the `inspect` commands: wiring only.
 
 Web processes import this module too, so it imports the rest of `worker` only in a worker.
 """
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from celery import bootsteps
@@ -19,7 +20,7 @@ from celery_safeguards.utils.protocols import Consumer
 
 
 class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Keeps the tasks that this worker cannot run, and sends what producers left behind.
+    """Keeps each task until it ends, also one that this worker cannot run or that others lost.
 
     Enable it with ``app.steps["consumer"].add(SafeguardsStep)``.
     """
@@ -29,18 +30,21 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def __init__(self, consumer: Consumer, **options: object) -> None:
         from celery_safeguards.worker import inspection
         from celery_safeguards.worker.consumer import ConsumerHook
+        from celery_safeguards.worker.tracking import Tracker
 
         super().__init__(consumer, **options)
         conf.settings()  # A wrong setting stops the worker here.
         self._has_started = self._is_running = False
+        self.tracker = Tracker(consumer)
         inspection.start_counting()
         worker_ready.connect(_test_hooks)
 
         def wrap(run: compat.StockHandler) -> compat.Handler:
-            hook = ConsumerHook(consumer, run, self._parker.keep, self._acks.requeue_later)
+            hook = ConsumerHook(consumer, run, self.tracker, self._parker, self._acks.requeue_later)
             return hook.on_message
 
         compat.wrap_task_handler(consumer, wrap)
+        compat.wrap_loop(consumer, self.tracker.on_lost_connection)
 
     def start(self, consumer: Consumer) -> None:
         """Called again after each reconnect to the broker."""
@@ -51,7 +55,7 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
         capabilities = OwnCapabilities(consumer).current
         services = self._services = Services(
-            consumer.app, consumer.hostname, capabilities, is_worker=True
+            consumer.app, consumer.hostname, capabilities, self.tracker.presence, is_worker=True
         )
         self._acks: Acks = Acks(consumer)
         self._parker: Parker = Parker(
@@ -61,7 +65,9 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
             services.environment,
             services.for_parked,
             services.wake_relays,
+            self.tracker.deliveries,
         )
+        self.tracker.start(services.environment, services.wake)
         self._services.start()
         self._parker.start()
         self._has_started = self._is_running = True
@@ -80,6 +86,9 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self.stop(consumer)
         if self._has_started:
             self._acks.flush()  # A slow errback may have returned while the pool finished.
+        self.tracker.stop(self._services.settle if self._has_started else lambda: None)
+        if self._has_started:
+            self._services.leave_wake_ups()
         close_pools()
 
 
@@ -97,3 +106,12 @@ def safeguards(state: Any, **_: object) -> dict[str, object]:
 
     consumer = state.consumer
     return {"enabled": compat.has_step(consumer, SafeguardsStep), **inspection.report(consumer)}
+
+
+@inspect_command(visible=False)  # type: ignore[untyped-decorator]
+def safeguards_holds(state: Any, tokens: Sequence[int] = (), **_: object) -> dict[str, object]:
+    """Which of these messages this worker has to account for."""
+    for step in state.consumer.steps:
+        if isinstance(step, SafeguardsStep):
+            return {"worker": step.tracker.presence.id, "tokens": step.tracker.holds(tokens)}
+    return {}

@@ -1,4 +1,4 @@
-"""What becomes of each message that a worker could not run: parked, failed or skipped."""
+"""What becomes of each message that a worker could not run: parked, held, failed or skipped."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,7 +10,7 @@ from celery_safeguards.lifecycle import Skip
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils.text import describe
 from celery_safeguards.worker import patience
-from celery_safeguards.worker.backlog import KeptMessage
+from celery_safeguards.worker.backlog import FarOff, KeptMessage
 
 
 class Classifier:
@@ -39,6 +39,8 @@ class Classifier:
 
     def _row(self, kept: KeptMessage, own: Capabilities) -> Row:
         message = kept.message
+        if isinstance(kept.problem, FarOff):
+            return patience.held_row(message, self._now)
         call = (message.task, message.queue, message.header.call_signature)
         is_runnable = self._workers.can_run(*call)
         if isinstance(kept.problem, TypeError):

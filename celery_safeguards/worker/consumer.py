@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, MutableMapping
+from time import time
 from typing import Any, TypeAlias
 
 import kombu
@@ -9,17 +10,24 @@ from celery.exceptions import NotRegistered
 from kombu.common import Broadcast
 
 from celery_safeguards import conf
+from celery_safeguards.claim import Ending, give_token
 from celery_safeguards.compat import consumer as compat
 from celery_safeguards.db.capabilities import call_signature
-from celery_safeguards.lifecycle import Skip
-from celery_safeguards.message import PICKLE, Message, accepted_content, epoch_seconds
+from celery_safeguards.db.rows import State
+from celery_safeguards.lifecycle import EXPIRED, Skip
+from celery_safeguards.message import HEADER, PICKLE, Message, accepted_content, epoch_seconds
+from celery_safeguards.policy import policy_of
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App, Args, Consumer, Kwargs
-from celery_safeguards.worker.backlog import KeptMessage
+from celery_safeguards.worker.backlog import FarOff, KeptMessage, Problem
 from celery_safeguards.worker.capabilities import argument_check
+from celery_safeguards.worker.deliveries import Delivery
+from celery_safeguards.worker.parking import Parker
+from celery_safeguards.worker.tracking import Tracker
 
 RETIRED = Skip("retired", "its name is listed in RETIRED")
 REVOKED_BY_ID = Skip("revoked", "its id was revoked through Celery")
+UNFOLLOWED = Ending(State.PASSED, "it is a broadcast, or its task reads its own messages")
 
 #: A task's name, id and options: a message's headers, or under protocol 1 its body.
 Fields: TypeAlias = MutableMapping[str, Any]
@@ -34,12 +42,15 @@ class ConsumerHook:
         self,
         consumer: Consumer,
         run: compat.StockHandler,
-        keep: Callable[[KeptMessage], None],
+        tracker: Tracker,
+        parker: Parker,
         requeue_later: Callable[[kombu.Message], None],
     ) -> None:
         self._app, self._known = consumer.app, consumer.strategies
         self._task_consumer = consumer.task_consumer
-        self._run, self._keep, self._requeue_later = run, keep, requeue_later
+        self._run, self._tracker, self._parker = run, tracker, parker
+        self._requeue_later, self._hold_after = requeue_later, conf.hold_after(consumer.app)
+        self._queues: dict[str, kombu.Queue] = {}
         self._renamed, self._retired = conf.settings().renamed, conf.settings().retired
         self._accept = accepted_content(consumer.app, data_only=False)
         self._is_amqp = compat.is_amqp(consumer)
@@ -53,9 +64,12 @@ class ConsumerHook:
         """
         try:
             fields = _read_fields(delivery)
-            problem = self._problem_with(delivery, fields)
+            problem: Problem | None = self._problem_with(delivery, fields)
+            tracked = self._track(delivery, fields, queue)
+            problem = problem or _ended_copy(tracked) or self._far_off(fields)
             if problem and (kept := self._to_keep(delivery, fields, queue, problem)):
-                self._keep(kept)
+                kept.tracked = tracked
+                self._parker.keep(kept)
                 return
         except Malformed:
             pass
@@ -85,6 +99,40 @@ class ConsumerHook:
         fields["task"] = name
         return None
 
+    def _track(self, delivery: kombu.Message, fields: Fields, queue_name: str) -> Delivery | None:
+        text = delivery.headers.get(HEADER)
+        if not isinstance(text, str) or not ('"token"' in text or '"once"' in text):
+            return None
+        if delivery.content_type not in self._accept:
+            return None
+        _validate(self._app, fields)
+        queue = self._queue(queue_name)
+        message = Message.received(self._app, delivery, queue.name, queue)
+        if not give_token(message.header):
+            return None
+        task = self._app.tasks.get(fields["task"])
+        tracked = self._tracker.receive(delivery, message, task)
+        if self._is_broadcast(queue) or (task and compat.has_own_strategy(task)):
+            self._tracker.deliveries.end(tracked, UNFOLLOWED)
+            return None
+        return tracked
+
+    def _far_off(self, fields: Fields) -> FarOff | None:
+        """While the database is away, it waits in memory as it would without us."""
+        if not fields.get("eta") or self._hold_after is None or not self._parker.can_store():
+            return None
+        _validate(self._app, fields)
+        policy = policy_of(self._app.tasks.get(fields["task"]))
+        wait = (epoch_seconds(self._app, fields, "eta") or 0) - time()
+        # With room to spare, or one that a relay has just sent would be held again.
+        is_far_off = wait > max(self._hold_after, 2 * conf.HOLD_LEAD)
+        return FarOff() if is_far_off and policy and policy.durable else None
+
+    def _queue(self, name: str) -> kombu.Queue:
+        if name not in self._queues:
+            self._queues = {queue.name: queue for queue in self._task_consumer.queues}
+        return self._queues[name]
+
     def _argument_error(self, delivery: kombu.Message, name: str) -> TypeError | None:
         if name not in self._checks:
             self._checks[name] = argument_check(self._app.tasks.get(name))
@@ -96,16 +144,18 @@ class ConsumerHook:
         return _error_of(check, args, _without_added(kwargs, delivery))
 
     def _to_keep(
-        self, delivery: kombu.Message, fields: Fields, queue_name: str, problem: Exception | Skip
+        self, delivery: kombu.Message, fields: Fields, queue_name: str, problem: Problem
     ) -> KeptMessage | None:
         """None for a message that no other worker should or could take."""
         if delivery.content_type not in self._accept:
             return None
         _validate(self._app, fields)
-        queue = {queue.name: queue for queue in self._task_consumer.queues}[queue_name]
+        queue = self._queue(queue_name)
         if self._is_broadcast(queue):
             return None
         message = Message.received(self._app, delivery, queue.name, queue)
+        if give_token(message.header) and (delivery.delivery_info or {}).get("redelivered"):
+            message.header.resent = True
         # The arguments of an unknown task may be of types that this release lacks.
         if isinstance(problem, TypeError) or delivery.content_type != PICKLE:
             args, kwargs = _read_arguments(delivery, as_plain_json=True)
@@ -119,6 +169,15 @@ class ConsumerHook:
         if isinstance(queue, Broadcast) or queue.exclusive:
             return True
         return not self._is_amqp and getattr(queue.exchange, "type", None) == "fanout"
+
+
+def _ended_copy(tracked: Delivery | None) -> Skip | None:
+    """Celery would end it at once, and store REVOKED over the result of another copy."""
+    if tracked is None or not tracked.claim.may_be_copy:
+        return None
+    if tracked.claim.message.has_expired():
+        return EXPIRED
+    return REVOKED_BY_ID if compat.is_revoked_by_id(tracked.claim.message.task_id) else None
 
 
 def _error_of(check: Callable[..., object], args: Args, kwargs: Kwargs) -> TypeError | None:

@@ -20,7 +20,9 @@ def finalize(consumer: Consumer, kept: KeptMessage, outcome: Row | Skip | Except
     if isinstance(outcome, Skip):
         lifecycle.finalize(app, request, outcome)
         return
-    assert isinstance(error, Exception)
+    if not isinstance(error, Exception):  # It was only far off, and its row was refused.
+        assert isinstance(outcome, Exception)
+        error = outcome
     if isinstance(outcome, Row):
         reason = (
             f"{outcome.reason}, after {message.header.requeues or 0} requeues. Deploy a worker "
@@ -43,14 +45,14 @@ def _notify_as_celery_would(
     name, tasks = kept.message.task, consumer.app.tasks
     if isinstance(error, TypeError):
         task = tasks.get(conf.settings().renamed.get(name, name)) or tasks[name]
-        _call_failure_handlers(task, request, error)
+        call_failure_handlers(task, request, error)
     else:
         task_unknown.send(
             sender=consumer, message=kept.delivery, exc=KeyError(name), name=name, id=request.id
         )
 
 
-def _call_failure_handlers(task: Task, request: Request, error: Exception) -> None:
+def call_failure_handlers(task: Task, request: Request, error: Exception) -> None:
     """What Celery would have called, had the task itself raised the error."""
     try:
         raise error

@@ -5,26 +5,32 @@ can be slow. While either is stuck, a third bounces its messages: it puts them b
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from time import monotonic, sleep
 from typing import TypeGuard
 
 from django.db import DataError
 
-from celery_safeguards import lifecycle, signals
-from celery_safeguards.db import connections
+from celery_safeguards import backends, lifecycle, signals
+from celery_safeguards.claim import Claim, Ending
+from celery_safeguards.db import connections, sql
 from celery_safeguards.db.capabilities import Capabilities
-from celery_safeguards.db.rows import Row, State
-from celery_safeguards.lifecycle import Skip
+from celery_safeguards.db.rows import Row, State, derived_id
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.lifecycle import DUPLICATE, Skip
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import Consumer
+from celery_safeguards.utils.text import printable
 from celery_safeguards.utils.threads import Background
 from celery_safeguards.worker.acks import Acks
 from celery_safeguards.worker.backlog import STALLED_AFTER, Backlog, KeptMessage
 from celery_safeguards.worker.classify import Classifier
+from celery_safeguards.worker.deliveries import Deliveries
 from celery_safeguards.worker.finalize import finalize
 
 BATCH = 500
@@ -49,7 +55,9 @@ class Parker:
         environment: Environment,
         publisher: Publisher,
         on_parked: Callable[[], None],
+        deliveries: Deliveries,
     ) -> None:
+        self._deliveries = deliveries
         self._consumer, self._acks, self._environment = consumer, acks, environment
         self._publisher, self._on_parked = publisher, on_parked
         self._park_classifier = Classifier(environment, capabilities)
@@ -69,6 +77,9 @@ class Parker:
         if not self._is_stopping:
             self._acks.hold(kept.delivery)
             (self._to_end if isinstance(kept.problem, Skip) else self._to_park).add([kept])
+
+    def can_store(self) -> bool:
+        return not self._to_park.is_stalled()
 
     def stop(self) -> None:
         """Finish what is in hand: a message stored but not acked would run twice."""
@@ -94,19 +105,22 @@ class Parker:
         with self._writing(self._to_park, batch):
             outcomes = list(zip(batch, self._park_classifier.classify(batch), strict=True))
             parked = [(kept, outcome) for kept, outcome in outcomes if _is_parked(outcome)]
-            self._store([row for _, row in parked], self._to_park)
-        self._acks.ack_soon(kept.delivery for kept, _ in parked)
+            copies = self._store(parked, self._to_park)
+        self._ack([kept for kept, _ in parked])
         if others := [kept for kept, outcome in outcomes if not _is_parked(outcome)]:
             self._to_end.add(others)
         self._on_parked()
         for kept, row in parked:
-            _announce_parked(kept, row)
+            if id(kept) in copies:
+                finalize(self._consumer, kept, DUPLICATE)
+            elif row.state == State.PARKED:
+                _announce_parked(kept, row)
 
     def _end_one(self) -> None:
         """Skip or fail the next message, unless it can be parked after all."""
         if (first := self._to_end.first()) is None:
             return
-        lifecycle.require_backend(self._consumer.app, first.message.task)
+        backends.require(self._consumer.app, first.message.task)
         for kept in self._to_end.take(1):  # It may have been bounced meanwhile.
             with self._writing(self._to_end, [kept]):
                 outcome = self._final_outcome(kept)
@@ -116,26 +130,66 @@ class Parker:
             try:
                 finalize(self._consumer, kept, outcome)
             finally:
-                self._acks.ack_soon([kept.delivery])
+                self._ack([kept], _ending(outcome))
+
+    def _ack(self, batch: Sequence[KeptMessage], ending: Ending | None = None) -> None:
+        for kept in batch:
+            if kept.tracked:
+                self._deliveries.end(kept.tracked, ending)
+        self._acks.ack_soon(kept.delivery for kept in batch)
 
     def _final_outcome(self, kept: KeptMessage) -> Row | Skip | Exception:
         """Classify a message once more, and store its row if it has failed."""
         if isinstance(kept.problem, Skip):
-            return kept.problem
+            return self._unless_copy(kept, kept.problem)
         if kept.storage_error:
             return kept.storage_error
         # A worker that can run it may have started while it stood in line.
         self._end_classifier.refresh()
         [outcome] = self._end_classifier.classify([kept])
-        if isinstance(outcome, Row) and outcome.state == State.FAILED:
-            self._store([outcome], self._to_end)
+        if isinstance(outcome, Skip):
+            return self._unless_copy(kept, outcome)
+        if outcome.state == State.FAILED and self._store([(kept, outcome)], self._to_end):
+            return DUPLICATE
         return outcome
 
-    def _store(self, rows: Sequence[Row], backlog: Backlog) -> None:
-        if rows:
+    def _unless_copy(self, kept: KeptMessage, skip: Skip) -> Skip:
+        """A first copy needs no database now, and is recorded later."""
+        if kept.tracked and (claim := kept.tracked.claim).may_be_copy:
+            database = connections.Database(claim.alias, background=True)
+            return skip if database.run(self._environment.claim, claim) else DUPLICATE
+        return skip
+
+    def _store(self, outcomes: Sequence[tuple[KeptMessage, Row]], backlog: Backlog) -> set[int]:
+        """Returns the `id` of each message that is a copy of a task that has started."""
+        tracked, copies = defaultdict(list), set()
+        for kept, row in outcomes:
+            if kept.tracked:
+                tracked[kept.tracked.claim.alias].append((kept, kept.tracked.claim, row))
+        for alias, its_own in tracked.items():
+            copies |= connections.Database(alias, background=True).run(self._keep_all, its_own)
+        if untracked := [row for kept, row in outcomes if not kept.tracked]:
             connections.Database(background=True).run(
-                self._environment.store, rows, backlog.before_commit
+                self._environment.store, untracked, backlog.before_commit
             )
+        return copies
+
+    def _keep_all(
+        self, connection: Connection, batch: Sequence[tuple[KeptMessage, Claim, Row]]
+    ) -> set[int]:
+        namespace, origin, copies = (
+            self._environment.namespace,
+            self._environment.origin(connection),
+            set(),
+        )
+        with sql.transaction(connection):
+            for kept, claim, row in batch:
+                header = row.message.header
+                if row.state == State.FAILED:  # After a crash, its redelivery has to end the task.
+                    claim = replace(claim, id=derived_id(header.token, header.patient_since))
+                if not lifecycle.keep(connection, namespace, origin, claim, row):
+                    copies.add(id(kept))
+        return copies
 
     @contextmanager
     def _writing(self, backlog: Backlog, batch: list[KeptMessage]) -> Iterator[None]:
@@ -177,16 +231,25 @@ class Parker:
             "tasks that this worker cannot run go back on their queue.",
             backlog.name,
         )
-        if not (batch := _take_to_bounce(backlog)):
+        if not (batch := backlog.take_any(BATCH)):
             return 0
         sent = set(self._publisher.publish([kept.message for kept in batch]).sent)
-        self._acks.ack_soon(batch[position].delivery for position in sent)
+        self._ack([batch[position] for position in sent])
         backlog.add(kept for position, kept in enumerate(batch) if position not in sent)
         return len(sent)
 
 
 def _is_parked(outcome: Row | Skip | Exception) -> TypeGuard[Row]:
-    return isinstance(outcome, Row) and outcome.state == State.PARKED
+    return isinstance(outcome, Row) and outcome.state != State.FAILED
+
+
+def _ending(outcome: Row | Skip | Exception) -> Ending | None:
+    """None if its row is as it should be already."""
+    if isinstance(outcome, Row) or outcome == DUPLICATE:
+        return None
+    if isinstance(outcome, Skip):
+        return Ending(State.REVOKED, printable(outcome.reason, 2000))
+    return Ending(State.ERRORED, "no worker could run it, and it could not be stored")
 
 
 def _announce_parked(kept: KeptMessage, row: Row) -> None:
@@ -197,14 +260,3 @@ def _announce_parked(kept: KeptMessage, row: Row) -> None:
         reason=row.reason,
         requeues=kept.message.header.requeues or 0,
     )
-
-
-def _take_to_bounce(backlog: Backlog) -> list[KeptMessage]:
-    """A message that may hold a claim stays: only the database can release that."""
-    batch: list[KeptMessage] = []
-    staying: list[KeptMessage] = []
-    while len(batch) < BATCH and (more := backlog.take(BATCH - len(batch))):
-        for kept in more:
-            (staying if kept.may_hold_claim() else batch).append(kept)
-    backlog.add(staying)
-    return batch

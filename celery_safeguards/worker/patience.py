@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from hashlib import blake2b
+from math import inf
 from time import time
 
 from celery_safeguards import conf
@@ -49,6 +50,14 @@ def next_row(received: Message, reason: str, now: int, is_runnable_elsewhere: bo
         reason=reason,
         created_at=header.kept_at,
     )
+
+
+def held_row(received: Message, now: int) -> Row:
+    header = replace(received.header, row=_digest(received))
+    header.kept_at = min(header.kept_at or now, now)
+    due = min((received.eta or 0) - conf.HOLD_LEAD, received.expires or inf)
+    message, delay = replace(received, header=header), max(due - time(), MIN_DELAY)
+    return Row(header.row or 0, State.HELD, message, received.envelope(), delay)
 
 
 def _count_miss(header: Header) -> float:

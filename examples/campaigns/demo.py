@@ -1,4 +1,4 @@
-"""Force three accidents on real workers: once on stock Celery, and once with the safeguards."""
+"""Force four accidents on real workers: once on stock Celery, and once with the safeguards."""
 
 import argparse
 import signal
@@ -10,6 +10,7 @@ ACCIDENTS = {
     "early_scheduler": 'The scheduler starts before the resume commits, reads "paused", and quits.',
     "late_clean_up": "The pause's clean-up runs after the resume, and kills the resume's sends.",
     "old_workers": "New code enqueues a task while only old workers are up.",
+    "killed_worker": "A worker is killed in the middle of a campaign, and of a send.",
 }
 VARIANTS = {"stock Celery": (), "safeguards": ALL_SAFEGUARDS}
 ROW = "{:<17} {:<14} {:>5} {:>5} {:>11}"

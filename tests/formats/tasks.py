@@ -3,7 +3,7 @@
 from celery_singleton import Singleton
 
 from celery_safeguards import safe_task
-from tests.project.probes import RELEASE, record
+from tests.project.probes import RELEASE, pause_at, record
 
 
 @safe_task(name="echo", bind=True)
@@ -25,6 +25,15 @@ def locking(campaign):
 @safe_task(name="once", once=True)
 def once(value):
     record("ran", repr(value))
+
+
+@safe_task(name="eventful", bind=True, max_retries=1)
+def eventful(self, fate):
+    pause_at(fate)
+    if fate == "errored":
+        raise ValueError
+    if fate == "passed":
+        raise self.retry(countdown=0, queue="unread")
 
 
 if RELEASE == "new":

@@ -6,8 +6,10 @@ from base64 import b64decode
 
 import pytest
 
+from celery_safeguards.db.rows import State
 from tests.formats import frozen
 from tests.formats.writing import ARGUMENTS, ETA, OPTIONS, QUEUES
+from tests.support.databases import STORED
 from tests.support.waiting import wait_until
 
 pytestmark = [
@@ -38,8 +40,10 @@ def microseconds_now():
 
 def load_records(site, samples):
     site.run(frozen.insert, "revocation", samples["revocation"])
-    recent = [row | {"started_at": microseconds_now()} for row in samples["start"]]
+    recent = [row | {"started_at": microseconds_now()} for row in samples.get("start", ())]
     site.run(frozen.insert, "start", recent)
+    for table in ("worker", "observation"):
+        site.run(frozen.insert, table, samples.get(table, ()))
 
 
 def assert_ran(site, runs):
@@ -58,6 +62,12 @@ def test_rows(site, version, database):
     load_records(site, samples)
     due = [row | {"due_at": row["due_at"] and 1} for row in samples["message"]]
     site.run(frozen.insert, "message", due)
+    tracked = [row for row in due if row["state"] not in State.STORED]
+    for row in tracked:
+        shown = site.manage("safeguards", "show", row["task_id"], "--arguments").stdout
+        assert (
+            row["state"] in shown.replace("it was retried", "passed") and "unreadable" not in shown
+        )
     site.manage("safeguards", "adopt")  # They were written for another broker.
     runs = RUNS | {"held": (("held",), {}), "missed": ("missed", True)}
 
@@ -67,14 +77,16 @@ def test_rows(site, version, database):
     ):
         events.psubscribe("*task.sent")
         worker = site.start_worker(pool="solo", queues=QUEUES)
-        worker.wait_for_log("Skipped task once[once-started]: another copy of it has started")
+        if not tracked:
+            worker.wait_for_log("Skipped task once[once-started]: another copy of it has started")
         assert_ran(site, runs)
         event = json.loads(wait_until(events.get_message, "the companion event")["data"])
         assert json.loads(b64decode(event["body"]))["uuid"] == "announced"
 
     site.manage("safeguards", "replay", "failed")
     assert_ran(site, runs | {"failed": ("failed", True)})
-    wait_until(lambda: not site.run(frozen.select, "message"), "an empty table")
+    left = f"SELECT 1 FROM {STORED} WHERE task <> 'eventful'"
+    wait_until(lambda: not site.database.execute(left), "nothing to be left")
 
 
 def test_queued_messages(site, version):
@@ -87,7 +99,7 @@ def test_queued_messages(site, version):
 
     site.start_worker(pool="solo", queues=QUEUES)
 
-    assert_ran(site, RUNS | {"once-started": 2})  # The very copy that started: a redelivery.
+    assert_ran(site, RUNS | {"once-started": 2})  # The very copy that started, or one with no row.
     assert "it has no stamp" in str(site.client.wait_for_state("unstamped", "REVOKED"))
 
 
@@ -104,5 +116,5 @@ def test_a_heartbeat(site, version):
     site.client.wait_for_state(too_many, "FAILURE")
     site.client.wait_for_state(other_queue, "FAILURE")
     expected = {fits: "parked", too_many: "failed", other_queue: "failed"}
-    query = "SELECT task_id, state FROM celery_safeguards_message"
+    query = f"SELECT task_id, state FROM {STORED}"
     wait_until(lambda: dict(site.database.execute(query)) == expected, f"the rows {expected}")

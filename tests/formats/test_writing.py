@@ -23,21 +23,24 @@ def outline(samples):
     """Our keys, with the types of their values. Those inside Celery's headers are Celery's."""
     found = {table: [kinds(row) for row in samples[table]] for table in frozen.TABLES[1:]}
     for row in samples["message"]:
-        envelope, marks = json.loads(row["envelope"]), json.loads(row["marks"])
-        found[f"row {row['task_id']}"] = {
+        envelope, marks = json.loads(row["envelope"] or "{}"), json.loads(row["marks"])
+        found[f"row {row['task_id']} {row['state']}"] = {
             "kind": (row["format"], marks["v"], row["state"], row["shape"]),
             "columns": kinds(row),
             "marks": kinds(marks),
             "routes": {task: kinds(route) for task, route in marks.get("routes", {}).items()},
             "envelope": kinds(envelope),
-            "declare": [list(json.loads(declaration)) for declaration in envelope["declare"]],
-            "companions": [kinds(companion) for companion in envelope["companions"]],
+            "declare": [
+                list(json.loads(declaration)) for declaration in envelope.get("declare", ())
+            ],
+            "companions": [kinds(companion) for companion in envelope.get("companions", ())],
         }
     for entry in samples["queued"]:
         headers = entry["headers"]
         found[f"header {headers['id']}"] = kinds(json.loads(headers["safeguards"]))
     abilities = json.loads(samples["heartbeat"][0]["abilities"])
     found["abilities"] = (kinds(abilities), abilities["tasks"]["novelty"])
+    found["facts"] = kinds(json.loads(samples["worker"][0]["facts"]))
     found["revocation ids"] = {row["scope"]: row["id"] for row in samples["revocation"]}
     return found
 
@@ -56,6 +59,6 @@ def test_every_state_and_every_key_of_the_header_has_a_sample():
     headers = [row["marks"] for row in samples["message"]]
     headers += [entry["headers"]["safeguards"] for entry in samples["queued"]]
 
-    assert {row["state"] for row in samples["message"]} == set(State.ALL)
+    assert {row["state"] for row in samples["message"]} == {*State.ALL, State.PASSED}
     keys = {*HEADER_KEYS, "v"}
     assert {key for header in headers for key in json.loads(header)} == keys

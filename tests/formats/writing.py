@@ -21,6 +21,7 @@ tasks = SimpleLazyObject(lambda: import_module(TASKS))
 
 OPTIONS = {
     "tasks": [TASKS],
+    "aliases": ["shop"],
     "celery": {"accept_content": ["json", "msgpack"], "task_routes": {"*": {"queue": "samples"}}},
 }
 QUEUES = ("samples", "started", "parked", "missed", "failed")
@@ -29,13 +30,19 @@ ARGUMENTS = ("Zoë\0", ETA, UUID(int=7), Decimal("1.10"), b"\xff")
 
 
 def rows_at_commit(send):
-    """In a producer: the rows of a transaction, just before they are published and deleted."""
+    """In a producer: the rows of a transaction, just before they are published."""
     nodenames.gethostname = lambda: "producer"
     rows = []
+    earlier = {row["id"] for row in frozen.select("message")}
     with transaction.atomic():
         transaction.on_commit(lambda: rows.extend(frozen.select("message")))
         send()
-    return rows
+    return [row for row in rows if row["id"] not in earlier]
+
+
+def send_from_another_database():
+    with transaction.atomic("shop"):
+        tasks.echo.apply_async([0], task_id="elsewhere", queue="unread", argsrepr="(hidden)")
 
 
 def send_each_kind():
@@ -69,9 +76,10 @@ def write(site):
         with site.broker.redis.client() as broker:
             return [json.loads(entry) for entry in reversed(broker.lrange(queue, 0, -1))]
 
-    def stored(task_id):
+    def stored(task_id, *states):
         def find():
-            return [r for r in producer.run(frozen.select, "message") if r["task_id"] == task_id]
+            found = producer.run(frozen.select, "message")
+            return [row for row in found if row["task_id"] == task_id and row["state"] in states]
 
         return wait_until(find, f"the row of {task_id}")
 
@@ -82,7 +90,28 @@ def write(site):
     entries = queued("samples") + queued("started")
 
     capable = site.start_worker(pool="solo", queues=["started", "missed"])
-    site.ledger.wait_for("ran", task_id="once-started")
+    stored("once-started", "succeeded")
+    rows = [row for row in rows if row["task_id"] != "once-started"]
+    rows += stored("once-started", "succeeded")
+
+    def meet(fate, **options):
+        producer.run(
+            lambda: tasks.eventful.apply_async(
+                [fate], task_id=f"is-{fate}", queue="started", **options
+            )
+        )
+        return stored(f"is-{fate}", fate)
+
+    rows += meet("errored") + meet("revoked", expires=ETA) + meet("passed")
+    rows += stored("is-passed", "queued")
+    observations = wait_until(
+        lambda: [r for r in producer.run(frozen.select, "observation") if r["kind"] == "served"]
+    )
+    site.hold("running")
+    rows += meet("running")
+    records = producer.run(frozen.select, "worker")
+    producer.run(send_from_another_database)
+    entries += queued("unread")
     heartbeats = wait_until(lambda: producer.run(frozen.select, "heartbeat"), "a heartbeat")
     capable.kill()
     # Far ahead, so that it counts as alive however slow the machine is.
@@ -98,10 +127,10 @@ def write(site):
         producer.run(
             lambda n: tasks.novelty.apply_async([n], {"flag": True}, task_id=n, queue=n), name
         )
-        rows += stored(name)
+        rows += stored(name, "parked", "failed")
     patient.kill()
     site.database.execute(
-        "UPDATE celery_safeguards_message SET due_at = 0 WHERE task_id = 'parked'"
+        "UPDATE celery_safeguards_message SET due_at = 0, in_doubt = TRUE WHERE task_id = 'parked'"
     )
     entries += wait_until(lambda: queued("parked"), "the requeue")
 
@@ -109,6 +138,7 @@ def write(site):
         "message": rows,
         "revocation": producer.run(frozen.select, "revocation"),
         "heartbeat": heartbeats,
-        "start": producer.run(frozen.select, "start"),
+        "worker": records,
+        "observation": observations[:1],
         "queued": entries,
     }

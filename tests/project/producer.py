@@ -3,6 +3,8 @@
 import logging
 import os
 import pickle
+import sys
+import time
 import traceback
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -28,9 +30,19 @@ def main() -> None:
 def answer(request: bytes) -> bytes:
     try:
         function, args, kwargs = pickle.loads(request)
-        return shipping.dumps((function(*args, **kwargs), None))
+        value = function(*args, **kwargs)
+        let_notes_be_written()
+        return shipping.dumps((value, None))
     except BaseException as error:  # pytest's failures are not Exceptions.
         return shipping.dumps((portable(error), traceback.format_exc()))
+
+
+def let_notes_be_written() -> None:
+    """A busy caller notes in batches what the broker has. Tests look at the table after that."""
+    if records := sys.modules.get("celery_safeguards.relay.records"):
+        deadline = time.monotonic() + 3  # The database may be away.
+        while any(each._sent for each in records.of.all()) and time.monotonic() < deadline:
+            time.sleep(0.005)
 
 
 def portable(error: BaseException) -> BaseException:

@@ -14,6 +14,12 @@ from tests.support.servers import MariaDB, PgBouncer, Postgres, SharedServers
 
 DatabaseSettings = dict[str, Any]
 
+#: For a FROM clause: the tasks that the table alone has.
+STORED = (
+    "(SELECT * FROM celery_safeguards_message "
+    "WHERE state IN ('waiting', 'held', 'parked', 'failed')) AS stored_rows"
+)
+
 POSTGRES = {"ENGINE": "django.db.backends.postgresql"}
 KINDS: dict[str, DatabaseSettings] = {
     "postgres": POSTGRES,

@@ -136,7 +136,8 @@ class Deployment:
     def _popen_options(self, name: str, options: Options) -> dict[str, Any]:
         path = self.directory / f"{name}.config"
         path.write_bytes(pickle.dumps(vars(self._config(name, options))))
-        environment = {**child_environment(), CONFIG_VARIABLE: str(path), **options.env}
+        own = {CONFIG_VARIABLE: str(path), "TMPDIR": str(self.directory)}
+        environment = {**child_environment(), **own, **options.env}
         return {"cwd": self.directory, "env": environment}
 
     def _config(self, name: str, options: Options) -> Config:

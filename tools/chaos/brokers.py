@@ -69,8 +69,8 @@ class ChaosRedis(Redis):
                 for command, reply in zip(batch, pipeline.execute()[1:], strict=True):
                     if command[0] == b"RPOP" and len(command) == 2 and reply:
                         message = json.loads(reply)
-                        call = message["headers"]["chaos"]["call"]
-                        popped[message["properties"]["delivery_tag"]] = call
+                        if call := message["headers"].get("chaos"):  # Not the answer to a ping.
+                            popped[message["properties"]["delivery_tag"]] = call["call"]
                     elif command[:2] == [b"HSET", b"unacked"]:
                         popped.pop(command[2].decode(), None)
         return set(popped.values())

@@ -28,7 +28,9 @@ class Count(Enum):
     OUR_DUPLICATES = "duplicates of our making"
     REPEATED_CLEAN_UPS = "the same of revoke_scope, which is safe to repeat and has no once=True"
     REDELIVERED = "duplicates that the broker redelivered"
-    REFUSED_COPIES = "copies that once=True stopped"
+    RESTARTS = "further starts after the process of the last had died"
+    REFUSED_COPIES = "copies that were dropped"
+    GIVEN_UP = "lost, and reported as failed"
     DROPPED = "dropped by Celery as a worker took them"
     FAILED = "ran and failed, with no retry"
 
@@ -88,6 +90,9 @@ class _Checker:
         starts: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for start in self._events["started"]:
             starts[start.call, start.name][start.origin].append(start.publication)
+        last_starts = {start.pid: start for start in self._events["started"]}
+        last_of_call = {start.call: start for start in self._events["started"]}
+        cut_off = Counter(s.call for s in last_starts.values() if s is not last_of_call[s.call])
         for (call, name), by_origin in starts.items():
             # Each redelivery of a publication that started accounts for one more start.
             brokers = sum(
@@ -95,6 +100,9 @@ class _Checker:
                 for started in by_origin.values()
             )
             ours = sum(map(len, by_origin.values())) - 1 - brokers
+            restarts = min(cut_off[call], ours)
+            self._count(Count.RESTARTS, restarts)
+            ours -= restarts
             is_apps = name != CLEAN_UP
             self._count(Count.OUR_DUPLICATES if is_apps else Count.REPEATED_CLEAN_UPS, ours)
             self._count(Count.REDELIVERED, brokers)
@@ -105,14 +113,16 @@ class _Checker:
         """Returns the campaigns that lost a task through no fault of the plugin's."""
         finished = {entry.call for entry in self._events["finished"] + self._events["retried"]}
         failed = {entry.call for entry in self._events["failed"]}
-        excused = set()
+        given_up = {entry.task_id for entry in self._events["given up"]}
+        excused, dropped = set(), self._evidence.dropped
         for call in self._calls.values():
             if call.call in finished:
                 self._count(Count.FINISHED)
             elif self._is_covered(call, float("inf")):
                 self._count(Count.REVOKED)
-            elif call.call in failed or call.call in self._evidence.dropped:
-                self._count(Count.FAILED if call.call in failed else Count.DROPPED)
+            elif call.call in failed or call.task_id in given_up or call.call in dropped:
+                loss = Count.GIVEN_UP if call.task_id in given_up else Count.DROPPED
+                self._count(Count.FAILED if call.call in failed else loss)
                 if call.name not in (CLEAN_UP, PREVIEW):
                     excused.add(call.campaign)
             else:

@@ -86,11 +86,15 @@ class Cluster:
         return self.database.execute(query)[0][0]
 
     def kept_rows(self) -> dict[str, int]:
-        """What the plugin itself says that it still has."""
+        """What the plugin itself says that it has yet to see through."""
         if not self.has_plugin:
             return {}
         status = json.loads(self._manage("safeguards", "status", "--json"))
-        states = ("waiting", "held", "parked", "failed")
+        open_ids = self._manage(
+            "safeguards", "list", "--state=queued,running", "--ids", "--limit=0"
+        )
+        status["queued or running"] = len(open_ids.split())
+        states = ("waiting", "held", "parked", "queued or running")
         return {state: status[state] for state in states if status[state]}
 
     def _worker(self, number: int, pool: str, concurrency: int) -> Node:

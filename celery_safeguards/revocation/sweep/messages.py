@@ -7,18 +7,20 @@ from functools import cached_property
 
 from kombu import Connection
 
-from celery_safeguards import conf, lifecycle
+from celery_safeguards import backends, conf, lifecycle
+from celery_safeguards.claim import Claim, Ending, give_token
 from celery_safeguards.compat.consumer import TASK_ID_TYPES
 from celery_safeguards.compat.redis import RedisChannel
-from celery_safeguards.db import starts
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.revocations import Cutoff, reason_to_skip
-from celery_safeguards.db.rows import Row
+from celery_safeguards.db.rows import Row, State
 from celery_safeguards.lifecycle import DUPLICATE, Skip
-from celery_safeguards.message import HEADER, Header, Message, accepted_content
+from celery_safeguards.message import HEADER, Message, accepted_content
 from celery_safeguards.policy import find_task, scopes_of
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.scopes import Scopes
 from celery_safeguards.utils.protocols import App, Dispatcher, Request
+from celery_safeguards.utils.text import printable
 
 
 @dataclass(slots=True)
@@ -26,8 +28,10 @@ class RevokedMessage:
     #: Its row's id, or its index in a Redis list.
     position: int
     request: Request
-    header: Header
+    message: Message
     reason: str
+    #: For a queue's entry: the same after a crash, and another for each copy of the message.
+    claim: int = 0
 
 
 def _quoted_twice(text: str) -> bytes:
@@ -96,7 +100,7 @@ class Matcher:
             return None
         # Without its body, we could end neither its workflow nor its lock.
         request = message.request(self.app, data_only=True)
-        return None if request.args is None else RevokedMessage(position, request, header, reason)
+        return None if request.args is None else RevokedMessage(position, request, message, reason)
 
     def _declared_scopes(self, task: str) -> Scopes | None:
         return scopes_of(find_task(self.app, conf.settings().renamed.get(task, task)))
@@ -105,10 +109,8 @@ class Matcher:
 class Finalizer:
     """Ends swept messages as the worker's check would, and counts them."""
 
-    def __init__(
-        self, app: App, database: Database, broker: Connection, hostname: str | None = None
-    ) -> None:
-        self._app, self._database, self._broker, self._hostname = app, database, broker, hostname
+    def __init__(self, app: App, broker: Connection, hostname: str | None = None) -> None:
+        self._app, self._broker, self._hostname = app, broker, hostname
         self.count = 0
 
     def end_each(self, messages: Sequence[RevokedMessage]) -> Iterator[int]:
@@ -117,9 +119,11 @@ class Finalizer:
         The caller removes that message before the next is ended, so a crash repeats one at most.
         """
         for name in {message.request.task for message in messages}:
-            lifecycle.require_backend(self._app, name)
+            backends.require(self._app, name)
         for message in messages:
-            lifecycle.finalize(self._app, *self._ending(message), self._events)
+            request, skip = self._ending(message)
+            is_first = self._claim(message)
+            lifecycle.finalize(self._app, request, skip if is_first else DUPLICATE, self._events)
             self.count += 1
             yield message.position
 
@@ -138,8 +142,7 @@ class Finalizer:
 
     def _ending(self, message: RevokedMessage) -> tuple[Request, Skip]:
         message.request.hostname = self._hostname
-        is_duplicate = self._is_duplicate(message.header)
-        return message.request, DUPLICATE if is_duplicate else Skip("revoked", message.reason)
+        return message.request, Skip("revoked", message.reason)
 
     @cached_property
     def _events(self) -> Dispatcher:
@@ -148,7 +151,12 @@ class Finalizer:
         )
         return opened
 
-    def _is_duplicate(self, header: Header) -> bool:
-        if header.once is None:
-            return False
-        return not self._database.run(starts.claim, header.once, header.copy or 0)
+    def _claim(self, swept: RevokedMessage) -> bool:
+        """End its row, if it is tracked. False if another copy has started, or has been swept."""
+        if not give_token(swept.message.header):
+            return True
+        asked, ending = (
+            Claim(swept.message, swept.claim),
+            Ending(State.REVOKED, printable(swept.reason, 2000)),
+        )
+        return Database(asked.alias).run(Environment(self._app).claim_and_end, asked, ending)

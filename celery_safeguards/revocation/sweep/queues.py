@@ -15,6 +15,7 @@ from redis.exceptions import NoPermissionError
 from celery_safeguards import conf
 from celery_safeguards.compat.redis import RedisChannel
 from celery_safeguards.db.revocations import Cutoff
+from celery_safeguards.db.rows import derived_id
 from celery_safeguards.revocation.sweep.broker import Busy
 from celery_safeguards.revocation.sweep.lists import Abandoned, LeaseLost, ListFilter, OldList
 from celery_safeguards.revocation.sweep.messages import Finalizer, Matcher, RevokedMessage
@@ -143,6 +144,7 @@ class RedisQueues:
                 message = matcher.read_entry(self._channel, entry, details["queue"])
                 if (revoked := matcher.match_cutoff(message, index)) is None:
                     break
+                revoked.claim = derived_id(entry)
                 readable.append(revoked)
         for index in finalizer.end_each(readable):
             old.drop_from(index)

@@ -9,7 +9,6 @@ from time import monotonic
 from kombu.exceptions import OperationalError
 
 from celery_safeguards.compat.redis import is_kombu_redis
-from celery_safeguards.db import connections
 from celery_safeguards.revocation.sweep.broker import connect
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.threads import Background
@@ -81,5 +80,5 @@ def finish(app: App) -> float | None:
         queues = RedisQueues(app, broker)
         if not (names := queues.unfinished()):
             return None
-        finalizer = Finalizer(app, connections.Database(background=True), broker)
+        finalizer = Finalizer(app, broker)
         return 0 if queues.take_over(names, finalizer, monotonic() + WORK_FOR) else WATCH_EVERY

@@ -15,10 +15,11 @@ from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.revocation.sweep.messages import Finalizer, Matcher, RevokedMessage
 
 PAGE = 5000
+UNSENT = (State.WAITING, State.HELD, State.PARKED)
 
 
 def sweep_rows(database: Database, matcher: Matcher, finalizer: Finalizer) -> None:
-    """Rows are read before they are claimed, since a claim overwrites a row's due time."""
+    """Rows are read before they are leased, since a lease overwrites a row's due time."""
     environment, after = Environment(matcher.app), -1
     origins = environment.own_origins(database)
     while page := database.run(_page, environment.namespace, origins, after):
@@ -28,17 +29,17 @@ def sweep_rows(database: Database, matcher: Matcher, finalizer: Finalizer) -> No
         ]
         for ids in sql.batches(candidates):
             if revoked := _revoked_among(database.run(_read, ids), matcher):
-                _claim_and_end(database, [row.id for row, _ in revoked], matcher, finalizer)
+                _lease_and_end(database, [row.id for row, _ in revoked], matcher, finalizer)
 
 
-def _claim_and_end(
+def _lease_and_end(
     database: Database, ids: Sequence[int], matcher: Matcher, finalizer: Finalizer
 ) -> None:
-    """If this process dies, a relay sends the rows that it claimed, for workers to skip."""
+    """If this process dies, a relay sends the rows that it leased, for workers to skip."""
     owner = random_id()
-    claimed = database.run(lifecycle.claim, ids, owner)
-    revoked = _revoked_among(claimed, matcher)
-    if changed := {row.id for row in claimed} - {row.id for row, _ in revoked}:
+    leased = database.run(lifecycle.lease, ids, owner)
+    revoked = _revoked_among(leased, matcher)
+    if changed := {row.id for row in leased} - {row.id for row, _ in revoked}:
         database.run(lifecycle.release, list(changed), owner)
     finalizer.end_rows(database, owner, revoked)
 
@@ -47,9 +48,7 @@ def _revoked_among(rows: Iterable[Row], matcher: Matcher) -> list[tuple[Row, Rev
     found = []
     for row in rows:
         with suppress(Exception):  # The relay reports a row that cannot be read.
-            if row.state != State.FAILED and (revoked := matcher.match(row.message, row.id)):
-                # A row that was never sent has no copy yet. This one is the same after a crash.
-                revoked.header.copy = row.id
+            if row.state in UNSENT and (revoked := matcher.match(row.message, row.id)):
                 found.append((row, revoked))
     return found
 
@@ -68,4 +67,4 @@ def _read(connection: Connection, ids: Sequence[int]) -> list[Row]:
 
 def _unsent(connection: Connection) -> QuerySet[StoredMessage]:
     rows = StoredMessage.objects.using(connection.alias).filter(format__lte=FORMAT)
-    return rows.exclude(state=State.FAILED).order_by("id")
+    return rows.filter(state__in=UNSENT).order_by("id")

@@ -29,7 +29,7 @@ def sweep_scope(app: App, scope: str, hostname: str | None = None) -> int:
         return 0
     matcher = Matcher(app, scope, cutoff)
     with connect(app) as broker:
-        finalizer = Finalizer(app, main, broker, hostname)
+        finalizer = Finalizer(app, broker, hostname)
         if is_kombu_redis(broker):
             # Here, since redis-py is optional.
             from celery_safeguards.revocation.sweep.queues import RedisQueues

@@ -30,6 +30,7 @@ def play(scene: str, safeguards: Collection[str]) -> Outcome:
             env={
                 **{name: text for name, text in os.environ.items() if not name.startswith(foreign)},
                 "CAMPAIGNS_DATA_DIR": directory,
+                "TMPDIR": directory,  # A killed worker leaves a file there.
                 "CAMPAIGNS_SAFEGUARDS": " ".join(safeguards),
                 "DJANGO_SETTINGS_MODULE": "accidents.settings",
             },

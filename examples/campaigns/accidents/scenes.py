@@ -3,7 +3,8 @@
 from django.apps import apps
 from django.db import transaction
 
-from accidents.workers import Worker
+from accidents.witness import LAST_MAIL
+from accidents.workers import PATIENCE, Worker
 from campaigns import actions
 from campaigns.models import Campaign, Recipient
 from campaigns.tasks import send_preview
@@ -42,6 +43,17 @@ def old_workers() -> None:
         new.catch_up()
 
 
+def killed_worker() -> None:
+    actions.resume(_new_campaign())
+    _work_off("celery")
+    LAST_MAIL.write_text(ADDRESSES[7])
+    with Worker("fast") as doomed:
+        doomed.process.wait(PATIENCE)
+    with Worker("fast") as next_one:
+        next_one.catch_up()
+        next_one.wait_until(lambda: _nothing_is_kept("queued", "running"))
+
+
 def _new_campaign() -> int:
     campaign = Campaign.objects.create(subject="Spring sale")
     Recipient.objects.bulk_create(Recipient(campaign=campaign, address=a) for a in ADDRESSES)
@@ -69,7 +81,8 @@ def _resume_slowly(campaign_id: int, scheduler: Worker) -> None:
         scheduler.catch_up()  # The rest of the request takes longer than the worker does.
 
 
-def _nothing_is_kept() -> bool:
+def _nothing_is_kept(*also: str) -> bool:
     if not apps.is_installed("celery_safeguards"):
         return True
-    return not apps.get_model("celery_safeguards", "StoredMessage").objects.exists()
+    rows = apps.get_model("celery_safeguards", "StoredMessage").objects
+    return not rows.filter(state__in=["waiting", "held", "parked", *also]).exists()

@@ -13,7 +13,7 @@ RETRY = {
 }
 
 
-@safe_task(scope="campaign:{campaign_id}", **RETRY)
+@safe_task(scope="campaign:{campaign_id}", acks_late=True, **RETRY)
 def schedule_sends(campaign_id: int) -> None:
     if recipient_ids := list(_due(campaign_id).values_list("pk", flat=True)):
         with transaction.atomic():  # All or none, and in one write.
@@ -21,9 +21,10 @@ def schedule_sends(campaign_id: int) -> None:
                 send_message.delay(campaign_id, recipient_id)
 
 
-@safe_task(scope="campaign:{campaign_id}", **RETRY)
+# With `acks_late`, it starts again if its worker dies.
+@safe_task(scope="campaign:{campaign_id}", acks_late=True, **RETRY)
 def send_message(campaign_id: int, recipient_id: int) -> None:
-    # A cutoff does not stop a task that has started, and a task can be delivered twice.
+    # A cutoff does not stop a task that has started, and this one may start twice.
     due = _due(campaign_id).select_related("campaign").select_for_update(of=["self"])
     with transaction.atomic():
         if recipient := due.filter(pk=recipient_id).first():

@@ -10,6 +10,7 @@ from kombu.exceptions import ChannelError
 from celery_safeguards.relay.loop import Relay
 from celery_safeguards.relay.publisher import for_callers
 from tests.project import app
+from tests.support.databases import STORED
 from tests.support.waiting import wait_until
 
 TABLE = "celery_safeguards_message"
@@ -54,7 +55,7 @@ def relay_until_idle():
 
 
 def rows(site, columns="state", alias="default"):
-    found = site.database.execute(f"SELECT {columns} FROM {TABLE} ORDER BY id", alias)
+    found = site.database.execute(f"SELECT {columns} FROM {STORED} ORDER BY id", alias)
     return [row if "," in columns else row[0] for row in found]
 
 

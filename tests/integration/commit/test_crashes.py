@@ -19,7 +19,7 @@ from tests.support.producer import ProducerDied
 
 pytestmark = pytest.mark.deployment(tasks=[tasks], safeguards={"RELAY_AFTER": 1})
 
-NEVER, ONCE, TWICE = [], ["a", "b"], ["a", "a", "b", "b"]
+NEVER, ONCE = [], ["a", "b"]
 
 
 def die_at(step):
@@ -27,9 +27,9 @@ def die_at(step):
     owner, name = {
         "write": (lifecycle, "insert"),
         "commit": (connection, "_commit"),
-        "claim": (lifecycle, "claim_due"),
+        "lease": (lifecycle, "lease_due"),
         "publish": (Publisher, "send"),
-        "delete": (lifecycle, "delete"),
+        "note": (lifecycle, "sent"),
     }[what]
     stock = getattr(owner, name)
     setattr(owner, name, die if when == "before" else lambda *args: die(stock(*args)))
@@ -58,8 +58,8 @@ def assert_ran(site, expected):
         ("before commit", NEVER, "sqlite", "redis"),
         ("after commit", ONCE, "postgres", "rabbitmq"),
         ("before publish", ONCE, "pgbouncer", "redis"),
-        ("after publish", TWICE, "postgres", "redis"),
-        ("after delete", ONCE, "postgres", "redis"),
+        ("after publish", ONCE, "postgres", "redis"),
+        ("after note", ONCE, "postgres", "redis"),
     ],
 )
 def test_a_producer_is_killed(site, step, expected, database, broker):
@@ -71,10 +71,10 @@ def test_a_producer_is_killed(site, step, expected, database, broker):
 @pytest.mark.parametrize(
     ("step", "expected", "database", "broker"),
     [
-        ("before claim", ONCE, "postgres", "redis"),
-        ("after claim", ONCE, "mysql", "redis"),
-        ("after publish", TWICE, "postgres", "rabbitmq"),
-        ("after delete", ONCE, "sqlite", "redis"),
+        ("before lease", ONCE, "postgres", "redis"),
+        ("after lease", ONCE, "mysql", "redis"),
+        ("after publish", ONCE, "postgres", "rabbitmq"),
+        ("after note", ONCE, "sqlite", "redis"),
     ],
 )
 def test_a_relay_is_killed(site, step, expected, database, broker):

@@ -10,6 +10,7 @@ from asgiref.sync import async_to_sync, sync_to_async
 from django.db import connection, transaction
 from django.test import Client
 
+from celery_safeguards.relay import records
 from celery_safeguards.relay.publisher import for_callers
 from tests.integration.commit import tasks
 from tests.integration.commit.helpers import (
@@ -163,6 +164,7 @@ def test_forked_children_do_not_share_their_parents_connections(site, broker):
             if (child := os.fork()) == 0:
                 try:
                     send_many(name)
+                    records.flush_all()
                 finally:
                     os._exit(0)
             children.append(child)

@@ -4,7 +4,7 @@ import pytest
 from celery import chain
 from django.db import transaction
 
-from celery_safeguards import canvas, lifecycle
+from celery_safeguards import backends, canvas, lifecycle
 from celery_safeguards.relay.publisher import for_callers
 from tests.integration.commit import tasks
 from tests.integration.commit.helpers import (
@@ -26,7 +26,7 @@ def publish_and_die(site):
     """Leaves the row of a workflow's first step, which the broker has."""
 
     def send():
-        lifecycle.delete = lambda *_: probes.die()
+        lifecycle.sent = lambda *_: probes.die()
         first = tasks.job.si("first").set(task_id="first", expires=3600)
         with transaction.atomic():
             chain(first, tasks.job.si("second").set(task_id="second", queue="later")).delay()
@@ -93,7 +93,7 @@ def test_ending_a_row_waits_for_a_result_backend_that_takes_no_write(site):
     assert rows(site, "state, owner") == [("waiting", None)]
 
     def fill_up_after_the_probe():
-        lifecycle.require_backend = lambda *_: app.backend.client.config_set("maxmemory", 1)
+        backends.require = lambda *_: app.backend.client.config_set("maxmemory", 1)
         relay_until_idle()
 
     redis.config_set("maxmemory", 0)

@@ -9,6 +9,7 @@ from django.db import transaction
 
 from celery_safeguards import lifecycle, signals
 from celery_safeguards.db import sql
+from celery_safeguards.db.rows import FORMAT
 from celery_safeguards.relay import publisher
 from tests.integration.commit import tasks
 from tests.integration.commit.helpers import (
@@ -63,8 +64,8 @@ def test_producers_and_relays_that_race_send_each_task_once(site, database):
     assert queued(site) == [*range(10, 30), *range(10)]
 
     def having_seen_the_same_rows():
-        stock = lifecycle._claim
-        lifecycle._claim = lambda *args: pause_at("claim") or stock(*args)
+        stock = lifecycle._lease
+        lifecycle._lease = lambda *args: pause_at("claim") or stock(*args)
         relay_until_idle()
 
     site.run(leave_behind, range(200))
@@ -150,7 +151,9 @@ def test_rows_of_another_namespace_or_a_newer_format_are_left_alone(site):
     [newer, _] = site.run(leave_behind, ["newer", "ours"])
     site.database.execute(f"UPDATE {TABLE} SET format = format + 1 WHERE task_id = '{newer}'")
     site.database.execute(f"UPDATE {TABLE} SET due_at = due_at - 3600000000")
-    others = [row for row in rows(site, "format, namespace, due_at") if row[:2] != (1, "project")]
+    others = [
+        row for row in rows(site, "format, namespace, due_at") if row[:2] != (FORMAT, "project")
+    ]
 
     worker = site.start_worker(pool="solo")
     worker.wait_for_log("Nobody is sending 1 overdue tasks of namespace 'other app'")

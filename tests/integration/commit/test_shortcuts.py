@@ -36,7 +36,7 @@ def test_a_row_that_is_its_transactions_first_statement_rolls_back_with_it(site)
         with pytest.raises(ZeroDivisionError):
             commit_tasks(1)
         del connection._commit
-        assert not StoredMessage.objects.exists()
+        assert StoredMessage.objects.count() == ENOUGH
 
     assert site.client.queue_length() == ENOUGH
 
@@ -50,7 +50,7 @@ def test_a_commit_inside_a_psycopg_pipeline_sends_its_task(site):
             with transaction.atomic():
                 commit_tasks(2)
             commit_tasks(1)
-        assert not StoredMessage.objects.exists()
+        assert StoredMessage.objects.count() == 4
 
     assert site.client.queue_length() == 4
 

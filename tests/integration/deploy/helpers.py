@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from tests.support.databases import STORED
 from tests.support.waiting import wait_until
 
 PATIENT = {"REQUEUE_DELAY": 600}
@@ -10,9 +11,7 @@ HASTY = {"REQUEUE_DELAY": 0.1, "MAX_REQUEUES": 2}
 
 def rows(site):
     """How many rows are in each state."""
-    return Counter(
-        state for (state,) in site.database.execute("SELECT state FROM celery_safeguards_message")
-    )
+    return Counter(state for (state,) in site.database.execute(f"SELECT state FROM {STORED}"))
 
 
 def wait_for_rows(site, *, timeout=60, **expected):

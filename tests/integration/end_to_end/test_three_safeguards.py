@@ -11,6 +11,7 @@ from celery_safeguards import now, revoke
 from celery_safeguards.tasks import revoke_scope
 from tests.integration.end_to_end import tasks
 from tests.project.probes import die
+from tests.support.databases import STORED
 from tests.support.producer import ProducerDied
 from tests.support.waiting import wait_until
 
@@ -27,7 +28,7 @@ pytestmark = [
 
 
 def states(site):
-    return [row[0] for row in site.database.execute("SELECT state FROM celery_safeguards_message")]
+    return [row[0] for row in site.database.execute(f"SELECT state FROM {STORED}")]
 
 
 def test_a_task_is_sent_if_and_only_if_its_transaction_commits(site, database, broker):

@@ -54,6 +54,8 @@ def test_stock_celery_loses_in_each_accident_and_the_safeguards_in_none(demo, sc
         ["late clean-up", "safeguards", "20", "0", "0"],
         ["old workers", "stock Celery", "0", "20", "0"],
         ["old workers", "safeguards", "20", "0", "0"],
+        ["killed worker", "stock Celery", "19", "1", "0"],
+        ["killed worker", "safeguards", "20", "0", "0"],
     ]
     assert list(scratch.iterdir()) == []
     assert processes_using(scratch) == []

@@ -1,7 +1,8 @@
-"""`once=True`: of the copies of a message that we published, only one starts."""
+"""`once=True`: the claim that waits for the database, and needs no bootstep."""
 
 import os
 import signal
+import time
 
 import pytest
 from django.db import transaction
@@ -12,8 +13,10 @@ from celery_safeguards.relay import publisher
 from celery_safeguards.relay.rabbitmq import RabbitMQTransport
 from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils.timestamps import span
+from tests.integration.commit.helpers import relay_until_idle
 from tests.integration.once import tasks
 from tests.integration.revocation.running import drain
+from tests.integration.tracking.helpers import wait_for_states
 from tests.project.config import config
 from tests.project.probes import die
 from tests.support.ledger import Ledger
@@ -23,6 +26,7 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.deployment(tasks=[tasks], safeguards={"RELAY_AFTER": 0.5})
 
 DUPLICATE = "another copy of it has started"
+SLOW_CLAIM = "tests.integration.once.slow_claim"
 
 
 def count(site, table):
@@ -30,12 +34,12 @@ def count(site, table):
 
 
 def publish_and_crash(site, enqueue):
-    """Kill the producer between the publish and the delete, so that a relay sends a copy."""
+    """Kill the producer between the publish and its record, so that a relay sends a copy."""
     with pytest.raises(ProducerDied):
 
         @site.run
         def _():
-            lifecycle.delete = die
+            lifecycle.sent = die
             transaction.atomic(enqueue)()
 
     assert count(site, "message") > 0
@@ -43,14 +47,15 @@ def publish_and_crash(site, enqueue):
 
 def relay(site):
     """Let the dead producer's lease run out."""
-    site.database.execute("UPDATE celery_safeguards_message SET due_at = 0")
-    wait_until(lambda: count(site, "message") == 0)
+    site.database.execute("UPDATE celery_safeguards_message SET due_at = 0 WHERE state = 'waiting'")
+    site.run(relay_until_idle)
 
 
 @pytest.mark.parametrize(
-    ("database", "broker"), [("postgres", "redis"), ("mysql", "rabbitmq"), ("sqlite", "redis")]
+    ("database", "broker", "bootstep"),
+    [("postgres", "redis", False), ("mysql", "rabbitmq", True), ("sqlite", "redis", True)],
 )
-def test_one_copy_starts_where_two_would_have(site, database, broker):
+def test_one_copy_starts(site, database, broker, bootstep):
     def enqueue():
         tasks.unguarded.delay("unguarded")
         tasks.charge.apply_async(["once"], task_id="once")
@@ -59,25 +64,25 @@ def test_one_copy_starts_where_two_would_have(site, database, broker):
         tasks.retried.delay()
 
     publish_and_crash(site, enqueue)
-    worker = site.start_worker()
     relay(site)
-    worker.wait_for_log(DUPLICATE, count=4)
+    worker = site.start_worker(bootstep=bootstep)
+    worker.wait_for_log(DUPLICATE, count=4 + bootstep)
     drain(site, generations=3)
     assert sorted(site.ledger.values("charged")) == [
         *["called twice"] * 2,
         "once",
-        *["unguarded"] * 2,
+        *["unguarded"] * (1 if bootstep else 2),
     ]
     assert site.ledger.values("try") == [0, 1, 2]
     assert site.client.state("once") == "SUCCESS"
+    assert count(site, "start") == 0
 
 
 def test_copies_that_race_in_several_processes_start_once(site):
     publish_and_crash(site, lambda: [tasks.charge.delay(order) for order in range(3)])
-    with site.hold("prerun") as gate:
-        modules = [tasks, "tests.integration.revocation.slow_start"]
-        worker = site.start_worker(concurrency=6, tasks=modules)
-        relay(site)
+    relay(site)
+    with site.hold("claim") as gate:
+        worker = site.start_worker(concurrency=6, tasks=[tasks, SLOW_CLAIM])
         gate.wait_for_arrival(6)
     worker.wait_for_log(DUPLICATE, count=3)
     site.ledger.wait_for("charged", 3)
@@ -85,27 +90,27 @@ def test_copies_that_race_in_several_processes_start_once(site):
 
 
 @pytest.mark.corner
-def test_a_late_copy_leaves_the_result_of_the_first_alone(deploy):
-    site = deploy(backend="sqlite", safeguards={"RELAY_AFTER": 600})
+def test_with_no_bootstep_a_late_copy_leaves_the_result_of_the_first_alone(deploy):
+    site = deploy(backend="sqlite", safeguards={"RELAY_AFTER": 600}, bootstep=False)
 
     def enqueue():
         tasks.charge.apply_async([1], task_id="charged")
         tasks.declined.apply_async(task_id="declined")
 
     publish_and_crash(site, enqueue)
+    relay(site)
     with site.hold("declined") as gate:
         worker = site.start_worker()
         gate.wait_for_arrival()
         assert site.client.state("declined") == "STARTED"
-    site.client.wait_for_state("declined", "FAILURE")
-    site.run(revoke, "order:1")
-    relay(site)
+        site.run(revoke, "order:1")
     worker.wait_for_log(DUPLICATE, count=2)
     assert (site.client.state("charged"), site.client.state("declined")) == ("SUCCESS", "FAILURE")
 
 
-def test_the_brokers_redelivery_of_the_same_copy_starts_again(deploy):
-    site = deploy(broker="rabbitmq")
+@pytest.mark.parametrize("bootstep", [True, False])
+def test_with_acks_late_it_starts_again_after_a_death(deploy, bootstep):
+    site = deploy(broker="rabbitmq", bootstep=bootstep)
     worker = site.start_worker()
     with site.hold("redelivered") as gate:
         task_id = site.run(lambda: tasks.redelivered.delay())
@@ -151,12 +156,12 @@ def test_a_redelivered_copy_that_cannot_be_parked_still_starts(site):
 @pytest.mark.deployment(proxied=["database"], safeguards={"REQUEUE_DELAY": 1})
 def test_copies_wait_for_the_database_and_then_one_starts(site):
     publish_and_crash(site, lambda: tasks.charge.apply_async([1], task_id="charged"))
+    relay(site)
     site.database.proxy.refuse()
     worker = site.start_worker()
-    worker.wait_for_log("[charged] received", count=2)
+    worker.wait_for_log("[charged] received", count=3)
     assert site.ledger.count("charged") == 0
     site.database.proxy.restore()
-    relay(site)
     worker.wait_for_log(DUPLICATE)
     site.client.wait_for_state("charged", "SUCCESS")
     assert site.ledger.count("charged") == 1
@@ -178,12 +183,10 @@ def test_a_redelivered_copy_that_waits_for_the_database_still_starts(site):
 
 @pytest.mark.deployment(proxied=["database", "broker"], broker="rabbitmq")
 def test_a_task_sent_back_with_no_confirm_starts_once(site):
-    worker = site.start_worker(
-        tasks=[tasks, "tests.integration.revocation.slow_start"], pool="threads"
-    )
+    worker = site.start_worker(tasks=[tasks, SLOW_CLAIM], pool="threads")
     site.run(lambda: tasks.retried.delay())  # Opens the worker's connection for publishing.
     site.ledger.wait_for("try", 3)
-    with site.hold("prerun") as gate:
+    with site.hold("claim") as gate:
         site.run(lambda: tasks.charge.delay(1))
         gate.wait_for_arrival()
         site.database.proxy.refuse()
@@ -196,11 +199,8 @@ def test_a_task_sent_back_with_no_confirm_starts_once(site):
     assert site.ledger.count("charged") == 1
 
 
-def test_workers_delete_the_records_that_have_expired(site):
-    worker = site.start_worker()
-    site.run(lambda: tasks.charge.delay(1))
-    site.ledger.wait_for("charged")
-    worker.kill()
+def test_workers_delete_the_records_of_release_0_1_that_have_expired(site):
+    site.database.execute(f"INSERT INTO celery_safeguards_start VALUES (0, 1, {span(time.time())})")
     site.database.execute(
         "INSERT INTO celery_safeguards_start (id, copy, started_at) "
         f"SELECT n, 0, started_at - {span(starts.REMEMBERED_FOR.total_seconds())} "
@@ -212,7 +212,7 @@ def test_workers_delete_the_records_that_have_expired(site):
 
 @pytest.mark.deployment(broker="rabbitmq")
 def test_storing_a_message_that_got_no_confirm_does_not_let_it_start_again(site):
-    worker = site.start_worker(pool="solo")
+    site.start_worker(pool="solo")
 
     def lose_the_confirm():
         def send(transport, messages, result):
@@ -226,5 +226,6 @@ def test_storing_a_message_that_got_no_confirm_does_not_let_it_start_again(site)
         tasks.charge.delay(1)
 
     site.run(lose_the_confirm)
-    worker.wait_for_log(DUPLICATE)
+    wait_for_states(site, succeeded=1)
+    drain(site)
     assert site.ledger.count("charged") == 1

@@ -9,6 +9,7 @@ from celery import chain, chord
 from django.db import transaction
 
 from tests.integration.operations import tasks
+from tests.support.databases import STORED
 from tests.support.deployment import CELERY, MANAGE
 from tests.support.operations import column, listed, safeguards, store
 from tests.support.ports import HOST, Port
@@ -19,7 +20,7 @@ QUICK_TO_FAIL = {"REQUEUE_DELAY": 0.1, "MAX_REQUEUES": 2}
 
 
 def states(site):
-    return [row[0] for row in site.database.execute("SELECT state FROM celery_safeguards_message")]
+    return [row[0] for row in site.database.execute(f"SELECT state FROM {STORED}")]
 
 
 @pytest.mark.corner

@@ -8,6 +8,7 @@ from tests.integration.revocation import new_tasks, tasks
 from tests.integration.revocation.running import drain
 from tests.integration.revocation.tasks import send
 from tests.project.probes import die
+from tests.support.databases import STORED
 from tests.support.producer import ProducerDied
 from tests.support.waiting import wait_until
 
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.deployment(tasks=[tasks])
 
 
 def states(site):
-    rows = site.database.execute("SELECT state FROM celery_safeguards_message")
+    rows = site.database.execute(f"SELECT state FROM {STORED}")
     return sorted(row[0] for row in rows)
 
 
@@ -60,9 +61,7 @@ def test_it_holds_for_held_parked_and_unrelayed_tasks(site):
     with pytest.raises(ProducerDied):
         producer.run(enqueue_and_die)
     wait_until(lambda: states(site) == ["parked"] * 2 + ["waiting"] * 2)
-    revoked = site.database.execute(
-        "SELECT task_id FROM celery_safeguards_message WHERE marks LIKE '%campaign:1%'"
-    )
+    revoked = site.database.execute(f"SELECT task_id FROM {STORED} WHERE marks LIKE '%campaign:1%'")
     held = site.run(lambda: send.apply_async((1, "held"), countdown=7))
     assert states(site).count("held") == 1
     site.run(revoke, "campaign:1")

@@ -12,10 +12,13 @@ from celery_safeguards import now, revoke
 from celery_safeguards.tasks import revoke_scope
 from tests.integration.revocation import tasks
 from tests.integration.revocation.running import drain
+from tests.integration.tracking.helpers import entries, redeliver, states
+from tests.support.waiting import wait_until
 
 SESSIONS = st.sampled_from([0, 1])
 CAMPAIGNS = st.sampled_from([0, 1])
-STEPS_PER_RESTART = 60
+STEPS_PER_FAULT = 100
+ENDED = {"succeeded", "revoked"}
 
 open_blocks = []  # In each producer.
 
@@ -80,7 +83,14 @@ def test_any_history_runs_exactly_the_tasks_that_the_model_says(deploy):
     producers, sweeper = [site.producer, site.start_producer()], site.start_producer()
     worker = site.start_worker(pool="solo")
     numbers = itertools.count()
-    last_restart = [-STEPS_PER_RESTART]
+    last = {}
+
+    def may_happen(fault):
+        """Each takes as long as a hundred other steps."""
+        if (number := next(numbers)) - last.get(fault, -STEPS_PER_FAULT) < STEPS_PER_FAULT:
+            return False
+        last[fault] = number
+        return True
 
     class Campaigns(RuleBasedStateMachine):
         def __init__(self):
@@ -89,6 +99,7 @@ def test_any_history_runs_exactly_the_tasks_that_the_model_says(deploy):
             self.ids = [next(numbers), next(numbers)]
             self.blocks = [[], []]  # For each session, the events of each open atomic block.
             self.readings = []
+            self.copyable, self.is_in_order = [], True
             self.seen = len(site.ledger.values("sent"))
             self.occupy_the_worker()
 
@@ -156,21 +167,46 @@ def test_any_history_runs_exactly_the_tasks_that_the_model_says(deploy):
             sweeper.run(lambda: revoke_scope(scope, created_before=cutoff))
             self.model.revocations.append(Revoked(campaign, tick))
 
-        @rule(restart=st.booleans())
-        def work(self, restart):
-            self.check()
-            # A start takes as long as a hundred other steps.
-            if restart and (number := next(numbers)) - last_restart[0] >= STEPS_PER_RESTART:
-                last_restart[0] = number
+        @rule(position=st.integers(0, 9))
+        def copy_a_message(self, position):
+            tracked = [e for e in entries(site) if '"token"' in e["headers"].get("safeguards", "")]
+            self.copyable += tracked
+            if self.copyable:
+                redeliver(site, self.copyable[position % len(self.copyable)])
+                self.is_in_order = False
+
+        @precondition(lambda self: self.model.queued)
+        @rule()
+        def empty_the_broker(self):
+            if may_happen("emptying"):
+                site.broker.redis.client().flushall()
+                self.model.queued = [t for t in self.model.queued if t.created is not None]
+                self.is_in_order = False
+
+        @precondition(lambda self: self.model.queued)
+        @rule()
+        def kill_the_worker(self):
+            if may_happen("death"):
                 worker.kill()
+                self.gate = site.hold("busy")
+                # In front of the others, which so stay queued.
+                site.client.send_task(tasks.plain.name, None, "busy")
+                site.broker.redis.client().lmove("celery", "celery", "LEFT", "RIGHT")
                 worker.start()
+                self.gate.wait_for_arrival()
+
+        @rule()
+        def work(self):
+            self.check()
             self.occupy_the_worker()
 
         def check(self):
             self.gate.release()
-            sent = drain(site)[self.seen :]
+            wait_until(lambda: states(site).keys() <= ENDED, show=lambda: states(site))
+            sent, expected = drain(site)[self.seen :], self.model.work()
             self.seen += len(sent)
-            assert sent == self.model.work()
+            assert sent == expected if self.is_in_order else sorted(sent) == sorted(expected)
+            self.is_in_order = True
 
         def teardown(self):
             for session, blocks in enumerate(self.blocks):
@@ -180,5 +216,5 @@ def test_any_history_runs_exactly_the_tasks_that_the_model_says(deploy):
 
     chosen = settings(stateful_step_count=50, phases=[Phase.generate])
     run_state_machine_as_test(Campaigns, settings=chosen)
-    assert last_restart[0] >= 0 and site.ledger.count("sent") > 50
+    assert len(last) == 2 and site.ledger.count("sent") > 50
     assert "Skipped task" in worker.logs()

@@ -83,12 +83,10 @@ def test_a_hanging_database_neither_fills_the_pool_nor_spends_a_hard_time_limit(
 
 @pytest.mark.deployment(proxied=["database", "broker"], broker="rabbitmq")
 def test_until_the_broker_confirms_it_too_it_waits_in_the_worker(site):
-    worker = site.start_worker(
-        tasks=[tasks, "tests.integration.revocation.slow_start"], pool="threads"
-    )
+    worker = site.start_worker(tasks=[tasks, "tests.integration.once.slow_claim"], pool="threads")
     site.run(lambda: tasks.fan_out.delay(2))  # Opens the worker's connections for publishing.
     drain(site, generations=3)
-    with site.hold("prerun") as gate:
+    with site.hold("claim") as gate:
         task_id = site.run(lambda: send.delay(1, "sent"))
         gate.wait_for_arrival()
         site.database.proxy.refuse()

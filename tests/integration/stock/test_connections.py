@@ -244,4 +244,5 @@ def test_a_worker_backs_off_from_a_database_that_refuses_it(site):
     databases["reports"]["USER"] = login = f"stranger_{site.broker.space}"
     site.start_worker(pool="solo", settings={"DATABASES": databases})
     wait_until(lambda: site.database.server.logs().count(login) >= 3)
-    assert_stays(lambda: site.database.server.logs().count(login) <= 4, seconds=3)
+    # Its threads share one try a second, and each then waits longer.
+    assert_stays(lambda: site.database.server.logs().count(login) <= 6, seconds=3)

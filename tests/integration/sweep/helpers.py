@@ -2,6 +2,7 @@ import json
 
 from celery_safeguards import now
 from celery_safeguards.tasks import revoke_scope
+from tests.support.databases import STORED
 
 #: Makes a sweep know the queue "side", which no worker reads unless a test says so.
 SIDE_QUEUE = {"task_routes": {"*.routed": {"queue": "side"}}}
@@ -30,5 +31,5 @@ def leftovers(site):
 
 
 def stored_ids(site):
-    rows = site.database.execute("SELECT task_id FROM celery_safeguards_message")
+    rows = site.database.execute(f"SELECT task_id FROM {STORED}")
     return {row[0] for row in rows}

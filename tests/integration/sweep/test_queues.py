@@ -173,10 +173,12 @@ def test_a_swept_duplicate_leaves_the_result_of_the_copy_that_ran(site):
     duplicate = json.loads(first)
     marks = json.loads(duplicate["headers"]["safeguards"])
     duplicate["headers"]["safeguards"] = json.dumps({**marks, "copy": 1})
-    site.broker.redis.client().lpush("side", json.dumps(duplicate), second)
-    site.start_worker()
+    worker = site.start_worker()
     site.client.wait_for_state(charge, "FAILURE")
     site.client.wait_for_state(succeeded, "SUCCESS")
+    wait_for_states(site, errored=1, succeeded=1)
+    worker.kill()
+    site.broker.redis.client().lpush("celery", json.dumps(duplicate), second)
 
     assert site.run(pause, 1) == 2
     assert [site.client.state(charge), site.client.state(succeeded)] == ["FAILURE", "SUCCESS"]

@@ -8,6 +8,7 @@ from celery_safeguards.tasks import revoke_scope
 from tests.integration.sweep import tasks
 from tests.integration.sweep.helpers import pause, stored_ids
 from tests.project.probes import die
+from tests.support.databases import STORED
 from tests.support.producer import ProducerDied
 from tests.support.waiting import wait_until
 
@@ -15,7 +16,7 @@ pytestmark = pytest.mark.deployment(
     tasks=[tasks], safeguards={"HOLD_AFTER": 60, "REQUEUE_DELAY": 600}
 )
 
-DUE_TIMES = "SELECT task_id, due_at FROM celery_safeguards_message ORDER BY id"
+DUE_TIMES = f"SELECT task_id, due_at FROM {STORED} ORDER BY id"
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,9 @@ def deliver(message):
     """Returns "run" if Celery gets it, "requeue", or the message as it was kept."""
     outcomes = []
     run, requeue = (lambda _: outcomes.append("run")), (lambda _: outcomes.append("requeue"))
-    ConsumerHook(CONSUMER, run, outcomes.append, requeue).on_message(message, "q")
+    ConsumerHook(CONSUMER, run, None, SimpleNamespace(keep=outcomes.append), requeue).on_message(
+        message, "q"
+    )
     [outcome] = outcomes
     return outcome
 

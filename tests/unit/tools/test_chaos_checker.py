@@ -16,7 +16,7 @@ def delivered(publication="first"):
 
 
 def started(time, origin="first", publication="first"):
-    fields = {"name": "send_message", "origin": origin, "publication": publication}
+    fields = {"name": "send_message", "origin": origin, "publication": publication, "pid": 1}
     return Entry(event="started", call="send", time=time, taken_at=time, is_atomic=True, **fields)
 
 

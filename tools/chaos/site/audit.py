@@ -67,6 +67,7 @@ def install() -> None:
     app.Task = Audited
     task_prerun.connect(_note_time)
     signals.skipped.connect(_note_skip)
+    signals.given_up.connect(_note_giving_up)
     pyamqp.Channel.prepare_message = _told_apart(pyamqp.Channel.prepare_message)
     for channel in (pyamqp.Channel, virtual.Channel):
         channel.message_to_python = _noting_deliveries(channel.message_to_python)
@@ -88,6 +89,10 @@ def _note_time(task, **_) -> None:
 
 def _note_skip(task_id, cause, **_) -> None:
     record("skipped", task_id=task_id, cause=cause)
+
+
+def _note_giving_up(task_id, reason, **_) -> None:
+    record("given up", task_id=task_id, reason=reason)
 
 
 def _told_apart(prepare_message):

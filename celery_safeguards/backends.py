@@ -1,0 +1,65 @@
+"""Asking a result backend whether it is there, and what it has on a task."""
+
+import logging
+from contextlib import suppress
+from datetime import timezone
+from typing import NamedTuple
+
+from celery import states
+from celery.backends.base import DisabledBackend
+from celery.exceptions import WorkerLostError
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+from kombu.exceptions import ContentDisallowed
+
+from celery_safeguards.policy import backend_of
+from celery_safeguards.utils import log
+from celery_safeguards.utils.calls import raise_if_interrupt
+from celery_safeguards.utils.protocols import App, Backend
+from celery_safeguards.utils.text import describe
+from celery_safeguards.utils.timestamps import from_datetime
+
+_PROBE_ID = "celery-safeguards-probe"
+
+
+class StoredResult(NamedTuple):
+    state: str = states.PENDING
+    #: On the clock of the host that stored it, if the backend says.
+    stored_at: int | None = None
+    is_worker_lost: bool = False
+
+
+def keeps_results(backend: Backend) -> bool:
+    return backend.persistent and not isinstance(backend, DisabledBackend)
+
+
+def result_of(app: App, task_name: str, task_id: str) -> StoredResult:
+    if not keeps_results(backend := backend_of(app, task_name)):
+        return StoredResult()
+    try:
+        meta = backend.get_task_meta(task_id, cache=False)
+    except ContentDisallowed:  # It has a result that this process may not read, so leave that.
+        return StoredResult(states.SUCCESS)
+    done = maybe_iso8601(meta.get("date_done"))
+    stored_at = from_datetime(maybe_make_aware(done, timezone.utc)) if done else None
+    return StoredResult(meta["status"], stored_at, isinstance(meta.get("result"), WorkerLostError))
+
+
+def require(app: App, task_name: str) -> None:
+    """Raise while the result backend is away, for a caller that would rather not wait for it."""
+    if keeps_results(backend := backend_of(app, task_name)):
+        backend.get_state(_PROBE_ID)
+
+
+def takes_results(backend: Backend) -> bool:
+    """By a write, since a full Redis can still be read."""
+    if keeps_results(backend):
+        try:
+            backend.store_result(_PROBE_ID, None, states.PENDING)
+        except Exception as error:
+            raise_if_interrupt(error)
+            template = "Cannot end tasks until the result backend is back (%s)."
+            log.once(logging.ERROR, "backend", template, describe(error))
+            return False
+        with suppress(Exception):
+            backend.forget(_PROBE_ID)
+    return True

@@ -1,0 +1,94 @@
+"""One delivery of a tracked message: its claim on the row, and how it ends."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+from math import inf
+from typing import NamedTuple
+
+from celery.exceptions import Ignore
+
+from celery_safeguards import conf
+from celery_safeguards.db.connections import CALL_TIMEOUT
+from celery_safeguards.db.rows import Holder, IfLost, State, random_id
+from celery_safeguards.message import Header, Message
+from celery_safeguards.utils.protocols import App, Task
+
+MAX_COUNTDOWN = 5
+MAX_TIMEOUT = 5
+
+
+@dataclass(slots=True)
+class Claim:
+    #: As it was received. Its header has a token.
+    message: Message
+    id: int = field(default_factory=random_id)
+    worker: int = Holder.NOBODY
+    hostname: str = ""
+    if_lost: str = IfLost.FAIL
+    #: Whether the broker, or a relay, may have delivered this message before.
+    may_be_copy: bool = False
+    #: Whether it was rejected, and a dead-letter exchange has brought it back on purpose.
+    was_rejected: bool = False
+    #: Set once it is won: the row, and whether its scopes were then seen to have no cutoff.
+    row_id: int | None = None
+    is_unrevoked: bool = False
+
+    @property
+    def alias(self) -> str:
+        return conf.known_alias(self.message.header.database)
+
+    @property
+    def is_hidden(self) -> bool:
+        return bool(self.message.header.hidden)
+
+
+class Ending(NamedTuple):
+    """What a delivery leaves its row as.
+
+    `queued` gives the claim back, and `running` says that its process has gone.
+    """
+
+    state: str
+    reason: str = ""
+    #: For those two: whether it counts towards MAX_RESTARTS, and what is to become of the task.
+    is_restart: bool = False
+    if_lost: str | None = None
+
+
+RELEASED = Ending(State.QUEUED)
+
+
+def give_token(header: Header) -> bool:
+    """Whether a message is to be claimed. With `once=True` it is, though it was sent untracked."""
+    if header.token is None and header.once is not None:
+        header.token, header.hidden = header.once, True  # Its arguments were not to be kept.
+    return header.token is not None
+
+
+def timeout(task: Task, own_limits: Sequence[float | None] | None, connect_time: float) -> float:
+    """A query before the body runs inside the task's time limits, so it gets a little of them."""
+    limits = (*(own_limits or ()), task.time_limit, task.soft_time_limit)
+    from_settings = _limits_in_settings(task.app)
+    limit = min((float(each) for each in (*limits, *from_settings) if each), default=inf)
+    for_login = min(2 * connect_time, MAX_TIMEOUT, limit / 2)
+    return max(min(limit / 10, CALL_TIMEOUT), for_login)
+
+
+@cache
+def _limits_in_settings(app: App) -> tuple[float | None, float | None]:
+    return app.conf.task_time_limit, app.conf.task_soft_time_limit
+
+
+def countdown() -> float:
+    """For a task that is sent back to wait for the database."""
+    return min(max(conf.settings().requeue_delay, 1), MAX_COUNTDOWN)
+
+
+class SentBack(Ignore):  # type: ignore[misc]
+    """The task has not begun, and is on its queue again."""
+
+
+#: In a pool process, while it runs a tracked task.
+current: ContextVar[Claim | None] = ContextVar("claim", default=None)

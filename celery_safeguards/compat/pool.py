@@ -1,0 +1,63 @@
+"""Where a worker hands a task to its pool. Only `SafeguardsStep` installs this, on its own pool.
+
+No signal comes before Celery stores STARTED, which a copy must not do, or after every way in which
+a task can end.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from billiard import active_children  # type: ignore[import-untyped]
+from billiard.einfo import ExceptionInfo  # type: ignore[import-untyped]
+from celery.exceptions import Ignore
+from celery.worker import state as worker_state
+
+from celery_safeguards.compat import patches
+from celery_safeguards.utils.protocols import Consumer, WorkerRequest
+
+#: What Celery's tracer returns: whether it failed, its value or its `ExceptionInfo`, its time.
+TraceResult: TypeAlias = tuple[int, Any, float | None]
+
+
+def wrap_apply_async(consumer: Consumer, wrapper: patches.Method) -> None:
+    """Before the consumer starts, since each task's strategy then keeps the pool's method."""
+    patches.wrap(consumer.pool, "apply_async", wrapper)
+
+
+def request_of(callback: Callable[..., object] | None) -> WorkerRequest | None:
+    """The pool is given a request's methods, and not the request."""
+    return getattr(callback, "__self__", None)
+
+
+def error_in(result: TraceResult) -> BaseException | None:
+    return exception_of(result[1]) if result[0] else None
+
+
+def exception_of(info: Any) -> BaseException:
+    error: BaseException = info.exception
+    return error.exc if type(error).__name__ == "ExceptionWithTraceback" else error  # type: ignore[attr-defined]
+
+
+def ignored() -> TraceResult:
+    """What makes Celery ack a message, and do nothing else."""
+    try:
+        raise Ignore
+    except Ignore:
+        return 1, ExceptionInfo(internal=True), 0.0
+
+
+def was_cancelled(request: WorkerRequest) -> bool:
+    """As at a cold shutdown, or after a lost connection. Celery then stores no final result."""
+    return bool(request._already_cancelled)  # type: ignore[attr-defined]
+
+
+def is_shutting_down() -> bool:
+    """Each is None, or the exit code to come."""
+    return any(
+        code is not None and code is not False
+        for code in (worker_state.should_stop, worker_state.should_terminate)
+    )
+
+
+def has_pool_processes() -> bool:
+    return bool(active_children())

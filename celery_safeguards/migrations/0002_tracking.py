@@ -1,0 +1,74 @@
+from typing import Any
+
+from django.db import migrations, models
+
+STATES = "waiting held parked failed queued running succeeded errored revoked passed".split()  # noqa: SIM905
+FIELDS: dict[str, Any] = {
+    "origin": models.CharField(max_length=100, db_default=""),
+    "claim": models.BigIntegerField(null=True),
+    "worker": models.BigIntegerField(db_default=0),
+    "hostname": models.CharField(max_length=255, db_default=""),
+    "if_lost": models.CharField(max_length=7, db_default=""),
+    "pinned": models.BooleanField(db_default=False),
+    "once": models.BooleanField(db_default=False),
+    "restarts": models.IntegerField(db_default=0),
+    "copies": models.IntegerField(db_default=0),
+    "started_at": models.BigIntegerField(null=True),
+    "ended_at": models.BigIntegerField(null=True),
+    "aged_from": models.BigIntegerField(null=True),
+}
+
+
+class Migration(migrations.Migration):
+    """The defaults are the database's, since release 0.1 goes on writing during a deploy."""
+
+    dependencies = (("celery_safeguards", "0001_initial"),)
+
+    operations = (
+        migrations.CreateModel(
+            "Worker",
+            [
+                ("id", models.BigIntegerField(primary_key=True, serialize=False)),
+                ("namespace", models.CharField(max_length=100)),
+                ("origin", models.CharField(max_length=100)),
+                ("hostname", models.CharField(max_length=255)),
+                ("facts", models.TextField()),
+                ("seen_at", models.BigIntegerField()),
+                ("died_at", models.BigIntegerField(null=True)),
+            ],
+            {"db_table": "celery_safeguards_worker", "default_permissions": ()},
+        ),
+        migrations.CreateModel(
+            "Observation",
+            [
+                ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
+                ("subject", models.CharField(max_length=32, db_index=True)),
+                ("kind", models.CharField(max_length=10)),
+                ("at", models.BigIntegerField()),
+                ("amount", models.BigIntegerField()),
+            ],
+            {"db_table": "celery_safeguards_observation", "default_permissions": ()},
+        ),
+        migrations.AddField("heartbeat", "origin", models.CharField(max_length=100, db_default="")),
+        migrations.AlterField(
+            "storedmessage",
+            "state",
+            models.CharField(max_length=9, choices=[(state, state) for state in STATES]),
+        ),
+        *(migrations.AddField("storedmessage", name, field) for name, field in FIELDS.items()),
+        migrations.AddIndex(
+            "storedmessage",
+            models.Index(
+                fields=["namespace", "origin", "due_at", "id"], name="safeguards_origin_due"
+            ),
+        ),
+        migrations.RemoveIndex("storedmessage", "safeguards_due"),
+        migrations.AddIndex(
+            "storedmessage",
+            models.Index(
+                fields=["state", "namespace", "worker", "queue", "aged_from"], name="safeguards_age"
+            ),
+        ),
+        # Last: `db.schema` looks for it, and MySQL commits each step by itself.
+        migrations.AddField("storedmessage", "in_doubt", models.BooleanField(db_default=False)),
+    )

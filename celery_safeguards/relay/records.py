@@ -1,0 +1,152 @@
+"""What a caller writes once the broker has its messages. It does so in batches, and seldom waits.
+
+Either write may be lost with its process. A relay then sends a copy, or a worker writes the row.
+"""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from math import inf
+from time import monotonic
+
+from celery.signals import worker_process_shutdown
+from django.db import Error, connections
+
+from celery_safeguards import lifecycle
+from celery_safeguards.db import schema, sql
+from celery_safeguards.db.connections import BANS_ON_QUERIES, CALL_TIMEOUT, Database
+from celery_safeguards.db.rows import Row
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.relay.ownership import Environment
+from celery_safeguards.utils import log, threads
+from celery_safeguards.utils.calls import raise_if_interrupt
+from celery_safeguards.utils.protocols import App
+from celery_safeguards.utils.text import describe
+from celery_safeguards.utils.threads import Job, PerProcess
+
+GATHER_FOR = 0.1
+#: While the database is away: the seconds between tries, and for how long and how much is kept.
+TRY_AGAIN_AFTER = 1
+MAX_WAIT = 60
+MAX_BYTES = 32 * 2**20
+
+
+class Records:
+    """For one database. An entry stays until it is written, and writing it twice does no harm."""
+
+    def __init__(self, alias: str) -> None:
+        self._alias, self._name = alias, connections[alias].settings_dict["NAME"]
+        #: By row: its owner or its content, and when it was sent.
+        self._sent: dict[int, tuple[int, float]] = {}
+        self._rows: dict[int, tuple[tuple[App, Row], float]] = {}
+        self._bytes, self._written_at = 0, -inf
+        self._has_thread = threading.Lock()
+
+    def add_sent(self, owners: Mapping[int, int], database: Database) -> None:
+        """Rows of a commit. One caller in a while writes, as that needs no further connection."""
+        now = monotonic()
+        self._sent.update((row_id, (owner, now)) for row_id, owner in owners.items())
+        try:
+            if now - self._written_at > GATHER_FOR / 2:
+                self._written_at = now
+                database.run(self._write_sent)
+        finally:
+            self._write_later()
+
+    def add_rows(self, app: App, rows: Sequence[Row]) -> None:
+        """Messages that were sent with no row. Their caller never waits for the database."""
+        now = monotonic()
+        if not self._rows:
+            self._bytes = 0
+        for row in rows:
+            if self._bytes < MAX_BYTES:
+                recorded = Row.of_sent(row.message, envelope=row.envelope)
+                self._bytes += recorded.size
+                self._rows[row.id] = (app, recorded), now
+        self._write_later()
+
+    def flush(self, timeout: float | None = CALL_TIMEOUT, *, for_task: bool = False) -> bool:
+        """False if the database is away."""
+        if not (self._sent or self._rows):
+            return True
+        database = Database(self._alias, timeout=timeout, outlives_rollback=True, for_task=for_task)
+        try:
+            # After a test run, the alias leads to the real database again.
+            if connections[self._alias].settings_dict["NAME"] == self._name:
+                database.run(self._write)
+                return True
+        except Error as error:
+            raise_if_interrupt(error)
+            template = "Cannot record sent tasks (%s). They run, but the broker alone has them."
+            log.once(logging.WARNING, "records", template, describe(error))
+            self._drop(before=monotonic() - MAX_WAIT)
+            return False
+        except (schema.NotMigrated, *BANS_ON_QUERIES) as error:
+            raise_if_interrupt(error)
+        self._drop(before=inf)
+        return True
+
+    def _write_later(self) -> None:
+        self._name = connections[self._alias].settings_dict["NAME"]
+        if not threads.are_available():
+            self.flush()
+        elif (self._sent or self._rows) and self._has_thread.acquire(blocking=False):
+            writing = Job(self._write_until_none_is_left).start()
+            Job(lambda: _delay_exit(writing)).start(delays_exit=True)
+
+    def _write_until_none_is_left(self) -> None:
+        while True:
+            try:
+                time.sleep(GATHER_FOR)
+                while not self.flush(timeout=None):
+                    time.sleep(TRY_AGAIN_AFTER)
+            finally:
+                self._has_thread.release()
+            if not (self._sent or self._rows) or not self._has_thread.acquire(blocking=False):
+                return
+
+    def _write(self, connection: Connection) -> None:
+        self._write_sent(connection)
+        entries = self._rows.copy().values()
+        for batch in sql.batches((entry, entry[0][1].size) for entry in entries):
+            by_app = defaultdict(list)
+            for (app, row), sent_at in batch:
+                row.age = monotonic() - sent_at
+                by_app[app].append(row)
+            for app, rows in by_app.items():
+                Environment(app).store(connection, rows)
+                self._bytes -= sum(row.size for row in rows if self._rows.pop(row.id, None))
+
+    def _write_sent(self, connection: Connection) -> None:
+        for batch in sql.chunks(self._sent.copy().items()):
+            age = monotonic() - batch[0][1][1]
+            lifecycle.sent(connection, {row_id: owner for row_id, (owner, _) in batch}, age)
+            for row_id, _ in batch:
+                self._sent.pop(row_id, None)
+
+    def _drop(self, before: float) -> None:
+        for entries in (self._sent, self._rows):
+            for row_id, (_, sent_at) in entries.copy().items():
+                if sent_at < before:
+                    entries.pop(row_id, None)
+        self._bytes = sum(row.size for (_, row), _ in self._rows.copy().values())
+
+
+def _delay_exit(writing: Job[None]) -> None:
+    """Python waits for this thread before it exits, and not for one that a database may hang."""
+    while threads.are_available():
+        if writing.wait(GATHER_FOR):
+            return
+    writing.wait(CALL_TIMEOUT)
+
+
+of: PerProcess[Records] = PerProcess(Records)
+
+
+@worker_process_shutdown.connect  # type: ignore[untyped-decorator]
+def flush_all(**_: object) -> None:
+    """For a pool process, which has one connection, and waits for no thread when it exits."""
+    for records in of.all():
+        records.flush(for_task=True)

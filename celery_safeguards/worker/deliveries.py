@@ -1,0 +1,183 @@
+"""The tracked messages that a worker has, from their receipt to their end. This never queries."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from weakref import ReferenceType, WeakValueDictionary, ref
+
+import kombu
+from billiard.exceptions import Terminated  # type: ignore[import-untyped]
+from celery.exceptions import TimeLimitExceeded, WorkerLostError
+from celery.signals import task_received, task_revoked
+
+from celery_safeguards.claim import RELEASED, Claim, Ending
+from celery_safeguards.compat import pool as compat
+from celery_safeguards.compat.patches import Method
+from celery_safeguards.db.rows import IfLost, State
+from celery_safeguards.lifecycle import EXPIRED
+from celery_safeguards.utils.protocols import Args, Kwargs, Request, WorkerRequest
+from celery_safeguards.worker import start
+
+CUT_OFF = Ending(State.RUNNING, "its worker cut it off, at a shutdown or for a lost connection")
+POOL_DIED = "its pool process died"
+TIMED_OUT = Ending(State.ERRORED, "it passed its hard time limit")
+
+_ATTRIBUTE = "safeguards_delivery"
+
+
+@dataclass(eq=False)
+class Delivery:
+    claim: Claim
+    #: The message owns this object, which so goes if Celery drops that.
+    message: ReferenceType[kombu.Message]
+    #: The one thing that a message shares with the request that signals carry.
+    properties: object
+    is_in_pool: bool = False
+    is_accepted: bool = False
+    #: Whether Celery has given it back to the broker, or has lost its connection.
+    is_requeued: bool = False
+    is_dropped: bool = False
+    has_ended: bool = False
+
+    @property
+    def is_held(self) -> bool:
+        """Whether this worker has it, started or not."""
+        if self.has_ended or self.is_accepted:
+            return not self.has_ended
+        message = self.message()
+        return not (self.is_dropped or message is None or message.acknowledged)
+
+
+class Deliveries:
+    def __init__(
+        self, on_receipt: Callable[[Delivery], None], on_end: Callable[[Claim, Ending], None]
+    ) -> None:
+        self._on_receipt, self._on_end = on_receipt, on_end
+        self._open: WeakValueDictionary[int, Delivery] = WeakValueDictionary()
+        self._has_seen_copy = False
+        task_revoked.connect(self._on_revoked)
+
+    def receive(self, message: kombu.Message, claim: Claim) -> Delivery:
+        delivery = Delivery(claim, ref(message), message.properties)
+        vars(message)[_ATTRIBUTE] = self._open[id(message.properties)] = delivery
+        if claim.may_be_copy and not self._has_seen_copy:
+            self._has_seen_copy = True
+            task_received.connect(self._leave_expiry_to_pool)
+        self._on_receipt(delivery)
+        return delivery
+
+    def end(self, delivery: Delivery, ending: Ending | None) -> None:
+        """Celery may report one end in several ways, and the first counts."""
+        if not delivery.has_ended:
+            if ending:  # First, so that its claim is never in neither place.
+                self._on_end(delivery.claim, ending)
+            delivery.has_ended = True
+            self._open.pop(id(delivery.properties), None)
+
+    def held(self) -> list[Delivery]:
+        """Any thread may call this."""
+        found = (reference() for reference in self._open.valuerefs())
+        return [delivery for delivery in found if delivery and delivery.is_held]
+
+    def drop_unstarted(self) -> list[Claim]:
+        """The connection that they came on has ended, and Celery forgets them."""
+        dropped = [delivery for delivery in self.held() if not delivery.is_accepted]
+        for delivery in dropped:
+            delivery.is_dropped = True
+        return [delivery.claim for delivery in dropped]
+
+    def end_cut_off(self) -> bool:
+        """Once the pool has stopped. False if a thread or a process may still be running one."""
+        for delivery in self.held():
+            if not (compat.has_pool_processes() or delivery.claim.id in start.running_here):
+                self.end(delivery, CUT_OFF)
+        return not self.held()
+
+    def apply_async(
+        self,
+        stock: Method,
+        /,
+        target: Callable[..., object],
+        args: Args | None = None,
+        kwargs: Kwargs | None = None,
+        **options: Any,
+    ) -> object:
+        """The pool's method. A tracked task goes through `start.run`, and its end through here."""
+        request = compat.request_of(options.get("callback"))
+        delivery = getattr(getattr(request, "message", None), _ATTRIBUTE, None)
+        if request is None or delivery is None or delivery.has_ended:
+            return stock(target, args, kwargs, **options)
+        delivery.is_in_pool = True
+        request.on_reject = partial(_note_rejection, delivery, request.on_reject)
+        options.update(
+            accept_callback=partial(_note_acceptance, delivery, options["accept_callback"]),
+            callback=partial(self._on_return, delivery, options["callback"]),
+            error_callback=partial(self._on_error, delivery, request, options["error_callback"]),
+            timeout_callback=partial(self._on_timeout, delivery, options["timeout_callback"]),
+        )
+        return stock(start.run, (target, delivery.claim, *(args or ())), kwargs, **options)
+
+    def _on_return(
+        self, delivery: Delivery, stock: Method, outcome: object, **kw: object
+    ) -> object:
+        if not isinstance(outcome, start.Outcome):  # Its thread or greenlet was killed.
+            self.end(delivery, CUT_OFF._replace(is_restart=not compat.is_shutting_down()))
+            return stock(outcome, **kw)
+        delivery.claim.row_id = outcome.row_id
+        self.end(delivery, outcome.ending)
+        return stock(outcome.result or compat.ignored(), **kw)
+
+    def _on_error(
+        self, delivery: Delivery, request: WorkerRequest, stock: Method, info: object, **kw: object
+    ) -> object:
+        try:
+            return stock(info, **kw)
+        finally:
+            self.end(delivery, _ending_in_main(delivery, request, compat.exception_of(info)))
+
+    def _on_timeout(self, delivery: Delivery, stock: Method, soft: bool, timeout: float) -> object:
+        try:
+            return stock(soft, timeout)
+        finally:
+            if not soft:
+                self.end(delivery, RELEASED if delivery.is_requeued else TIMED_OUT)
+
+    def _on_revoked(self, request: Request, terminated: bool, expired: bool, **_: object) -> None:
+        delivery = self._open.get(id(request.get("properties")))
+        if delivery and (terminated or not delivery.is_in_pool):
+            reason = EXPIRED.reason if expired else "its id was revoked through Celery"
+            self.end(delivery, Ending(State.REVOKED, reason))
+
+    def _leave_expiry_to_pool(self, request: WorkerRequest, **_: object) -> None:
+        """Celery would store REVOKED over the result of a copy that has run."""
+        delivery = getattr(request.message, _ATTRIBUTE, None)
+        if delivery and delivery.claim.may_be_copy:
+            request.expires = None
+
+
+def _note_acceptance(delivery: Delivery, stock: Method, *args: object, **kw: object) -> object:
+    delivery.is_accepted = True
+    return stock(*args, **kw)
+
+
+def _note_rejection(
+    delivery: Delivery, stock: Method, logger: object, errors: object, requeue: bool
+) -> object:
+    delivery.is_requeued = requeue
+    return stock(logger, errors, requeue)
+
+
+def _ending_in_main(delivery: Delivery, request: WorkerRequest, error: BaseException) -> Ending:
+    """The pool has no outcome to give, and Celery has just applied its own options."""
+    if compat.was_cancelled(request) or isinstance(error, Terminated):
+        return CUT_OFF
+    if isinstance(error, WorkerLostError | SystemExit | KeyboardInterrupt):
+        if delivery.is_requeued:
+            return Ending(State.QUEUED, POOL_DIED, is_restart=not compat.is_shutting_down())
+        return Ending(State.RUNNING, POOL_DIED, if_lost=IfLost.RECORD)
+    if delivery.is_requeued:
+        return RELEASED
+    if isinstance(error, TimeLimitExceeded):
+        return TIMED_OUT
+    return start.ending_of(error, delivery.claim)

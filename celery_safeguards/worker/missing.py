@@ -1,0 +1,223 @@
+"""What becomes of a queued task whose message has left its queue, and has not been claimed.
+
+It is sent again only on evidence of a fault, and only where no other consumer may have run it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from enum import Enum, auto
+from time import time
+
+from celery import states
+from kombu import Queue
+
+from celery_safeguards import backends, conf, lifecycle, signals
+from celery_safeguards.db import observations, schema, sql
+from celery_safeguards.db.connections import Database
+from celery_safeguards.db.observations import QueueHistory
+from celery_safeguards.db.rows import Holder, State, stored_header
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.message import Message, load_declaration
+from celery_safeguards.models import StoredMessage
+from celery_safeguards.policy import backend_of, find_task
+from celery_safeguards.relay.ownership import Origin
+from celery_safeguards.utils import log
+from celery_safeguards.utils.protocols import App
+from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.timestamps import span
+
+#: Where no worker can be asked: the seconds after which a missing task counts as handed off.
+HAND_OFF_AFTER = 60
+#: Seconds by which the clocks of a worker and of the database may differ.
+CLOCK_SKEW = 2
+
+GONE = "it is gone from its queue, and no worker had it: it was purged, deleted or evicted"
+FORGOTTEN = (
+    "it is gone from its queue, and the database has restarted or been restored since it was sent, "
+    "so it may have run"
+)
+
+
+@dataclass(frozen=True)
+class Findings:
+    queue: str
+    history: QueueHistory
+    #: Only a row that was sent before this instant is missing.
+    sent_before: int
+    #: The broker may have lost what was sent before this one.
+    emptied_at: int
+    can_ask: bool
+    #: Whether each of our workers on the queue has answered.
+    is_complete: bool
+
+
+class Verdict(Enum):
+    WAIT = auto()
+    RESEND = auto()
+    HAND_OFF = auto()
+    FORGOTTEN = auto()
+    #: Lost by a fault, if there are no more of these than that can have lost. Or else gone.
+    UNEXPLAINED = auto()
+    GONE = auto()
+
+
+class Judge:
+    def __init__(self, app: App, database: Database, on_change: Callable[[], None]) -> None:
+        self._app, self._database, self._on_change = app, database, on_change
+        self._namespace = conf.namespace(app)
+
+    def decide(self, ids: Sequence[int], findings: Findings) -> None:
+        run, history = self._database.run, findings.history
+        missing = [
+            row for some in sql.chunks(ids) for row in run(_read, some, findings.sent_before)
+        ]
+        missing.sort(key=lambda row: (row.created_at, row.id))
+        now, restarted_at = self._database.clock(), run(observations.restarted_at)
+        identity = run(schema.require).identity
+        doubtful = {
+            row.id
+            for row in missing
+            if _sent_at(row) < restarted_at or Origin.load(row.origin).database != identity
+        }
+        unshared = [row for row in missing if not history.may_be_shared(_sent_at(row))]
+        has_run = {row.id for row in unshared if self._has_result(row)}
+        if has_run - doubtful and (findings.is_complete or not findings.can_ask):
+            run(observations.note_shared, self._namespace, findings.queue)
+            history.shared_at = now
+        by_verdict: dict[Verdict, list[StoredMessage]] = defaultdict(list)
+        for row in missing:
+            is_others = row.id in has_run or history.may_be_shared(_sent_at(row))
+            verdict = (
+                Verdict.HAND_OFF
+                if is_others
+                else self._verdict(row, findings, row.id in doubtful, now)
+            )
+            by_verdict[verdict].append(row)
+        self._explain(by_verdict, findings, now)
+        self._carry_out(by_verdict, findings)
+
+    def _verdict(
+        self, row: StoredMessage, findings: Findings, is_doubtful: bool, now: int
+    ) -> Verdict:
+        message = _message(row)
+        if message.is_delayed_by_broker() and (delay := (message.eta or 0) - time()) > 0:
+            self._database.run(lifecycle.expect_later, row.id, delay + CLOCK_SKEW)
+            return Verdict.WAIT
+        if findings.history.served_since is None or not (row.pinned or _has_plain_route(message)):
+            return Verdict.HAND_OFF
+        if is_doubtful:
+            if findings.can_ask:
+                return Verdict.FORGOTTEN if findings.is_complete else Verdict.WAIT
+            return Verdict.HAND_OFF if _is_old(row, now) else Verdict.WAIT
+        if _sent_at(row) < findings.emptied_at:
+            return Verdict.RESEND
+        if findings.can_ask and not findings.is_complete:
+            return Verdict.WAIT
+        # The broker has dropped it, and a relay will end it as expired.
+        if findings.can_ask and "expiration" in message.properties and message.has_expired():
+            return Verdict.RESEND
+        return Verdict.UNEXPLAINED
+
+    def _explain(
+        self, by_verdict: dict[Verdict, list[StoredMessage]], findings: Findings, now: int
+    ) -> None:
+        """More than the faults can have lost points to a purge, and that has to stay done."""
+        faults, unexplained = findings.history.faults, by_verdict.pop(Verdict.UNEXPLAINED, [])
+        last_fault = max((fault.at for fault in faults), default=0)
+        covered = {row.id for row in unexplained if _sent_at(row) <= last_fault}
+        if len(covered) > sum(fault.amount for fault in faults):
+            covered.clear()
+        for row in unexplained:
+            if row.id in covered:
+                verdict = Verdict.RESEND
+            elif not findings.can_ask:
+                verdict = Verdict.HAND_OFF if _is_old(row, now) else Verdict.WAIT
+            elif _sent_at(row) >= (findings.history.served_since or now) or self._would_show(
+                row, now
+            ):
+                verdict = Verdict.GONE
+            else:
+                verdict = Verdict.HAND_OFF
+            by_verdict[verdict].append(row)
+        # A fault's row may be written a little later, so the fault stays until all are seen.
+        if unexplained and (findings.is_complete or not findings.can_ask):
+            spent = [fault for fault in faults if fault.at < findings.sent_before]
+            self._database.run(observations.close_faults, spent)
+
+    def _carry_out(
+        self, by_verdict: dict[Verdict, list[StoredMessage]], findings: Findings
+    ) -> None:
+        run, before = self._database.run, findings.sent_before
+        lost = sorted(by_verdict[Verdict.RESEND], key=lambda row: (row.created_at, row.id))
+        for ids in sql.chunks(row.id for row in lost):
+            if count := run(lifecycle.resend, ids, Holder.NOBODY, before):
+                template = "Sending %d tasks of queue %s again: the broker has lost them."
+                log.logger.warning(template, count, printable(findings.queue))
+                self._on_change()
+        for ids in sql.chunks(row.id for row in by_verdict[Verdict.HAND_OFF]):
+            run(lifecycle.hand_off, ids, before)
+        for verdict, reason in ((Verdict.GONE, GONE), (Verdict.FORGOTTEN, FORGOTTEN)):
+            for batch in sql.chunks(by_verdict[verdict]):
+                failed = set(run(lifecycle.fail_missing, [row.id for row in batch], before, reason))
+                for row in batch:
+                    if row.id in failed:
+                        signals.given_up.emit(
+                            row.task, task_id=row.task_id, queue=row.queue, reason=reason
+                        )
+
+    def _has_result(self, row: StoredMessage) -> bool:
+        """Whether someone has ended it since it was sent."""
+        result = backends.result_of(self._app, row.task, row.task_id)
+        if result.state not in states.READY_STATES:
+            return False
+        if row.started_at or row.ended_at:  # It may be an earlier run's.
+            return (result.stored_at or 0) >= _sent_at(row)
+        return result.stored_at is None or result.stored_at >= _sent_at(row) - span(CLOCK_SKEW)
+
+    def _would_show(self, row: StoredMessage, now: int) -> bool:
+        """Whether it would have a result by now, had another consumer run it."""
+        task, kept_for = find_task(self._app, row.task), self._app.conf.result_expires
+        if task is None or task.ignore_result or _message(row).headers.get("ignore_result"):
+            return False
+        seconds = kept_for.total_seconds() if isinstance(kept_for, timedelta) else kept_for
+        is_recent = not seconds or now - _sent_at(row) < span(float(seconds))
+        return is_recent and backends.keeps_results(backend_of(self._app, row.task))
+
+
+def _read(connection: Connection, ids: Sequence[int], sent_before: int) -> list[StoredMessage]:
+    found = StoredMessage.objects.using(connection.alias).filter(id__in=ids).defer("body")
+    return [
+        row
+        for row in found
+        if (row.state, row.worker) == (State.QUEUED, Holder.NOBODY) and _sent_at(row) < sent_before
+    ]
+
+
+def _sent_at(row: StoredMessage) -> int:
+    return row.aged_from or row.created_at
+
+
+def _is_old(row: StoredMessage, now: int) -> bool:
+    return now - _sent_at(row) > span(HAND_OFF_AFTER)
+
+
+def _message(row: StoredMessage) -> Message:
+    header = stored_header(row.marks, row.created_at)
+    with suppress(Exception):  # The relay reports a row that cannot be read.
+        return Message.load(row.envelope, b"", header)
+    return Message.unreadable(row.task, row.task_id, row.queue, header)
+
+
+def _has_plain_route(message: Message) -> bool:
+    """Whether it surely went to its row's queue. An exchange may have sent it anywhere."""
+    if not message.exchange:
+        return True
+    route = (message.queue, message.exchange, message.routing_key)
+    declared = [each for each in map(load_declaration, message.declare) if isinstance(each, Queue)]
+    is_bound = any(
+        route == (q.name, getattr(q.exchange, "name", ""), q.routing_key) for q in declared
+    )
+    return is_bound and "x-delay" not in message.headers

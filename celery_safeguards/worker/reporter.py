@@ -1,0 +1,172 @@
+"""The thread that tells one database what a worker holds, and how its tasks have ended."""
+
+import logging
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import islice
+from time import monotonic, sleep
+
+from celery_safeguards import lifecycle
+from celery_safeguards.claim import RELEASED, Claim, Ending
+from celery_safeguards.db import observations, rows, schema, sql
+from celery_safeguards.db.connections import Database
+from celery_safeguards.db.rows import Holder, State, random_id
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.relay.ownership import Environment
+from celery_safeguards.utils import log
+from celery_safeguards.utils.protocols import App
+from celery_safeguards.utils.threads import Background
+from celery_safeguards.worker.deliveries import Deliveries, Delivery
+
+#: Seconds between two batches. If the worker is killed, those endings are unknown.
+GATHER_FOR = 0.02
+#: A message that starts within this many seconds is never recorded as held.
+HELD_AFTER = 0.25
+RECONCILE_EVERY = 10
+#: Seconds for which a claim that seemed to have failed may still arrive in the database.
+LATE_CLAIMS_WITHIN = 600
+MAX_UNWRITTEN = 100_000
+FORGOTTEN = "the database has no record of how it ended, perhaps after a restart"
+
+
+class Reporter:
+    def __init__(
+        self,
+        app: App,
+        alias: str,
+        worker: int,
+        environment: Environment,
+        deliveries: Deliveries,
+        on_change: Callable[[], None],
+    ) -> None:
+        """`on_change` is called when a row needs a relay, or a rescue."""
+        self._database, self._worker = Database(alias, background=True), worker
+        self._environment, self._namespace = environment, environment.namespace
+        self._deliveries, self._on_change = deliveries, on_change
+        self._endings: deque[tuple[Claim, Ending]] = deque()
+        self._received: deque[tuple[float, Delivery]] = deque()
+        #: Each with the rows that the worker has let go of, their new holder, and their queues.
+        self._dropped: deque[tuple[list[int], int, Sequence[str]]] = deque()
+        self._released_at: dict[int, float] = {}
+        self._next_reconciling = 0.0
+        self.thread = Background(app, f"reporting to database {alias!r}", self.step, max_back_off=1)
+
+    def add_receipt(self, delivery: Delivery) -> None:
+        self._received.append((monotonic() + HELD_AFTER, delivery))
+        if len(self._received) == 1:
+            self.thread.wake()
+
+    def add_ending(self, claim: Claim, ending: Ending) -> None:
+        if len(self._endings) >= MAX_UNWRITTEN:
+            log.once(logging.ERROR, "endings", "Too many tasks have ended with no record of it.")
+            return
+        if ending.state in (State.SUCCEEDED, State.PASSED):  # In an outage these add up.
+            claim.message = replace(claim.message, body=b"")
+        self._endings.append((claim, ending))
+        self.thread.wake()
+
+    def add_dropped(self, claims: Sequence[Claim], holder: int, popped_from: Sequence[str]) -> None:
+        """`popped_from` has each queue from which one more message may have been lost."""
+        self._dropped.append(([_token(claim) for claim in claims], holder, popped_from))
+        self.thread.wake()
+
+    def unwritten(self) -> set[int]:
+        return {_token(claim) for claim, _ in self._endings.copy()}
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._endings or self._dropped)
+
+    def step(self) -> float:
+        held = self._take_held()  # First, or an outage would keep every message in memory.
+        if not self._database.run(schema.is_ready):
+            self._endings.clear()
+            self._dropped.clear()
+            return RECONCILE_EVERY
+        for tokens in sql.chunks(held):
+            self._database.run(lifecycle.hold, tokens, self._worker)
+        if self._dropped:
+            self._database.run(self._let_go, *self._dropped[0])
+            self._dropped.popleft()
+            self._on_change()
+        if self._endings:
+            self._write_endings()
+        if monotonic() >= self._next_reconciling:
+            self._database.run(self._reconcile)
+            self._next_reconciling = monotonic() + RECONCILE_EVERY
+        if not self.is_done:
+            return 0
+        return (
+            max(self._received[0][0] - monotonic(), GATHER_FOR)
+            if self._received
+            else RECONCILE_EVERY
+        )
+
+    def _take_held(self) -> list[int]:
+        held, now = [], monotonic()
+        while self._received and self._received[0][0] <= now:
+            if (delivery := self._received.popleft()[1]).is_held and not delivery.is_accepted:
+                held.append(_token(delivery.claim))
+        return held
+
+    def _write_endings(self) -> None:
+        batch = list(islice(self._endings.copy(), sql.BATCH_ROWS))
+        self._database.run(self._write, batch)
+        for _ in batch:
+            self._endings.popleft()
+        if any(ending.state not in State.ENDED for _, ending in batch):
+            self._on_change()
+        if len(batch) < sql.BATCH_ROWS:
+            sleep(GATHER_FOR)
+
+    def _write(self, connection: Connection, batch: Sequence[tuple[Claim, Ending]]) -> None:
+        alike: dict[tuple[Ending, bool], dict[int, int]] = defaultdict(dict)
+        for claim, ending in batch:
+            if ending == RELEASED:
+                self._released_at[claim.id] = monotonic()
+            # It ran while the database was away, or has ended outside the pool.
+            elif claim.row_id is None and not self._environment.claim(connection, claim):
+                continue
+            alike[ending, claim.is_hidden][claim.row_id or _token(claim)] = claim.id
+        for (ending, is_hidden), claims in alike.items():
+            lifecycle.report(connection, claims, ending, is_hidden)
+
+    def _let_go(
+        self, connection: Connection, ids: list[int], holder: int, popped_from: Sequence[str]
+    ) -> None:
+        for some in sql.chunks(ids):
+            if holder != Holder.NOBODY:  # The latest are not on record as held.
+                lifecycle.hold(connection, some, self._worker)
+            lifecycle.let_go(connection, some, self._worker, holder)
+        for queue in popped_from:
+            observations.note_fault(connection, self._namespace, queue, random_id(), 1)
+
+    def _reconcile(self, connection: Connection) -> None:
+        """Make the rows that name this worker agree with what it has."""
+        queued = rows.with_worker(connection, self._namespace, State.QUEUED, self._worker)
+        running = rows.with_worker(connection, self._namespace, State.RUNNING, self._worker)
+        alias, now = self._database.alias, monotonic()
+        held = [each for each in self._deliveries.held() if each.claim.alias == alias]
+        unstarted = {_token(each.claim) for each in held if not each.is_accepted}
+        for ids in sql.chunks(unstarted - queued.keys()):
+            lifecycle.hold(connection, ids, self._worker)
+        if not self._dropped:
+            for ids in sql.chunks(queued.keys() - {_token(each.claim) for each in held}):
+                lifecycle.let_go(connection, ids, self._worker, Holder.NOBODY)
+        known = {each.claim.id for each in held} | {claim.id for claim, _ in self._endings.copy()}
+        for row_id, claim in running.items():
+            if claim is None or claim in known:
+                continue
+            if claim in self._released_at:
+                lifecycle.unclaim(connection, {row_id: claim}, Holder.NOBODY)
+            else:
+                lifecycle.abandon(connection, {row_id: claim}, FORGOTTEN, in_doubt=True)
+            self._on_change()
+        self._released_at = {
+            claim: at for claim, at in self._released_at.items() if now - at < LATE_CLAIMS_WITHIN
+        }
+
+
+def _token(claim: Claim) -> int:
+    return claim.message.header.token or 0

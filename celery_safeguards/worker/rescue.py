@@ -1,0 +1,223 @@
+"""What becomes of the tasks, in one database, whose worker or pool process has gone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+from celery import states
+from celery.exceptions import WorkerLostError
+from django.db import Error
+
+from celery_safeguards import backends, conf, lifecycle, signals
+from celery_safeguards.contrib import locks
+from celery_safeguards.db import observations, rows, schema, sql, workers
+from celery_safeguards.db.connections import Database
+from celery_safeguards.db.rows import READ_COLUMNS, Holder, IfLost, Row, State, random_id
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.db.workers import Record
+from celery_safeguards.lifecycle import Failure
+from celery_safeguards.models import StoredMessage
+from celery_safeguards.policy import find_task
+from celery_safeguards.relay.ownership import Environment, Origin
+from celery_safeguards.relay.publisher import Publisher
+from celery_safeguards.relay.transport import Transport
+from celery_safeguards.utils import log
+from celery_safeguards.utils.protocols import App
+from celery_safeguards.utils.timestamps import END_OF_TIME
+from celery_safeguards.worker.deaths import WATCHERS, Watch
+from celery_safeguards.worker.finalize import call_failure_handlers
+
+LOOK_EVERY, LOOK_SELDOM = 1, 30
+LOOK_FOR_STRANGERS_EVERY = 30
+
+_ENDED_AS = {
+    states.SUCCESS: State.SUCCEEDED,
+    states.FAILURE: State.ERRORED,
+    states.REVOKED: State.REVOKED,
+}
+
+
+class Rescue:
+    def __init__(
+        self,
+        app: App,
+        alias: str,
+        watch: Watch,
+        environment: Environment,
+        publisher: Publisher,
+        on_change: Callable[[], None],
+        is_in_worker: bool,
+    ) -> None:
+        self._app, self._watch, self._publisher = app, watch, publisher
+        self._environment, self._namespace = environment, environment.namespace
+        self._database, self._main = Database(alias, background=True), Database(background=True)
+        self._on_change, self._is_in_worker = on_change, is_in_worker
+        self._seen_to: set[tuple[int, int | None]] = set()
+        self._next_search = 0.0
+
+    def step(self) -> float:
+        if not self._database.run(schema.is_ready):
+            return LOOK_SELDOM
+        dead = {(each.id, each.died_at): each for each in self._watch.records if each.died_at}
+        self._seen_to &= dead.keys()
+        for death in dead.keys() - self._seen_to:
+            self._database.run(self._abandon_all, dead[death])
+            self._seen_to.add(death)
+            self._on_change()
+        self.settle_all()
+        if self._watch.rank == 0 and monotonic() >= self._next_search:
+            self._register_strangers()
+            self._next_search = monotonic() + LOOK_FOR_STRANGERS_EVERY
+        return LOOK_EVERY if self._watch.rank < WATCHERS else LOOK_SELDOM
+
+    def settle_all(self) -> None:
+        try:
+            for task in self._ours(State.RUNNING, Holder.DEAD):
+                self._settle(task)
+        finally:  # These need no result backend.
+            for holder in (Holder.DEAD, Holder.DISCONNECTED):
+                self._bring_back(self._ours(State.QUEUED, holder), holder)
+
+    def _abandon_all(self, connection: Connection, dead: Record) -> None:
+        # If it gave no beat since the database restarted, it may have done more than that says.
+        in_doubt = dead.seen_at < observations.restarted_at(connection)
+        facts, reason = dead.facts, f"its worker, {dead.hostname or 'with no record'}, died"
+        running = rows.with_worker(connection, self._namespace, State.RUNNING, dead.id)
+        idle_slots = max(facts.concurrency - len(running), 0)
+        unseen = self._publisher.transport_class.max_lost_unseen(idle_slots, facts.prefetch)
+        for queue in facts.queues:
+            event = (dead.id, dead.died_at)
+            observations.note_fault(connection, self._namespace, queue, event, unseen)
+        for claims in sql.chunks(running.items()):
+            lifecycle.abandon(
+                connection,
+                {row_id: claim or 0 for row_id, claim in claims},
+                reason,
+                is_restart=not facts.is_stopping,
+                in_doubt=in_doubt,
+            )
+        for ids in sql.chunks(rows.with_worker(connection, self._namespace, State.QUEUED, dead.id)):
+            lifecycle.let_go(connection, ids, dead.id, Holder.NOBODY if in_doubt else Holder.DEAD)
+
+    def _register_strangers(self) -> None:
+        """A worker with no record could never be found dead."""
+        known = {record.id for record in self._watch.records}
+        for worker, origin in self._database.run(rows.workers_with_rows, self._namespace).items():
+            if worker not in known and self._environment.owns(self._database, origin):
+                ours = self._main.run(self._environment.origin)
+                self._main.run(workers.register, worker, self._namespace, ours)
+
+    def _ours(self, state: str, holder: int) -> list[StoredMessage]:
+        ids = self._database.run(rows.with_worker, self._namespace, state, holder)
+        found = [row for some in sql.chunks(ids) for row in self._database.run(_outlines, some)]
+        origins = {
+            o for o in {r.origin for r in found} if self._environment.owns(self._database, o)
+        }
+        return sorted((r for r in found if r.origin in origins), key=lambda r: (r.created_at, r.id))
+
+    def _settle(self, task: StoredMessage) -> None:
+        """A row changes only once its task has ended, so that after a crash this is repeated."""
+        backends.require(self._app, task.task)
+        claims, run = {task.id: task.claim or 0}, self._database.run
+        keep_lease = partial(run, lifecycle.lease_abandoned, claims, random_id())
+        if not keep_lease():
+            return
+        row = run(_whole, task.id)
+        is_hidden = bool(row.message.header.hidden)
+        if state := self._how_it_ended(task):
+            run(lifecycle.end, claims, state, f"{task.reason} after it had ended", is_hidden)
+        elif task.in_doubt or Origin.load(task.origin).database != run(schema.require).identity:
+            reason = f"{task.reason}. The database may have forgotten its end, so it may have run"
+            self._fail(row, claims, reason, in_doubt=True)
+        elif task.if_lost != IfLost.RESTART or task.restarts > conf.settings().max_restarts:
+            reason = f"{task.reason}, so its outcome is unknown"
+            if task.if_lost == IfLost.RESTART:
+                reason = (
+                    f"{task.reason}, and it has had all {task.restarts - 1} of its MAX_RESTARTS"
+                )
+            self._end_task(row, task.if_lost, reason, keep_lease)
+            self._fail(row, claims, reason, in_doubt=False)
+        elif run(lifecycle.unclaim, claims, Holder.DEAD):
+            label = log.label(task.task, task.task_id)
+            log.logger.warning("Starting task %s again: %s.", label, task.reason)
+            self._on_change()
+
+    def _how_it_ended(self, task: StoredMessage) -> str | None:
+        """Its state, if it got as far as a next try or a result."""
+        databases = {database.alias: database for database in (self._database, self._main)}
+        namesakes = [each for db in databases.values() for each in db.run(_namesakes, task)]
+        if any(f'"follows":{task.id}' in each.marks for each in namesakes):
+            return State.PASSED
+        result = backends.result_of(self._app, task.task, task.task_id)
+        # After a replay, or for an id that was sent twice, it may be an earlier run's.
+        may_be_old = task.ended_at or any(each.state != State.PASSED for each in namesakes)
+        if may_be_old and (result.stored_at or 0) < (task.started_at or 0):
+            return None
+        return None if result.is_worker_lost else _ENDED_AS.get(result.state)
+
+    def _end_task(
+        self, row: Row, if_lost: str, reason: str, keep_lease: Callable[[], object]
+    ) -> None:
+        request = row.message.request(self._app, data_only=not self._is_in_worker)
+        task = find_task(self._app, request.task)
+        if if_lost == IfLost.RECORD:  # Celery has done all but this.
+            with lifecycle.logging_errors(request, "release the lock"):
+                locks.release(task, request)
+            return
+        error = WorkerLostError(f"The task was lost: {reason}.")
+        while_waiting = partial(_if_possible, keep_lease)
+        lifecycle.finalize(self._app, request, Failure(error, None), None, while_waiting)
+        if task and request.args is not None:
+            call_failure_handlers(task, request, error)
+
+    def _fail(self, row: Row, claims: dict[int, int], reason: str, *, in_doubt: bool) -> None:
+        if self._database.run(lifecycle.fail_abandoned, claims, reason, in_doubt):
+            message = row.message
+            signals.given_up.emit(
+                message.task, task_id=message.task_id, queue=message.queue, reason=reason
+            )
+
+    def _bring_back(self, dropped: Sequence[StoredMessage], holder: int) -> None:
+        """Let the broker deliver them again. Where it will not, send copies, if those are safe."""
+        by_queue = defaultdict(list)
+        for row in dropped:
+            by_queue[row.queue].append(row)
+        for queue, its_own in by_queue.items():
+            history = self._database.run(observations.history, self._namespace, queue)
+            ours = [row.id for row in its_own if not history.may_be_shared(row.aged_from or 0)]
+            # After a lost connection, it may be back already, and another consumer's.
+            restorable = {row.id for row in its_own} if holder == Holder.DEAD else set(ours)
+            restored = self._publisher.ask(partial(_restore, restorable))
+            for ids in sql.chunks(row_id for row_id in ours if row_id not in restored):
+                self._database.run(lifecycle.resend, ids, holder, END_OF_TIME)
+                self._on_change()
+            for ids in sql.chunks(row.id for row in its_own):
+                self._database.run(lifecycle.let_go, ids, holder, Holder.NOBODY)
+
+
+def _restore(tokens: set[int], transport: Transport) -> set[int]:
+    return set(transport.restore(tokens))
+
+
+def _if_possible(query: Callable[[], object]) -> None:
+    with suppress(Error):
+        query()
+
+
+def _outlines(connection: Connection, ids: Sequence[int]) -> list[StoredMessage]:
+    return list(
+        StoredMessage.objects.using(connection.alias).filter(id__in=ids).defer("envelope", "body")
+    )
+
+
+def _whole(connection: Connection, row_id: int) -> Row:
+    return Row.load(
+        StoredMessage.objects.using(connection.alias).values_list(*READ_COLUMNS).get(id=row_id)
+    )
+
+
+def _namesakes(connection: Connection, task: StoredMessage) -> list[StoredMessage]:
+    same_id = StoredMessage.objects.using(connection.alias).filter(task_id=task.task_id)
+    return list(same_id.exclude(id=task.id).only("state", "marks"))

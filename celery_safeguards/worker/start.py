@@ -1,0 +1,160 @@
+"""In the pool, around Celery's own tracer: a tracked task starts only if its claim is won."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime, timedelta, timezone
+from time import sleep
+from typing import Any, NamedTuple
+
+from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded, TaskRevokedError
+
+from celery_safeguards import claim as claims
+from celery_safeguards import lifecycle
+from celery_safeguards.claim import RELEASED, Claim, Ending, SentBack
+from celery_safeguards.compat.celery import current_app
+from celery_safeguards.compat.pool import TraceResult, error_in
+from celery_safeguards.db.connections import Database
+from celery_safeguards.db.rows import IfLost, State
+from celery_safeguards.lifecycle import DUPLICATE, EXPIRED
+from celery_safeguards.relay import publisher, records
+from celery_safeguards.relay.ownership import Environment
+from celery_safeguards.utils import log
+from celery_safeguards.utils.protocols import App
+from celery_safeguards.utils.text import describe, printable
+from celery_safeguards.utils.threads import Job, PerProcess
+
+SUCCEEDED = Ending(State.SUCCEEDED)
+
+#: The claims whose tasks are running in this very process.
+running_here: set[int] = set()
+
+_environment: PerProcess[Environment] = PerProcess(Environment)
+
+
+class Outcome(NamedTuple):
+    """For the worker's main process."""
+
+    #: For Celery. None if the task did not start.
+    result: TraceResult | None
+    #: None if there is nothing left to record.
+    ending: Ending | None
+    row_id: int | None = None
+
+
+def run(trace: Callable[..., TraceResult], claim: Claim, name: str, *args: Any) -> Outcome:
+    app = current_app()
+    database = Database(claim.alias, outlives_rollback=True, for_task=True)
+    limits = claim.message.headers.get("timelimit")
+    database.timeout = claims.timeout(app.tasks[name], limits, database.connect_time)
+    is_won = _claim_unless_away(app, database, claim)
+    while is_won is None and _needs_database(claim):
+        with suppress(SoftTimeLimitExceeded):
+            if _send_back(app, claim):
+                return Outcome(None, RELEASED)
+            sleep(1)
+        is_won = _claim_unless_away(app, database, claim)
+    if is_won is False:
+        lifecycle.announce(claim.message.request(app, data_only=True), DUPLICATE)
+        return Outcome(None, None)
+    # Celery checks this itself, unless it could end another copy's task by that.
+    if claim.may_be_copy and claim.message.has_expired():
+        lifecycle.finalize(app, claim.message.request(app, data_only=False), EXPIRED)
+        return Outcome(None, Ending(State.REVOKED, EXPIRED.reason), claim.row_id)
+
+    has_ended = None if is_won else _claim_later(app, claim)
+    token = claims.current.set(claim)
+    running_here.add(claim.id)
+    try:
+        result = trace(name, *args)
+    except Exception as error:  # Not every pool tells its worker of this.
+        _record(database, claim, ending_of(error, claim))
+        raise
+    finally:
+        running_here.discard(claim.id)
+        claims.current.reset(token)
+        if has_ended:
+            has_ended.set()
+        records.flush_all()  # Its retry, or its next step, is on record before its end is.
+    ending = ending_of(error_in(result), claim)
+    # Before the ack: whatever brings the message back then finds its row as it should be.
+    is_recorded = claim.if_lost == IfLost.RESTART and _record(database, claim, ending)
+    return Outcome(result, None if is_recorded else ending, claim.row_id)
+
+
+def ending_of(error: BaseException | None, claim: Claim) -> Ending:
+    """By what the task raised. Only the error's type is kept: its text may quote arguments."""
+    if error is None:
+        return SUCCEEDED
+    if isinstance(error, Retry):
+        cause = "" if error.exc is None else f" after {_name_of(error.exc)}"
+        return Ending(State.PASSED, f"it was retried{cause}")
+    if isinstance(error, SentBack):
+        return RELEASED
+    if isinstance(error, Ignore):
+        if isinstance(skip := next(iter(error.args), None), TaskRevokedError):
+            return Ending(State.REVOKED, printable(str(skip), 2000))
+        return Ending(State.SUCCEEDED, "it was replaced, or raised Ignore")
+    # With no `acks_late` the message is gone already, and Celery cannot requeue it.
+    if isinstance(error, Reject) and error.requeue and claim.if_lost == IfLost.RESTART:
+        return RELEASED
+    return Ending(State.ERRORED, f"it raised {_name_of(error)}")
+
+
+def _name_of(error: object) -> str:
+    return printable(getattr(error, "exc_cls_name", None) or type(error).__name__)
+
+
+def _claim_unless_away(app: App, database: Database, claim: Claim) -> bool | None:
+    try:
+        return database.run(_environment(app).claim, claim)
+    except Exception as error:  # The soft time limit too, if the database hangs.
+        template = "Cannot read cutoffs or claims (%s). Tasks that need the database wait for it."
+        log.once(logging.ERROR, "claims", template, describe(error))
+        return None
+
+
+def _needs_database(claim: Claim) -> bool:
+    header = claim.message.header
+    return bool(header.scopes) or header.once is not None or claim.may_be_copy
+
+
+def _send_back(app: App, claim: Claim) -> bool:
+    """It is harmless if the message both stays here and arrives after all: the two are copies."""
+    eta = datetime.now(timezone.utc) + timedelta(seconds=claims.countdown())
+    headers = claim.message.headers
+    if "task" in headers:
+        headers = {**headers, "eta": eta.isoformat()}
+    else:  # Under protocol 1 the ETA is in the body.
+        sleep(1)
+    again = replace(claim.message, headers=headers, header=replace(claim.message.header))
+    result = publisher.for_callers(app).publish([again], may_leave=True)
+    if not result.sent:
+        template = "Cannot send tasks back to the broker (%s). They wait in this worker."
+        log.once(
+            logging.ERROR, "send back", template, describe(result.outage or result.refused[0][1])
+        )
+    return bool(result.sent)
+
+
+def _claim_later(app: App, claim: Claim) -> threading.Event:
+    """Keep trying while the task runs: a row that says `queued` would let a copy start."""
+    has_ended, database = threading.Event(), Database(claim.alias, outlives_rollback=True)
+
+    def keep_trying() -> None:
+        while not has_ended.wait(1) and _claim_unless_away(app, database, claim) is None:
+            pass
+
+    Job(keep_trying).start()
+    return has_ended
+
+
+def _record(database: Database, claim: Claim, ending: Ending) -> bool:
+    with suppress(Exception):  # The worker's main process tries until it has worked.
+        if claim.row_id is not None:
+            ended = {claim.row_id: claim.id}
+            database.run(lifecycle.report, ended, ending, claim.is_hidden, may_skip_disk=True)
+            return True
+    return False

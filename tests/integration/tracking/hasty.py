@@ -1,0 +1,12 @@
+"""Imported by a worker, this turns the minutes that a verdict takes into seconds."""
+
+from celery.signals import worker_init
+
+
+@worker_init.connect
+def hurry(**_):
+    from celery_safeguards.db import workers
+    from celery_safeguards.worker import deaths
+
+    workers.BEAT_EVERY = 0.5
+    deaths.SILENT_IF_CLOSED, deaths.SILENT, deaths.CALM_FOR = 3, 8, 2

@@ -1,0 +1,250 @@
+"""A worker, or one of its pool processes, dies. And a live one is not taken for dead."""
+
+import os
+import signal
+
+import psutil
+import pytest
+from celery import chain, chord
+
+from tests.integration.tracking import tasks
+from tests.integration.tracking.helpers import (
+    HASTY,
+    column,
+    drain,
+    on_another_host,
+    send,
+    started,
+    states,
+    wait_for_states,
+    wait_until_held,
+)
+from tests.support.waiting import assert_stays, wait_until
+
+pytestmark = pytest.mark.deployment(tasks=[tasks])
+
+DIED = "has died"
+
+
+def start_watcher(site, **options):
+    """A worker that takes none of the test's tasks."""
+    return site.start_worker(pool="solo", queues=["other"], **options)
+
+
+def wait_for_signs_of_life(site, count):
+    facts = "SELECT facts FROM celery_safeguards_worker WHERE facts LIKE '%\"is_on_broker\": true%'"
+    wait_until(lambda: len(site.database.execute(facts)) == count)
+
+
+@pytest.mark.parametrize(
+    ("pool", "broker", "database", "is_remote"),
+    [
+        pytest.param("prefork", "redis", "postgres", True, marks=pytest.mark.corner),
+        ("threads", "rabbitmq", "mysql", True),
+        ("gevent", "redis", "pgbouncer", True),
+        ("prefork", "sqs", "psycopg2", False),
+        ("threads", "sqlite", "sqlite", False),
+    ],
+)
+def test_each_task_of_a_killed_worker_runs_or_ends_loudly(site, pool, broker, database, is_remote):
+    options = {"tasks": HASTY} if database == "pgbouncer" else {}
+    host = on_another_host(site) if is_remote else {}
+    doomed = site.start_worker(pool=pool, concurrency=2, **options, **host)
+    with site.hold("work") as gate:
+        [safe], [unsafe] = send(site, "late", "late"), send(site, "plain", "plain")
+        gate.wait_for_arrival(2)
+        send(site, "plain", "prefetched")
+        wait_until_held(site, 1)
+        if is_remote:
+            wait_for_signs_of_life(site, 1)
+        doomed.kill()
+    site.start_worker(pool="solo", **options)
+    wait_for_states(site, succeeded=2, failed=1)
+    assert sorted(started(site)) == ["late", "late", "plain", "prefetched"]
+    assert site.client.state(safe) == "SUCCESS"
+    assert type(site.client.wait_for_state(unsafe, "FAILURE")).__name__ == "WorkerLostError"
+    assert "outcome is unknown" in site.ledger.wait_for("given up", value=unsafe)[0].reason
+
+
+def test_a_lost_task_ends_its_workflows_and_can_be_replayed(site):
+    doomed = site.start_worker(concurrency=2)
+
+    with site.hold("work") as gate:
+
+        @site.run
+        def ids():
+            steps = chain(
+                tasks.handled.s("step").on_error(tasks.alarm.s()), tasks.after.s()
+            ).delay()
+            body = chord([tasks.plain.s("member"), tasks.plain.s("other", "open")])(tasks.after.s())
+            return steps.parent.id, steps.id, body.id
+
+        gate.wait_for_arrival(2)
+        doomed.kill()
+    site.start_worker()
+    for task_id in ids:
+        site.client.wait_for_state(task_id, "FAILURE")
+    wait_for_states(site, succeeded=1, failed=2)
+    assert site.ledger.values("alarm") == site.ledger.values("on_failure") == ["WorkerLostError"]
+    assert site.manage("safeguards", "status", "--check", check=False).returncode == 1
+    site.manage("safeguards", "replay", ids[0])
+    assert site.ledger.wait_for("after")[0].value == ["step"]
+
+
+def test_a_task_that_had_finished_keeps_its_result(site):
+    doomed = site.start_worker()
+    with site.hold("ended") as gate:
+        [task_id] = send(site, "slow_to_end", "x")
+        gate.wait_for_arrival()
+        doomed.kill()
+    site.start_worker()
+    wait_for_states(site, succeeded=1)
+    drain(site)
+    assert (started(site), site.client.state(task_id)) == (["x"], "SUCCESS")
+
+
+@pytest.mark.corner
+def test_a_cold_shutdown_ends_what_it_cuts_off_and_spends_no_restart(site):
+    options = {"safeguards": {"MAX_RESTARTS": 0}, "concurrency": 2}
+    worker = site.start_worker(**options)
+    with site.hold("work") as gate:
+        [safe], [unsafe] = send(site, "late", "late"), send(site, "plain", "plain")
+        gate.wait_for_arrival(2)
+        worker.process.stop(signal.SIGQUIT)
+    assert type(site.client.wait_for_state(unsafe, "FAILURE")).__name__ == "WorkerLostError"
+    worker.start()
+    wait_for_states(site, succeeded=1, failed=1)
+    assert sorted(started(site)) == ["late", "late", "plain"]
+    assert column(site, "restarts", safe) == 0
+
+
+@pytest.mark.corner
+def test_a_dead_pool_process_follows_celerys_options_and_its_loop_ends(site):
+    site.start_worker(concurrency=2, safeguards={"MAX_RESTARTS": 2})
+
+    @site.run
+    def ids():
+        return [
+            t.apply_async(link_error=tasks.alarm.s()).id for t in (tasks.dies, tasks.dies_again)
+        ]
+
+    wait_for_states(site, failed=2, timeout=90)
+    drain(site)
+    assert sorted(started(site)) == ["dies", *["dies again"] * 3]
+    assert [site.client.state(task_id) for task_id in ids] == ["FAILURE"] * 2
+    assert site.ledger.values("alarm") == ["WorkerLostError"] * 2
+
+
+@pytest.mark.deployment(broker="rabbitmq", safeguards={"MAX_RESTARTS": 1})
+def test_a_task_that_kills_its_worker_is_given_up_on(site):
+    task_id = site.run(lambda: tasks.kills_worker.delay())
+    for _ in range(2):
+        site.start_worker(wait=False, pool="solo").wait_for_exit()
+    site.start_worker(pool="solo")
+    site.client.wait_for_state(task_id, "FAILURE")
+    wait_for_states(site, failed=1)
+    assert started(site) == ["kills"] * 2
+
+
+@pytest.mark.corner
+@pytest.mark.deployment(
+    broker="rabbitmq",
+    proxied=["broker"],
+    celery={"worker_cancel_long_running_tasks_on_connection_loss": True},
+)
+def test_a_task_that_is_cancelled_for_a_lost_connection_starts_again(site):
+    site.start_worker()
+    with site.hold("work") as gate:
+        send(site, "late", "x")
+        gate.wait_for_arrival()
+        site.broker.proxy.cut()
+        gate.wait_for_arrival(2, timeout=60)
+    wait_for_states(site, succeeded=1)
+    assert site.ledger.values("finished") == ["x"]
+
+
+@pytest.mark.deployment(tasks=HASTY, proxied=["database", "broker"])
+@pytest.mark.parametrize("trouble", ["frozen", "draining", "no database", "no broker"])
+def test_a_live_worker_is_not_taken_for_dead(site, trouble):
+    """Each trouble outlasts the quick proofs. With no database, it outlasts the silence too."""
+    direct = {
+        "celery": site.broker.settings(direct=True),
+        "database_settings": {"PORT": site.database.server.port},
+    }
+    worker, watcher = site.start_worker(**on_another_host(site)), start_watcher(site, **direct)
+    family = [psutil.Process(worker.pid), *psutil.Process(worker.pid).children()]
+    with site.hold("work") as gate:
+        send(site, "plain", "x")
+        gate.wait_for_arrival()
+        wait_for_signs_of_life(site, 2)
+        {
+            "frozen": lambda: [process.suspend() for process in family],
+            "draining": worker.begin_stop,
+            "no database": site.database.proxy.refuse,
+            "no broker": site.broker.proxy.refuse,
+        }[trouble]()
+        assert_stays(
+            lambda: DIED not in watcher.logs(), seconds=11 if trouble == "no database" else 5
+        )
+        for process in family:
+            process.resume()
+        site.database.proxy.restore()
+        site.broker.proxy.restore()
+    wait_for_states(site, succeeded=1)
+    assert started(site) == ["x"] and DIED not in watcher.logs()
+
+
+@pytest.mark.deployment(tasks=HASTY, broker="rabbitmq")
+def test_nor_is_one_that_is_stuck_in_a_c_call(site):
+    watcher = start_watcher(site)
+    site.start_worker(pool="solo", **on_another_host(site))
+    wait_for_signs_of_life(site, 2)
+    send(site, "stuck", 5)
+    wait_for_states(site, succeeded=1)
+    assert started(site) == ["stuck"] and DIED not in watcher.logs()
+
+
+@pytest.mark.deployment(tasks=HASTY, proxied=["database", "broker"], append_only=True)
+def test_nor_is_the_fleet_after_an_outage_of_both(site):
+    fleet = [site.start_worker(**on_another_host(site)) for _ in range(2)]
+    with site.hold("work") as gate:
+        send(site, "plain", 1)
+        gate.wait_for_arrival()
+        wait_for_signs_of_life(site, 2)
+        site.database.proxy.refuse()
+        site.broker.proxy.refuse()
+        assert_stays(lambda: states(site) == {"running": 1}, seconds=9)
+        site.broker.proxy.restore()
+        site.database.proxy.restore()
+        assert_stays(lambda: states(site) == {"running": 1}, seconds=5)
+    wait_for_states(site, succeeded=1)
+    assert not any(DIED in worker.logs() for worker in fleet)
+
+
+@pytest.mark.deployment(tasks=HASTY)
+def test_long_silence_is_death_and_a_late_ending_still_counts(site):
+    worker, watcher = (
+        site.start_worker(pool="threads", **on_another_host(site)),
+        start_watcher(site),
+    )
+    with site.hold("work") as gate:
+        send(site, "plain", "x")
+        gate.wait_for_arrival()
+        os.kill(worker.pid, signal.SIGSTOP)
+        watcher.wait_for_log(DIED)
+        wait_for_states(site, failed=1)
+        os.kill(worker.pid, signal.SIGCONT)
+    wait_for_states(site, succeeded=1)
+
+
+def test_pool_processes_that_outlive_their_worker_keep_it_alive(site):
+    worker = site.start_worker(tasks=[tasks, "tests.integration.tracking.orphans"])
+    watcher = start_watcher(site)
+    with site.hold("work") as gate:
+        [task_id] = send(site, "plain", "x")
+        [child] = gate.wait_for_arrival()
+        os.kill(worker.pid, signal.SIGKILL)
+        assert_stays(lambda: psutil.pid_exists(child) and DIED not in watcher.logs(), seconds=3)
+    site.client.wait_for_state(task_id, "SUCCESS")
+    worker.kill()
+    wait_for_states(site, succeeded=1)

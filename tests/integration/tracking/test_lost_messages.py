@@ -1,0 +1,188 @@
+"""The broker loses messages, or is told to."""
+
+import json
+
+import pytest
+
+from tests.integration.tracking import tasks
+from tests.integration.tracking.helpers import (
+    DUPLICATE,
+    TABLE,
+    drain,
+    send,
+    started,
+    states,
+    wait_for_states,
+    wait_until_held,
+    wait_until_observed,
+)
+from tests.support.servers import Redis
+from tests.support.waiting import assert_stays, wait_until
+
+pytestmark = pytest.mark.deployment(tasks=[tasks], backend="sqlite")
+
+RESENT = "the broker has lost them"
+
+
+def occupy(site, **options):
+    """A worker that takes one more message at most, until the gate is released."""
+    worker = site.start_worker("--prefetch-multiplier=1", **options)
+    wait_until_observed(site, "served")
+    gate = site.hold("busy")
+    site.run(lambda: tasks.late.delay("busy", "busy"))
+    gate.wait_for_arrival()
+    return worker, gate
+
+
+@pytest.mark.parametrize("fault", ["restart", "flush"])
+def test_what_redis_has_lost_runs_once_and_the_oldest_first(site, fault):
+    send(site, "quiet", *range(60))
+    site.run(lambda: [tasks.quiet.delay(n).id for n in range(60, 120)])
+    wait_for_states(site, queued=120)
+    if fault == "restart":
+        site.broker.server.restart()
+    else:
+        site.broker.redis.client().flushall()
+    site.start_worker(pool="solo")
+    wait_for_states(site, succeeded=120)
+    assert started(site) == list(range(120))
+
+
+@pytest.mark.corner
+def test_a_worker_that_holds_messages_outlives_a_restart_of_redis(site):
+    worker = site.start_worker()
+    with site.hold("work") as gate:
+        send(site, "plain", *range(8))
+        gate.wait_for_arrival()
+        wait_until_held(site, 4)
+        site.broker.server.restart()
+        worker.wait_for_log("Connected to", count=2)
+    wait_for_states(site, succeeded=8)
+    assert worker.running and sorted(started(site)) == list(range(8))
+
+
+def test_a_failover_to_a_stale_replica_loses_and_repeats_nothing(site):
+    master = site.broker.redis.client()
+    send(site, "plain", "old", "older")
+    with Redis() as replica:
+        stale = replica.client()
+        for key in master.scan_iter():
+            stale.restore(key, 0, master.dump(key))
+        first = site.start_worker(pool="solo")
+        wait_for_states(site, succeeded=2)
+        first.stop()
+        send(site, "plain", "new")
+        site.broker.server.restart()
+        for key in stale.scan_iter():
+            master.restore(key, 0, stale.dump(key))
+    site.start_worker(pool="solo").wait_for_log(DUPLICATE, count=2)
+    wait_for_states(site, succeeded=3)
+    assert started(site) == ["old", "older", "new"]
+
+
+@pytest.mark.parametrize("fault", ["death", "lost connection"])
+def test_a_message_that_was_lost_at_the_pop_runs(site, fault):
+    worker, gate = occupy(site)
+    redis = site.broker.redis.client()
+    worker.process.send_signal(19)  # SIGSTOP, so that no audit comes between the two.
+    send(site, "plain", "popped")
+    assert redis.rpop("celery")
+    if fault == "death":
+        worker.kill()
+        worker.start()
+    else:
+        redis.client_kill_filter(_type="pubsub")
+        worker.process.send_signal(18)
+    gate.release()
+    wait_for_states(site, succeeded=2)
+    assert started(site).count("popped") == 1
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_purge_stays_done_even_if_a_worker_then_dies(site, broker):
+    worker, gate = occupy(site)
+    ids = send(site, "quiet", *range(5))
+    if broker == "redis":
+        assert site.client.app.control.purge() == 5
+    else:
+        with site.client.app.connection_for_write() as connection:
+            connection.default_channel.queue_purge("celery")
+    worker.kill()
+    gate.release()
+    worker.start()
+    wait_for_states(site, succeeded=1, failed=5)
+    assert started(site) == ["busy"] * 2
+    assert "gone from its queue" in site.manage("safeguards", "show", ids[0]).stdout
+    assert site.client.state(ids[0]) == "PENDING"
+    assert site.manage("safeguards", "status", "--wait").returncode == 0
+    site.manage("safeguards", "replay", *ids[:2])
+    site.manage("safeguards", "discard", "--state=failed", "--no-input")
+    wait_for_states(site, succeeded=3, revoked=3)
+
+
+def test_evicted_tasks_are_gone_though_our_own_keys_were_evicted_too(site):
+    send(site, "plain", *range(3))
+    redis = site.broker.redis.client()
+    redis.config_set("maxmemory-policy", "allkeys-random")
+    redis.config_set("maxmemory", 1)
+    wait_until(lambda: not redis.dbsize())
+    redis.config_set("maxmemory", 0)
+    site.start_worker(pool="solo")
+    wait_for_states(site, failed=3)
+    assert not started(site)
+
+
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_backlog_is_no_loss(site, broker):
+    worker, gate = occupy(site)
+    send(site, "quiet", *range(300), priority=6)
+    send(site, "quiet", "nobody reads this", queue="unread")
+    assert_stays(lambda: states(site)["failed"] == 0, seconds=2)
+    send(site, "quiet", *range(300, 310), priority=0)
+    assert_stays(lambda: states(site) == {"queued": 311, "running": 1}, seconds=5)
+    gate.release()
+    wait_for_states(site, succeeded=311, queued=1)
+    assert RESENT not in worker.logs() and DUPLICATE not in worker.logs()
+
+
+def test_a_loss_is_found_behind_a_newer_backlog(site):
+    occupy(site)
+    send(site, "quiet", "lost")
+    redis = site.broker.redis.client()
+    # As if it had been sent a while before the others.
+    site.database.execute(
+        f"UPDATE {TABLE} SET aged_from = aged_from - 1500000 WHERE state = 'queued'"
+    )
+    send(site, "quiet", "later")
+    redis.rpop("celery")
+    wait_until(lambda: states(site)["queued"] == 1)
+    assert site.client.queue_length() == 1
+
+
+def test_after_a_restart_of_the_database_missing_tasks_are_only_reported(site):
+    doomed = site.start_worker()
+    with site.hold("work") as gate:
+        [running] = send(site, "late", "running")
+        gate.wait_for_arrival()
+        doomed.kill()
+    send(site, "plain", "queued")
+    site.database.server.restart()
+    site.broker.server.restart()
+    site.start_worker(pool="solo")
+    wait_for_states(site, failed=2)
+    assert (started(site), site.client.state(running)) == (["running"], "PENDING")
+    status = site.manage("safeguards", "status", "--check", check=False)
+    assert "replay --state failed" in status.stderr
+    site.manage("safeguards", "replay", "--state", "failed")
+    wait_for_states(site, succeeded=2)
+
+
+def test_a_lost_task_whose_body_was_too_large_to_keep_fails(site):
+    task_id = site.run(lambda: tasks.plain.delay("x" * 300_000))
+    wait_for_states(site, queued=1)
+    site.broker.redis.client().flushall()
+    site.start_worker(pool="solo")
+    assert "too large to keep" in str(site.client.wait_for_state(task_id, "FAILURE"))
+    drain(site)
+    [shown] = json.loads(site.manage("safeguards", "show", task_id, "--json").stdout)
+    assert shown["state"] == "failed"
