@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from math import inf
+from time import monotonic
 from typing import NamedTuple
 
 from celery.exceptions import Ignore
@@ -17,6 +18,8 @@ from celery_safeguards.utils.protocols import App, Task
 
 MAX_COUNTDOWN = 5
 MAX_TIMEOUT = 5
+#: Seconds for which the cutoffs that were read with a claim need no second reading.
+CUTOFFS_FRESH_FOR = 0.02
 
 
 @dataclass(slots=True)
@@ -31,9 +34,20 @@ class Claim:
     may_be_copy: bool = False
     #: Whether it was rejected, and a dead-letter exchange has brought it back on purpose.
     was_rejected: bool = False
-    #: Set once it is won: the row, and whether its scopes were then seen to have no cutoff.
+    #: Whether it is to wait, since another copy may have run that is not on record yet.
+    is_too_early: bool = False
+    #: Set once it is won: the row, and when its scopes were seen to have no cutoff, if they were.
     row_id: int | None = None
-    is_unrevoked: bool = False
+    unrevoked_at: float = -inf
+
+    @property
+    def needs_database(self) -> bool:
+        """Whether not even a first copy runs without it."""
+        return bool(self.message.header.scopes) or self.message.header.once is not None
+
+    @property
+    def is_unrevoked(self) -> bool:
+        return monotonic() - self.unrevoked_at < CUTOFFS_FRESH_FOR
 
     @property
     def alias(self) -> str:

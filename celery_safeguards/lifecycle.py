@@ -328,8 +328,10 @@ def _take(
         if scopes is None or connection.vendor != "postgresql":
             return bool(sql.execute(connection, update, params))
         is_revoked, keys = revocations.any_revoked(connection, namespace, scopes)
+        asked_at = time.monotonic()
         won = sql.fetch(connection, f"{update} RETURNING {is_revoked}", [*params, *keys])
-        asked.is_unrevoked = bool(won) and not won[0][0]
+        if won and not won[0][0]:
+            asked.unrevoked_at = asked_at
         return bool(won)
 
     row_id = message.header.token

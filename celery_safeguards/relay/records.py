@@ -8,14 +8,15 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from math import inf
 from time import monotonic
 
-from celery.signals import worker_process_shutdown
+from celery.signals import task_postrun
 from django.db import Error, connections
 
-from celery_safeguards import lifecycle
-from celery_safeguards.db import schema, sql
+from celery_safeguards import conf, lifecycle, lineage
+from celery_safeguards.db import schema, sql, transactions
 from celery_safeguards.db.connections import BANS_ON_QUERIES, CALL_TIMEOUT, Database
 from celery_safeguards.db.rows import Row
 from celery_safeguards.db.sql import Connection
@@ -49,14 +50,13 @@ class Records:
         now = monotonic()
         self._sent.update((row_id, (owner, now)) for row_id, owner in owners.items())
         try:
-            if now - self._written_at > GATHER_FOR / 2:
-                self._written_at = now
+            if self._is_turn() or _has_one_connection():
                 database.run(self._write_sent)
         finally:
             self._write_later()
 
     def add_rows(self, app: App, rows: Sequence[Row]) -> None:
-        """Messages that were sent with no row. Their caller never waits for the database."""
+        """Messages that were sent with no row. Outside a task, no caller waits for the database."""
         now = monotonic()
         if not self._rows:
             self._bytes = 0
@@ -65,7 +65,14 @@ class Records:
                 recorded = Row.of_sent(row.message, envelope=row.envelope)
                 self._bytes += recorded.size
                 self._rows[row.id] = (app, recorded), now
+        if _has_one_connection() and not transactions.open_connections() and self._is_turn():
+            self.flush()
         self._write_later()
+
+    def _is_turn(self) -> bool:
+        if is_turn := monotonic() - self._written_at > GATHER_FOR / 2:
+            self._written_at = monotonic()
+        return is_turn
 
     def flush(self, timeout: float | None = CALL_TIMEOUT, *, for_task: bool = False) -> bool:
         """False if the database is away."""
@@ -92,6 +99,8 @@ class Records:
         self._name = connections[self._alias].settings_dict["NAME"]
         if not threads.are_available():
             self.flush()
+        elif _has_one_connection():
+            _flush_after_each_task()
         elif (self._sent or self._rows) and self._has_thread.acquire(blocking=False):
             writing = Job(self._write_until_none_is_left).start()
             Job(lambda: _delay_exit(writing)).start(delays_exit=True)
@@ -109,6 +118,8 @@ class Records:
 
     def _write(self, connection: Connection) -> None:
         self._write_sent(connection)
+        # After a long task, the row that a worker wrote may have been pruned already.
+        self._drop(before=monotonic() - max(conf.settings().keep_for, MAX_WAIT))
         entries = self._rows.copy().values()
         for batch in sql.batches((entry, entry[0][1].size) for entry in entries):
             by_app = defaultdict(list)
@@ -134,6 +145,16 @@ class Records:
         self._bytes = sum(row.size for (_, row), _ in self._rows.copy().values())
 
 
+def _has_one_connection() -> bool:
+    """In a task of a pool process, a thread would need a second."""
+    return threading.current_thread() is threading.main_thread() and lineage.in_worker()
+
+
+@cache
+def _flush_after_each_task() -> None:
+    task_postrun.connect(flush_all)
+
+
 def _delay_exit(writing: Job[None]) -> None:
     """Python waits for this thread before it exits, and not for one that a database may hang."""
     while threads.are_available():
@@ -145,8 +166,6 @@ def _delay_exit(writing: Job[None]) -> None:
 of: PerProcess[Records] = PerProcess(Records)
 
 
-@worker_process_shutdown.connect  # type: ignore[untyped-decorator]
 def flush_all(**_: object) -> None:
-    """For a pool process, which has one connection, and waits for no thread when it exits."""
     for records in of.all():
         records.flush(for_task=True)

@@ -53,8 +53,8 @@ class Watch:
         try:
             now, records = self.read()
             dead = self._find_dead(now, [each for each in records if each.died_at is None])
-        except Exception:
-            self._presence.note_trouble()
+        except Exception as error:
+            self._presence.note_trouble(error)
             self._closed_since.clear()
             raise
         for record in dead:

@@ -51,8 +51,13 @@ class Delivery:
 
 class Deliveries:
     def __init__(
-        self, on_receipt: Callable[[Delivery], None], on_end: Callable[[Claim, Ending], None]
+        self,
+        on_receipt: Callable[[Delivery], None],
+        on_end: Callable[[Claim, Ending], None],
+        is_catching_up: Callable[[], bool],
     ) -> None:
+        """`is_catching_up` says whether tasks that ran in an outage may be unrecorded still."""
+        self._is_catching_up = is_catching_up
         self._on_receipt, self._on_end = on_receipt, on_end
         self._open: WeakValueDictionary[int, Delivery] = WeakValueDictionary()
         self._has_seen_copy = False
@@ -108,7 +113,10 @@ class Deliveries:
         delivery = getattr(getattr(request, "message", None), _ATTRIBUTE, None)
         if request is None or delivery is None or delivery.has_ended:
             return stock(target, args, kwargs, **options)
-        delivery.is_in_pool = True
+        delivery.is_in_pool, claim = True, delivery.claim
+        claim.is_too_early = (
+            claim.may_be_copy and not claim.needs_database and self._is_catching_up()
+        )
         request.on_reject = partial(_note_rejection, delivery, request.on_reject)
         options.update(
             accept_callback=partial(_note_acceptance, delivery, options["accept_callback"]),
@@ -116,7 +124,7 @@ class Deliveries:
             error_callback=partial(self._on_error, delivery, request, options["error_callback"]),
             timeout_callback=partial(self._on_timeout, delivery, options["timeout_callback"]),
         )
-        return stock(start.run, (target, delivery.claim, *(args or ())), kwargs, **options)
+        return stock(start.run, (target, claim, *(args or ())), kwargs, **options)
 
     def _on_return(
         self, delivery: Delivery, stock: Method, outcome: object, **kw: object

@@ -16,6 +16,8 @@ from pathlib import Path
 from tempfile import gettempdir
 from time import monotonic
 
+from django.db import Error
+
 from celery_safeguards import conf
 from celery_safeguards.db import workers
 from celery_safeguards.db.connections import Database
@@ -88,7 +90,7 @@ class Presence:
         self._file_lock = FileLock(self.id)
         self._file_lock.take()
         #: When it last could not reach the database or the broker. Nor could the others, perhaps.
-        self.troubled_at = -inf
+        self.troubled_at = self.database_failed_at = -inf
         self._has_session = self._is_on_broker = self._is_leaving = False
         self._written: tuple[str, Facts] | None = None
         self._next_beat = 0.0
@@ -110,8 +112,10 @@ class Presence:
     def is_recorded(self) -> bool:
         return self._written is not None
 
-    def note_trouble(self) -> None:
+    def note_trouble(self, error: Exception) -> None:
         self.troubled_at, self._next_beat = monotonic(), 0
+        if isinstance(error, Error):
+            self.database_failed_at = self.troubled_at
 
     def write(self) -> None:
         facts = replace(
@@ -143,8 +147,8 @@ class Presence:
         is_first = not self.is_recorded
         try:
             self.write()
-        except Exception:
-            self.note_trouble()
+        except Exception as error:
+            self.note_trouble(error)
             raise
         return 0 if is_first else 1
 
@@ -165,7 +169,7 @@ class Presence:
 
         try:
             broker.ask(attend)
-        except Exception:  # The consumer reports an outage.
-            self.note_trouble()
+        except Exception as error:  # The consumer reports an outage.
+            self.note_trouble(error)
             return RETURN_AFTER
         return None

@@ -49,8 +49,8 @@ def run(trace: Callable[..., TraceResult], claim: Claim, name: str, *args: Any) 
     database = Database(claim.alias, outlives_rollback=True, for_task=True)
     limits = claim.message.headers.get("timelimit")
     database.timeout = claims.timeout(app.tasks[name], limits, database.connect_time)
-    is_won = _claim_unless_away(app, database, claim)
-    while is_won is None and _needs_database(claim):
+    is_won = None if claim.is_too_early else _claim_unless_away(app, database, claim)
+    while is_won is None and (claim.needs_database or claim.may_be_copy):
         with suppress(SoftTimeLimitExceeded):
             if _send_back(app, claim):
                 return Outcome(None, RELEASED)
@@ -114,11 +114,6 @@ def _claim_unless_away(app: App, database: Database, claim: Claim) -> bool | Non
         template = "Cannot read cutoffs or claims (%s). Tasks that need the database wait for it."
         log.once(logging.ERROR, "claims", template, describe(error))
         return None
-
-
-def _needs_database(claim: Claim) -> bool:
-    header = claim.message.header
-    return bool(header.scopes) or header.once is not None or claim.may_be_copy
 
 
 def _send_back(app: App, claim: Claim) -> bool:

@@ -25,6 +25,8 @@ from celery_safeguards.worker.reporter import Reporter
 RECORD_WITHIN = 1
 #: Seconds that an exit waits for the database, at each of its two steps.
 REPORT_WITHIN = 5
+#: Seconds after an outage within which each worker has recorded what it ran meanwhile.
+CATCH_UP_WITHIN = 4
 
 
 class Tracker:
@@ -36,7 +38,7 @@ class Tracker:
         self._environment: Environment | None = None
         self._on_change: Callable[[], None] = lambda: None
         self.presence = Presence(consumer.app, consumer.hostname, self._facts)
-        self.deliveries = Deliveries(self._on_receipt, self._on_end)
+        self.deliveries = Deliveries(self._on_receipt, self._on_end, self._is_catching_up)
         pool.wrap_apply_async(consumer, self.deliveries.apply_async)
 
     def start(self, environment: Environment, on_change: Callable[[], None]) -> None:
@@ -107,6 +109,9 @@ class Tracker:
             prefetch=compat.configured_prefetch(consumer),
             is_stopping=self._is_stopping or pool.is_shutting_down(),
         )
+
+    def _is_catching_up(self) -> bool:
+        return monotonic() - self.presence.database_failed_at < CATCH_UP_WITHIN
 
     def _on_receipt(self, delivery: Delivery) -> None:
         self._reporter(delivery.claim.alias).add_receipt(delivery)

@@ -36,7 +36,7 @@ def processes_using(scratch):
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.environ().get("TMPDIR") == str(scratch):
+            if process.environ().get("TMPDIR", "").startswith(str(scratch)):
                 found.append(process.cmdline())
     return found
 

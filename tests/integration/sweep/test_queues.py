@@ -18,6 +18,7 @@ from tests.integration.sweep.helpers import (
     pause,
     queued_ids,
 )
+from tests.integration.tracking.helpers import wait_for_states
 from tests.support.client import Client
 from tests.support.waiting import wait_until
 

@@ -96,7 +96,8 @@ def test_show_says_why_and_what_next(row, why, then):
     assert why in shown["why"]
     assert then in shown["next"]
     assert shown["why"] in safeguards("show", task_id).out
-    assert task_id in safeguards("list", "--all-namespaces").out
+    is_listed = task_id in safeguards("list", "--all-namespaces").out
+    assert is_listed == (row.get("state") != "future")
 
 
 def test_show_finds_an_ended_task_in_the_result_backend():

@@ -22,6 +22,9 @@ from celery_safeguards import signals
 from tests.support.ledger import Ledger
 from tools.chaos.evidence import CLEAN_UP, PREVIEW, TABLE
 
+#: Seconds before `task_prerun` at which the cutoff may have been read, with the claim.
+CHECKED_WITHIN = 0.02
+
 record = Ledger(Path(os.environ["CAMPAIGNS_DATA_DIR"]) / "ledger").record
 
 
@@ -84,7 +87,7 @@ def _epoch(campaign: int) -> int:
 
 
 def _note_time(task, **_) -> None:
-    task.request.taken_at = time.time()  # Before the cutoff is checked.
+    task.request.taken_at = time.time() - CHECKED_WITHIN
 
 
 def _note_skip(task_id, cause, **_) -> None:
