@@ -313,8 +313,9 @@ def _take(
     is_free = "claim IS NULL"
     if asked.was_rejected:
         is_free += f" OR state = '{State.ERRORED}'"
-    if message.header.copy is not None:  # A worker with no bootstep cannot give its claim back.
-        is_free += f" OR claim = {message.header.copy:d}"
+    copy = [] if message.header.copy is None else [message.header.copy]
+    if copy:  # A worker with no bootstep cannot give its claim back.
+        is_free += " OR claim = %s"
     update = (
         f"UPDATE {name} SET {change[0]}, claim = %s, namespace = %s, queue = %s, pinned = TRUE, "
         "copies = 0, in_doubt = FALSE "
@@ -324,7 +325,7 @@ def _take(
         update += f" AND {sql.without_waiting_for_disk(connection)}"
 
     def take(row_id: int) -> bool:
-        params = [*change[1], asked.id, namespace, names[1], row_id, *names]
+        params = [*change[1], asked.id, namespace, names[1], row_id, *copy, *names]
         if scopes is None or connection.vendor != "postgresql":
             return bool(sql.execute(connection, update, params))
         is_revoked, keys = revocations.any_revoked(connection, namespace, scopes)

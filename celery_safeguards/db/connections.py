@@ -125,13 +125,18 @@ class Database:
             compat.before_next_connect(closed, lambda: pools(self.alias, False).hand_over(closed))
         if self.timeout is None:
             return pool.run(query)
-        return self._wait_for(Job(partial(pool.run, query)))
+        began = monotonic()
+        if not _overdue(self.alias).is_hanging() and (
+            done := pool.run_if_open(query, self.timeout)
+        ):
+            return done[0]
+        return self._wait_for(Job(partial(pool.run, query)), spent=monotonic() - began)
 
-    def _wait_for(self, job: Job[R]) -> R:
+    def _wait_for(self, job: Job[R], spent: float = 0) -> R:
         overdue = _overdue(self.alias)
         if self.timeout is not None and overdue.is_hanging():
             raise DatabaseTimeout
-        if not job.start().wait(self.timeout):
+        if not job.start().wait(self.timeout and self.timeout - spent):
             overdue.job, overdue.since = job, monotonic()
             pools(self.alias, self._is_background).note_late()
             raise DatabaseTimeout

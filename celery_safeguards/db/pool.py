@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import socket
 import sys
 import threading
 import time
@@ -9,11 +10,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from functools import partial
+from math import inf
 from typing import TypeVar
 
 from django.db import Error, InterfaceError, OperationalError, connections
 
 from celery_safeguards.compat.django import Connection, driver_of, is_pooled, make_unpooled
+from celery_safeguards.db import sql
 from celery_safeguards.utils import threads
 from celery_safeguards.utils.threads import Job, PerProcess
 
@@ -35,6 +38,10 @@ SHARE_FOR = 0.1
 #: After a refused login, its threads try no other for this long.
 REFUSED_FOR = 0.9
 
+WATCH_EVERY = 0.05
+#: After this many queries, a connection is likely to repeat some of them often.
+PREPARE_AFTER = 10
+
 LOST = (OperationalError, InterfaceError)
 
 # A task may take this connection over, so it gets no time-out but that for connecting.
@@ -54,9 +61,26 @@ class _Entry:
         self.settings = repr(connections.settings[connection.alias])
         self.opened_at = self.used_at = time.monotonic()
         self.was_reused = False
-        self.is_prepared_by: object = None
+        self.is_set_up_by: object = None
+        self.uses = 0
+        #: When the query in hand is to be cut short, and whether it was.
+        self.deadline, self.was_aborted = inf, False
+        self.lock = threading.Lock()
+
+    def abort_if_overdue(self) -> None:
+        """From another thread. The query then fails as on a lost connection."""
+        with self.lock, suppress(OSError, driver_of(self.connection).Error):
+            if time.monotonic() > self.deadline:
+                self.deadline, self.was_aborted = inf, True
+                with socket.socket(fileno=socket.dup(self.connection.connection.fileno())) as same:
+                    same.shutdown(socket.SHUT_RDWR)
+
+    def end_deadline(self) -> None:
+        with self.lock:
+            self.deadline = inf
 
     def close(self) -> None:
+        self.end_deadline()
         with suppress(Error):
             self.connection.close()
         self.connection.connection = None
@@ -72,6 +96,7 @@ class Pool:
         self._refused_until = 0.0
         self._options = _BACKGROUND_OPTIONS if is_background else _CALLER_OPTIONS
         self.is_sqlite = connections[alias].vendor == "sqlite"
+        self._can_abort = connections[alias].vendor == "postgresql"
         size = MAX_FOR_BACKGROUND if is_background else MAX_FOR_CALLERS
         self.slots = threading.BoundedSemaphore(1 if self.is_sqlite else size)
         self._idle: list[_Entry] = []
@@ -79,7 +104,7 @@ class Pool:
         self.connect_time = 0.0
         self._late_until = 0.0
         #: Called once with each connection, before its next query.
-        self.prepare: Callable[[Connection], None] | None = None
+        self.set_up: Callable[[Connection], None] | None = None
 
     def note_late(self) -> None:
         """A caller has stopped waiting, perhaps for a slow login."""
@@ -100,6 +125,22 @@ class Pool:
             if is_first:
                 self._first.release()
 
+    def run_if_open(self, query: Callable[[Connection], R], timeout: float) -> tuple[R] | None:
+        """Run it in this thread, which is quicker than on one that its caller could leave.
+
+        None if no connection was open, or if that failed or hung and is closed now.
+        """
+        if not (self._can_abort and self.slots.acquire(blocking=False)):
+            return None
+        try:
+            if entry := self._take():
+                entry.deadline = time.monotonic() + timeout
+                with suppress(*LOST):
+                    return (self._run_on(entry, query),)
+            return None
+        finally:
+            self.slots.release()
+
     def _run_on_new(self, query: Callable[[Connection], R]) -> R:
         if self._refusal and time.monotonic() < self._refused_until:
             raise copy(self._refusal)
@@ -118,6 +159,8 @@ class Pool:
             and entry.settings == repr(successor.settings_dict)
             and not is_pooled(successor.settings_dict)
         ):
+            if entry.uses >= PREPARE_AFTER:
+                sql.stop_preparing(entry.connection)
             return entry.connection
         entry.close()
         return None
@@ -142,12 +185,16 @@ class Pool:
         except BaseException:
             entry.close()
             raise
+        entry.end_deadline()
+        if entry.was_aborted:  # Just as its answer came.
+            entry.close()
+            return result
         entry.used_at = time.monotonic()
         self._idle.append(entry)
         if not threads.are_available():
             self.close()
         elif is_new:
-            Job(partial(self._close_when_idle, entry)).start()
+            Job(partial(self._watch, entry)).start()
         return result
 
     def _call(self, entry: _Entry, query: Callable[[Connection], R]) -> R:
@@ -158,9 +205,12 @@ class Pool:
                 self._connect(entry.connection)
                 self.connect_time = time.monotonic() - entry.opened_at
                 entry.opened_at += self.connect_time
-            if (prepare := self.prepare) and entry.is_prepared_by is not prepare:
-                prepare(entry.connection)
-                entry.is_prepared_by = prepare
+            if (set_up := self.set_up) and entry.is_set_up_by is not set_up:
+                set_up(entry.connection)
+                entry.is_set_up_by = set_up
+            entry.uses += 1
+            if entry.uses == PREPARE_AFTER:
+                sql.start_preparing(entry.connection)
             return query(entry.connection)
         finally:
             connections[self._alias] = threads_own
@@ -173,9 +223,10 @@ class Pool:
                 self._refusal, self._refused_until = error, time.monotonic() + REFUSED_FOR
             raise
 
-    def _close_when_idle(self, entry: _Entry) -> None:
+    def _watch(self, entry: _Entry) -> None:
         while entry.connection.connection is not None:
-            time.sleep(MAX_IDLE / 8)
+            time.sleep(MAX_IDLE / 8 if self._is_background else WATCH_EVERY)
+            entry.abort_if_overdue()
             if time.monotonic() - entry.used_at > MAX_IDLE and not self._is_kept(entry):
                 with suppress(ValueError):  # It is in use.
                     self._idle.remove(entry)

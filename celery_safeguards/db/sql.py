@@ -71,6 +71,29 @@ def cursor(connection: Connection) -> Any:
     return connection.create_cursor()
 
 
+def is_direct(connection: Connection) -> bool:
+    """Whether PostgreSQL's session is this connection's own, and not a pooler's."""
+    pid = connection.connection.info.backend_pid
+    return bool(fetch(connection, "SELECT pg_backend_pid()")[0][0] == pid)
+
+
+def start_preparing(connection: Connection) -> None:
+    """Let psycopg prepare what a connection of our own repeats, unless the settings decide that."""
+    if _may_choose_preparing(connection) and is_direct(connection):
+        connection.connection.prepare_threshold = 2
+
+
+def stop_preparing(connection: Connection) -> None:
+    if _may_choose_preparing(connection):
+        connection.connection.prepare_threshold = None  # Django's default.
+
+
+def _may_choose_preparing(connection: Connection) -> bool:
+    return (
+        has_psycopg3(connection) and "prepare_threshold" not in connection.settings_dict["OPTIONS"]
+    )
+
+
 def in_pipeline(connection: Connection) -> bool:
     session = connection.connection
     return session is not None and has_psycopg3(connection) and bool(session.info.pipeline_status)

@@ -112,15 +112,13 @@ def lock_session(connection: Connection, worker: int) -> bool:
 
     Behind a pooler, the session that the server sees outlives the client's.
     """
-    session = connection.connection
     try:
         if connection.vendor == "postgresql":
-            is_direct = f"pg_backend_pid() = {session.info.backend_pid:d}"
-            statement = f"SELECT pg_advisory_lock_shared({worker:d}) WHERE {is_direct}"
-            return bool(sql.fetch(connection, statement))
+            statement = f"SELECT pg_advisory_lock_shared({worker:d})"
+            return sql.is_direct(connection) and bool(sql.fetch(connection, statement))
         if connection.vendor == "mysql":  # Its locks are exclusive, so each session has its own.
             first, second = (f"GET_LOCK('{name}', 0)" for name in _lock_names(worker))
-            is_direct = f"CONNECTION_ID() = {session.thread_id():d}"
+            is_direct = f"CONNECTION_ID() = {connection.connection.thread_id():d}"
             statement = f"SELECT IF({is_direct}, IF({first}, 1, {second}), 0)"
             return bool(sql.fetch(connection, statement)[0][0])
     except DatabaseError:  # Some clusters have no such locks.

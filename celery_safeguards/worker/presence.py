@@ -98,7 +98,7 @@ class Presence:
 
     def start(self, environment: Environment, *, on_broker: bool) -> None:
         self._environment, self._database = environment, Database(background=True)
-        pools(conf.settings().database, True).prepare = self._lock_session
+        pools(conf.settings().database, True).set_up = self._lock_session
         self._threads = [Background(self._app, "worker's record", self._beat, max_back_off=1)]
         if on_broker:
             broker = publisher.for_background(self._app.connection_for_write())

@@ -8,7 +8,7 @@ from typing import Any
 #: For each contender's label, one value a round.
 Samples = dict[str, list[float]]
 
-UNITS = {"µs": 1e6, "rows/s": 1, "queries/s": 1, "bytes": 1}
+UNITS = {"µs": 1e6, "ms": 1e3, "rows/s": 1, "queries/s": 1, "bytes": 1}
 
 
 @dataclass(frozen=True)

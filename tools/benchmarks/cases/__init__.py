@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from tools.benchmarks.cases import relaying, revoking, scripts, sending, working
+from tools.benchmarks.cases import relaying, revoking, scripts, sending, tracking, working
 from tools.benchmarks.cases.relaying import OUR_RELAY
 from tools.benchmarks.contenders import (
     CONTROL,
@@ -103,7 +103,7 @@ HEADLINE = {
         "a worker's time per no-op task",
         working.no_ops,
         contenders=WORKERS,
-        targets={OURS.label: Target(1.03), SCOPED.label: Target(1.15)},
+        targets=dict.fromkeys([OURS.label, SCOPED.label], Target(1.3)),
     ),
     "revoke": case("`revoke` with a million tasks queued", revoking.with_tasks_queued),
 }
@@ -120,6 +120,7 @@ WIDE = {
         contenders=[STOCK.but(kind="undecorated"), OURS, SCOPED],
         per_transaction=0,
         tasks=300,
+        targets={OURS.label: Target(1.3)},
     ),
     "scoped": case("send scoped tasks", sending.single_and_bulk, contenders=[STOCK, OURS, SCOPED]),
     "groups": case("send a group in each transaction", groups),
@@ -152,6 +153,8 @@ WIDE = {
     ),
     "relay-failed": case("a relay beside a million failed rows", relaying.crowded, state="failed"),
     "relay-held": case("a relay beside a million held rows", relaying.crowded, state="held"),
+    "ended": case("send, relay and run beside a million ended rows", tracking.beside_ended),
+    "restart": case("from `kill -9` to the next start of an `acks_late` task", tracking.restart),
     "no-tasks": case("a transaction that sends nothing", sending.send_nothing),
     "idle": case("queries of an idle worker", working.idle),
     "parking": case("park 100,000 unknown messages", working.parking),

@@ -26,10 +26,10 @@ def backlog(
     def measure(site: Site) -> dict[str, float]:
         # jaiminho has no batches to fill, and would take most of the run.
         is_slow = site.contender.adapter == JAIMINHO.adapter
-        return _drain(site, min(rows, 300) if is_slow else rows)
+        return drain(site, min(rows, 300) if is_slow else rows)
 
     with lab.sites(contenders, stack) as sites:
-        rates = lab.interleave(sites, measure, rounds, lambda site: _drain(site, 20))["rate"]
+        rates = lab.interleave(sites, measure, rounds, lambda site: drain(site, 20))["rate"]
     outboxes = [each.label for each in contenders if each.adapter == OUTBOX.adapter]
     title = f"Relay, from a backlog of {rows:,}"
     lab.report.table(title, rates, "rows/s", against=outboxes, targets=targets)
@@ -39,7 +39,7 @@ def crowded(lab: Lab, state: str) -> None:
     rows, others = lab.scaled(2000), lab.scaled(1_000_000)
 
     def measure(site: Site) -> dict[str, float]:
-        return {**_drain(site, rows), "idle": site.agent.time("relay", 0)}
+        return {**drain(site, rows), "idle": site.agent.time("relay", 0)}
 
     with lab.sites([OUR_RELAY, OUR_RELAY.but(f"beside {others:,} {state} rows")]) as sites:
         full = sites[1]
@@ -58,7 +58,7 @@ def crowded(lab: Lab, state: str) -> None:
     lab.report.table("Time to find that nothing is due", figures["idle"], against=against)
 
 
-def _drain(site: Site, rows: int) -> dict[str, float]:
+def drain(site: Site, rows: int) -> dict[str, float]:
     serials = site.serials(rows)
     site.agent.call("leave_backlog", serials)
     # This also opens the connection again, before the clock starts.

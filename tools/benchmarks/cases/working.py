@@ -27,7 +27,7 @@ def no_ops(
 ) -> None:
     tasks = lab.scaled(400)
     with lab.sites(contenders, stack, pool=pool) as sites:
-        figures = lab.interleave(sites, lambda site: _run(site, tasks), 12)
+        figures = lab.interleave(sites, lambda site: run(site, tasks), 12)
     lab.report.table(f"Time per no-op task, {pool} pool", figures["time"], targets=targets)
     lab.report.table("CPU time of the worker's processes, per task", figures["cpu"])
 
@@ -41,11 +41,11 @@ def parking(lab: Lab) -> None:
     memory_before = {}
 
     def warm_up(site: Site) -> None:
-        _run(site, lab.scaled(1000))
+        run(site, lab.scaled(1000))
         memory_before[site.label] = site.worker.memory()
 
     def measure(site: Site) -> dict[str, float]:
-        figures = _run(site, per_round[site.label])
+        figures = run(site, per_round[site.label])
         return {**figures, "memory": site.worker.memory() - memory_before[site.label]}
 
     with lab.sites([known, unknown], pool="prefork") as sites:
@@ -72,14 +72,14 @@ def idle(lab: Lab) -> None:
         name = site.deployment.database.names["default"]
         lab.postgres.execute(f"ALTER DATABASE {name} SET log_statement = 'all'")
         site.worker = Worker(site, "prefork")
-        rates = lab.interleave([site], measure, 1, lambda site: _run(site, 2))["rate"]
+        rates = lab.interleave([site], measure, 1, lambda site: run(site, 2))["rate"]
     title = f"Statements in the server's log, over {seconds} idle seconds"
     lab.report.table(title, rates, "queries/s", against=())
     for statement, count in statements.most_common(8):
         lab.report.note(f"{count:4} x {statement[:150]}")
 
 
-def _run(site: Site, count: int) -> dict[str, float]:
+def run(site: Site, count: int) -> dict[str, float]:
     """Queue tasks while the worker is stopped, then time it from the first to the last."""
     serials, kind = site.serials(count), site.contender.kind
     path = site.directory / f"run-{serials.start}.json"

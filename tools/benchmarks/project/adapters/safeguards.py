@@ -1,4 +1,6 @@
 from functools import cache
+from pathlib import Path
+from time import monotonic, sleep
 
 from celery import group
 from django.db import connection, models, transaction
@@ -13,6 +15,19 @@ from tools.benchmarks.project.tasks import no_op, plain
 unscoped = safe_task(name="unscoped")(no_op)
 scoped = safe_task(name="scoped", scope="campaign:{serial}")(no_op)
 once = safe_task(name="once", once=True)(no_op)
+
+
+@safe_task(name="late", acks_late=True)
+def late(path: str) -> None:
+    """Its first start lasts until it is killed."""
+    with Path(path).open("a") as starts:
+        starts.write(f"{monotonic()}\n")
+    if len(Path(path).read_text().split()) == 1:
+        sleep(600)
+
+
+def send_late(path: str) -> None:
+    late.delay(path)
 
 
 def send_group(serials: range) -> None:
@@ -66,6 +81,13 @@ def store_messages(count: int, state: str) -> None:
     due_at = "NULL" if state == "failed" else "due_at + 86400000000 + n"
     columns = {"id": "n", "task_id": "gen_random_uuid()", "owner": "NULL", "due_at": due_at}
     _copy_row(StoredMessage, count, state=f"'{state}'", **columns)
+
+
+def store_ended(count: int) -> None:
+    """Copy the one row, as those of tasks that have just succeeded."""
+    columns = {"id": "(random() * 4e18)::int8 + n", "task_id": "gen_random_uuid()", "claim": "n"}
+    columns |= {"envelope": "''", "body": "''", "size": "0", "ended_at": "aged_from"}
+    _copy_row(StoredMessage, count, state="'succeeded'", **columns)
 
 
 def store_scopes(count: int) -> None:
