@@ -386,7 +386,7 @@ def end(
     is_hidden: bool,
     *,
     may_skip_disk: bool = False,
-) -> None:
+) -> int:
     """End rows, each given with its claim. One keeps its message if anyone may want a replay."""
     longer = span(max(starts.REMEMBERED_FOR.total_seconds() - conf.settings().keep_for, 0))
     now = sql.now(connection)
@@ -401,7 +401,7 @@ def end(
     condition = f"{_claimed(connection, claims)} AND NOT {_HAS_ENDED}"
     if may_skip_disk:
         condition += f" AND {sql.without_waiting_for_disk(connection)}"
-    _update(connection, changes, condition, *params)
+    return _update(connection, changes, condition, *params)
 
 
 def unclaim(
@@ -431,15 +431,18 @@ def report(
     is_hidden: bool,
     *,
     may_skip_disk: bool = False,
-) -> None:
-    """Take whichever arrow these deliveries have ended with."""
+) -> bool:
+    """Take whichever arrow these deliveries have ended with. False if some had no claim."""
     state, reason, is_restart, if_lost = ending
     if state in State.ENDED:
-        end(connection, claims, state, reason, is_hidden, may_skip_disk=may_skip_disk)
-    elif state == State.RUNNING or (
-        unclaim(connection, claims, Holder.NOBODY, is_restart) < len(claims) and is_restart
-    ):
-        abandon(connection, claims, reason, is_restart=is_restart, if_lost=if_lost)
+        count = end(connection, claims, state, reason, is_hidden, may_skip_disk=may_skip_disk)
+    else:
+        count = (
+            unclaim(connection, claims, Holder.NOBODY, is_restart) if state == State.QUEUED else 0
+        )
+        if count < len(claims) and (is_restart or state == State.RUNNING):
+            count += abandon(connection, claims, reason, is_restart=is_restart, if_lost=if_lost)
+    return count == len(claims)
 
 
 # After a fault.
@@ -453,14 +456,14 @@ def abandon(
     is_restart: bool = False,
     in_doubt: bool = False,
     if_lost: str | None = None,
-) -> None:
+) -> int:
     """The process of these running tasks has gone. `worker.rescue` decides what follows."""
     changes = (
         f"worker = {Holder.DEAD}, reason = %s, in_doubt = %s, if_lost = COALESCE(%s, if_lost), "
         f"restarts = restarts + {is_restart:d}"
     )
     condition = f"{_claimed(connection, claims)} AND {_IS_RUNNING} AND worker <> {Holder.DEAD}"
-    _update(connection, changes, condition, reason, in_doubt, if_lost)
+    return _update(connection, changes, condition, reason, in_doubt, if_lost)
 
 
 def lease_abandoned(connection: Connection, claims: Mapping[int, int], owner: int) -> bool:
@@ -498,18 +501,13 @@ def fail_missing(
 ) -> list[int]:
     """These have left their queue, yet one that turns up starts. Returns those that failed."""
     changes = f"state = '{State.FAILED}', in_doubt = TRUE, reason = %s"
-    with sql.transaction(connection):
-        condition = _unaccounted(connection, ids, Holder.NOBODY, sent_before)
-        return [
-            i
-            for i in _ids(connection, condition)
-            if _update(
-                connection,
-                changes,
-                _unaccounted(connection, [i], Holder.NOBODY, sent_before),
-                reason,
-            )
-        ]
+    missing = _ids(connection, _unaccounted(connection, ids, Holder.NOBODY, sent_before))
+    if not missing:
+        return []
+    _update(
+        connection, changes, _unaccounted(connection, missing, Holder.NOBODY, sent_before), reason
+    )
+    return _ids(connection, f"{sql.id_among(connection, missing)} AND state = '{State.FAILED}'")
 
 
 def expect_later(connection: Connection, row_id: int, delay: float) -> None:

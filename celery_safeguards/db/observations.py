@@ -15,8 +15,10 @@ SHARED_FOR = 30
 KEEP_FAULTS_FOR = 7 * 24 * 3600
 #: Seconds by which two readings of a server's start may differ.
 START_JITTER = 3
+NOTE_SERVER_EVERY = 30
 
-_SERVED, _SHARED, _FAULT, _START = "served", "shared", "fault", "start"
+_SERVED, _SHARED, _FAULT, _START, _SEEN = "served", "shared", "fault", "start", "seen"
+_THIS_DATABASE = "database"
 
 
 @dataclass
@@ -53,10 +55,7 @@ def note_served(connection: Connection, namespace: str, queue: str) -> None:
 
 
 def note_shared(connection: Connection, namespace: str, queue: str) -> None:
-    now = sql.clock(connection)
-    _table(connection).filter(id=_add(connection, key(namespace, queue), _SHARED, now)).update(
-        at=now
-    )
+    _set(connection, key(namespace, queue), _SHARED, sql.clock(connection))
 
 
 def note_fault(
@@ -74,13 +73,15 @@ def close_faults(connection: Connection, faults: list[Observation]) -> None:
 
 def forget_faults(connection: Connection) -> None:
     until = sql.clock(connection) - span(KEEP_FAULTS_FOR)
-    _table(connection).filter(kind=_FAULT, at__lt=until).delete()
+    statement = f"DELETE FROM {schema.table(connection, schema.OBSERVATIONS)} WHERE kind = %s"
+    sql.execute(connection, f"{statement} AND at < %s", [_FAULT, until])
 
 
 def restarted_at(connection: Connection) -> int:
     """The database may have forgotten what was written before this instant.
 
-    That is its server's start. After a failover, it is when the other server was first seen.
+    That is its server's start. After a failover, it is when the other server was first seen, so
+    call this regularly.
     """
     if connection.vendor == "sqlite":
         return 0
@@ -92,30 +93,42 @@ def restarted_at(connection: Connection) -> int:
         [(_, uptime)] = sql.fetch(connection, "SHOW GLOBAL STATUS LIKE 'Uptime'")
         started_at = now - int(uptime) * SECOND
     # A restored dump has another identity, on a server that may have been up for long.
-    identity = schema.require(connection).identity
-    last = _table(connection).filter(kind=_START).order_by("-at").first()
-    if last is None:
-        _add(connection, identity, _START, started_at, started_at)
-        return started_at
-    if last.subject == identity and abs(last.amount - started_at) <= span(START_JITTER):
-        return max(last.at, started_at)
-    is_restart = last.subject == identity and last.at < started_at and _is_primary(connection)
-    at = started_at if is_restart else now
-    _table(connection).filter(id=last.id).update(subject=identity, at=at, amount=started_at)
+    identity = int(schema.require(connection).identity, 16)
+    known = {each.kind: each for each in _table(connection).filter(subject=_THIS_DATABASE)}
+    if (last := known.get(_START)) is None or _SEEN not in known:
+        at = started_at
+    elif known[_SEEN].amount != identity:
+        at = now
+    elif abs(last.amount - started_at) <= span(START_JITTER):
+        if now - known[_SEEN].at < span(NOTE_SERVER_EVERY):
+            return max(last.at, started_at)
+        at = max(last.at, started_at)
+    else:  # One that was up while the last was still seen is another server.
+        at = started_at if started_at > known[_SEEN].at else now
+    with sql.transaction(connection):
+        _set(connection, _THIS_DATABASE, _START, at, started_at)
+        _set(connection, _THIS_DATABASE, _SEEN, now, identity)
     return at
 
 
-def _is_primary(connection: Connection) -> bool:
-    """Whether the server has taken writes ever since it started, as far as that shows."""
-    if connection.vendor != "postgresql":
-        return False
-    return bool(sql.fetch(connection, "SELECT pg_last_wal_receive_lsn() IS NULL")[0][0])
+def _set(connection: Connection, subject: str, kind: str, at: int, amount: int = 1) -> None:
+    same = _table(connection).filter(id=_id(subject, kind))
+    if not same.update(at=at, amount=amount):
+        _add(connection, subject, kind, at, amount)
+
+
+def _id(subject: str, kind: str, event: object = "") -> str:
+    return key(subject, f"{kind} {event}")
 
 
 def _add(
     connection: Connection, subject: str, kind: str, at: int, amount: int = 1, event: object = ""
-) -> str:
-    """Unless it is there. Returns its id."""
-    new = Observation(key(subject, f"{kind} {event}"), subject, kind, at, amount)
-    _table(connection).bulk_create([new], ignore_conflicts=True)
-    return new.id
+) -> None:
+    """Unless it is there. Not `bulk_create`, whose `atomic` would not see our own transaction."""
+    sql.execute(
+        connection,
+        f"INSERT INTO {schema.table(connection, schema.OBSERVATIONS)} "
+        f"(id, subject, kind, at, amount) VALUES ({sql.placeholders(5)}) "
+        f"{sql.unless_present(connection)}",
+        [_id(subject, kind, event), subject, kind, at, amount],
+    )

@@ -18,6 +18,7 @@ MESSAGES = "celery_safeguards_message"
 REVOCATIONS = "celery_safeguards_revocation"
 HEARTBEATS = "celery_safeguards_heartbeat"
 WORKERS = "celery_safeguards_worker"
+OBSERVATIONS = "celery_safeguards_observation"
 STARTS = "celery_safeguards_start"
 
 # Each gives the schema's prefix, whether statements are stricter than READ COMMITTED, whether the

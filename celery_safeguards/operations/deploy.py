@@ -38,7 +38,8 @@ class DeployCheck:
         """What there is still to wait for. Call it again and again."""
         clear_since, self._clear_since = self._clear_since, None
         if parked := self._count(State.PARKED):
-            self._seen.update(self._storage.main.run(parked_calls, self._storage.namespace))
+            for database in self._storage.databases.values():
+                self._seen.update(database.run(parked_calls, self._storage.namespace))
             return f"{counted(parked, 'message')} parked"
         if self._namespace in (None, self._storage.namespace) and (
             suspect := self._suspect_queue()

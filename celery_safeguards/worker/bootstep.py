@@ -86,9 +86,10 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self.stop(consumer)
         if self._has_started:
             self._acks.flush()  # A slow errback may have returned while the pool finished.
-        self.tracker.stop(self._services.settle if self._has_started else lambda: None)
-        if self._has_started:
-            self._services.leave_wake_ups()
+            if self.tracker.stop(self._services.settle):
+                self._services.leave_wake_ups()
+        else:
+            self.tracker.presence.leave(is_for_good=True)
         close_pools()
 
 

@@ -1,10 +1,10 @@
-"""A worker's heartbeat, and its call for the parked tasks that it can run."""
+"""A worker's heartbeat, which says what it can run."""
 
 from collections.abc import Callable
+from math import inf
 from time import monotonic
 
-from celery_safeguards import lifecycle
-from celery_safeguards.db import connections, heartbeats, rows, schema, starts
+from celery_safeguards.db import connections, heartbeats, schema, starts
 from celery_safeguards.db.capabilities import Capabilities
 from celery_safeguards.db.rows import random_id
 from celery_safeguards.relay.ownership import Environment
@@ -18,15 +18,15 @@ class Heartbeat:
         environment: Environment,
         hostname: str,
         capabilities: Callable[[], Capabilities],
-        on_release: Callable[[], None],
+        on_arrival: Callable[[], None],
     ) -> None:
+        """`on_arrival` is called when the others can newly see what this worker can run."""
         self._environment, self._namespace = environment, environment.namespace
         self._hostname, self._origin = hostname, ""
-        self._read_capabilities, self._on_release = capabilities, on_release
+        self._read_capabilities, self._on_arrival = capabilities, on_arrival
         self._database = connections.Database(background=True)
         self._capabilities: Capabilities | None = None
         self._id = random_id()
-        self._steps = 0
         self._next_beat = self._next_tidy = 0.0
 
     def step(self) -> float:
@@ -34,7 +34,7 @@ class Heartbeat:
             self._database.run(schema.require)
             self.leave()
             self._capabilities, self._id = capabilities, random_id()
-            self._steps = self._next_beat = 0
+            self._next_beat = -inf
         origin = self._database.run(self._environment.origin)
         if monotonic() >= self._next_beat or origin != self._origin:
             self._database.run(
@@ -48,25 +48,13 @@ class Heartbeat:
             self._origin = origin
             # After a gap, others took us for dead and parked what we can run.
             if monotonic() - self._next_beat > heartbeats.BEAT_EVERY:
-                self._steps = 0
+                self._on_arrival()
             self._next_beat = monotonic() + heartbeats.BEAT_EVERY
-        # Steps 0, 1, 2, 4, 8 and so on: a worker that has not yet seen us may be parking more.
-        if self._steps & (self._steps - 1) == 0:
-            self._release(capabilities)
-        self._steps += 1
         if monotonic() >= self._next_tidy:
             self._database.run(heartbeats.forget_dead)
             if not self._database.run(starts.expire):
                 self._next_tidy = monotonic() + TIDY_EVERY
         return 1
-
-    def _release(self, capabilities: Capabilities) -> None:
-        parked = self._database.run(rows.parked_calls, self._namespace)
-        runnable = [call for call in parked if capabilities.can_run(*call)]
-        for origin in self._environment.own_origins(self._database) if runnable else ():
-            for call in runnable:
-                self._database.run(lifecycle.release_parked, self._namespace, origin, call)
-                self._on_release()
 
     def leave(self) -> None:
         if self._capabilities is not None:

@@ -4,8 +4,11 @@ import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from time import monotonic, sleep
+
+from django.db import DataError
 
 from celery_safeguards import lifecycle
 from celery_safeguards.claim import RELEASED, Claim, Ending
@@ -49,6 +52,7 @@ class Reporter:
         #: Each with the rows that the worker has let go of, their new holder, and their queues.
         self._dropped: deque[tuple[list[int], int, Sequence[str]]] = deque()
         self._released_at: dict[int, float] = {}
+        self._unclaimed: set[int] = set()
         self._next_reconciling = 0.0
         self.thread = Background(app, f"reporting to database {alias!r}", self.step, max_back_off=1)
 
@@ -121,16 +125,25 @@ class Reporter:
             sleep(GATHER_FOR)
 
     def _write(self, connection: Connection, batch: Sequence[tuple[Claim, Ending]]) -> None:
-        alike: dict[tuple[Ending, bool], dict[int, int]] = defaultdict(dict)
+        alike: dict[tuple[Ending, bool], list[Claim]] = defaultdict(list)
         for claim, ending in batch:
-            if ending == RELEASED:
-                self._released_at[claim.id] = monotonic()
-            # It ran while the database was away, or has ended outside the pool.
-            elif claim.row_id is None and not self._environment.claim(connection, claim):
-                continue
-            alike[ending, claim.is_hidden][claim.row_id or _token(claim)] = claim.id
+            alike[ending, claim.is_hidden].append(claim)
         for (ending, is_hidden), claims in alike.items():
-            lifecycle.report(connection, claims, ending, is_hidden)
+            report = partial(lifecycle.report, connection, ending=ending, is_hidden=is_hidden)
+            if ending == RELEASED:
+                self._released_at.update({claim.id: monotonic() for claim in claims})
+            # One may have no claim: it ran while the database was away, or ended outside the pool,
+            # or the database has restarted and forgotten.
+            is_done = report(_by_row(claims)) or ending.state == State.QUEUED
+            if not is_done and (late := [each for each in claims if self._claim(connection, each)]):
+                report(_by_row(late))
+
+    def _claim(self, connection: Connection, claim: Claim) -> bool:
+        try:
+            return self._environment.claim(connection, claim)
+        except (DataError, TypeError, ValueError) as error:  # It must not hold up the others.
+            log.unexpected("the record of a task", error)
+            return False
 
     def _let_go(
         self, connection: Connection, ids: list[int], holder: int, popped_from: Sequence[str]
@@ -155,6 +168,12 @@ class Reporter:
             for ids in sql.chunks(queued.keys() - {_token(each.claim) for each in held}):
                 lifecycle.let_go(connection, ids, self._worker, Holder.NOBODY)
         known = {each.claim.id for each in held} | {claim.id for claim, _ in self._endings.copy()}
+        # At two looks in a row, since the pool may be about to claim it, or to drop it as a copy.
+        unclaimed = {each.claim.id: each.claim for each in held if each.is_accepted}
+        unclaimed = {key: unclaimed[key] for key in unclaimed.keys() - running.values()}
+        for key in unclaimed.keys() & self._unclaimed:
+            self._claim(connection, unclaimed[key])
+        self._unclaimed = set(unclaimed)
         for row_id, claim in running.items():
             if claim is None or claim in known:
                 continue
@@ -166,6 +185,10 @@ class Reporter:
         self._released_at = {
             claim: at for claim, at in self._released_at.items() if now - at < LATE_CLAIMS_WITHIN
         }
+
+
+def _by_row(claims: Sequence[Claim]) -> dict[int, int]:
+    return {claim.row_id or _token(claim): claim.id for claim in claims}
 
 
 def _token(claim: Claim) -> int:

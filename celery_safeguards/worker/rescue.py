@@ -29,7 +29,7 @@ from celery_safeguards.utils.timestamps import END_OF_TIME
 from celery_safeguards.worker.deaths import WATCHERS, Watch
 from celery_safeguards.worker.finalize import call_failure_handlers
 
-LOOK_EVERY, LOOK_SELDOM = 1, 30
+LOOK_EVERY, LOOK_SELDOM = 2, 30
 LOOK_FOR_STRANGERS_EVERY = 30
 
 _ENDED_AS = {

@@ -35,6 +35,7 @@ class Retention:
         run = self._database.run
         if self._watch.rank > 0 or not run(schema.is_ready):
             return 1
+        run(observations.restarted_at)
         now, keep_for, has_more = self._database.clock(), conf.settings().keep_for, False
         for state in State.ENDED:
             kept = max(keep_for, KEEP_ERRORED_FOR) if state == State.ERRORED else keep_for

@@ -150,6 +150,7 @@ def _record(database: Database, claim: Claim, ending: Ending) -> bool:
     with suppress(Exception):  # The worker's main process tries until it has worked.
         if claim.row_id is not None:
             ended = {claim.row_id: claim.id}
-            database.run(lifecycle.report, ended, ending, claim.is_hidden, may_skip_disk=True)
-            return True
+            return database.run(
+                lifecycle.report, ended, ending, claim.is_hidden, may_skip_disk=True
+            )
     return False

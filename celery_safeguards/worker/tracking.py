@@ -24,7 +24,7 @@ from celery_safeguards.worker.reporter import Reporter
 #: Seconds for which a start waits for its record, or the others would take it for a stock worker.
 RECORD_WITHIN = 1
 #: Seconds that an exit waits for the database, at each of its two steps.
-REPORT_WITHIN = 5
+REPORT_WITHIN = 3
 #: Seconds after an outage within which each worker has recorded what it ran meanwhile.
 CATCH_UP_WITHIN = 4
 
@@ -74,8 +74,8 @@ class Tracker:
         may_have_popped = not compat.is_amqp(self._consumer)
         self._let_go(Holder.DISCONNECTED, self._facts().queues if may_have_popped else [])
 
-    def stop(self, settle: Callable[[], None]) -> None:
-        """Once the pool has stopped. `settle` sees to the tasks that were cut off."""
+    def stop(self, settle: Callable[[], None]) -> bool:
+        """Once the pool has stopped. `settle` sees to what was cut off. False if out of time."""
         self._is_stopping = True
         self._let_go(Holder.NOBODY, [])
         has_none_left = self.deliveries.end_cut_off()
@@ -90,7 +90,7 @@ class Tracker:
                 if self._has_abandoned:
                     settle()
 
-        Job(leave).start().wait(REPORT_WITHIN if is_reported else 0)
+        return Job(leave).start().wait(REPORT_WITHIN if is_reported else 0)
 
     def _let_go(self, holder: int, popped_from: list[str]) -> None:
         dropped = self.deliveries.drop_unstarted()

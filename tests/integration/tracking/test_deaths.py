@@ -10,6 +10,7 @@ from celery import chain, chord
 from tests.integration.tracking import tasks
 from tests.integration.tracking.helpers import (
     HASTY,
+    TABLE,
     column,
     drain,
     on_another_host,
@@ -248,3 +249,14 @@ def test_pool_processes_that_outlive_their_worker_keep_it_alive(site):
     site.client.wait_for_state(task_id, "SUCCESS")
     worker.kill()
     wait_for_states(site, succeeded=1)
+
+
+@pytest.mark.parametrize("name", ["plain", "late"])
+def test_a_worker_accounts_for_a_claim_that_the_database_has_forgotten(site, name):
+    site.start_worker()
+    with site.hold("work") as gate:
+        send(site, name, "x")
+        gate.wait_for_arrival()
+        site.database.execute(f"UPDATE {TABLE} SET state = 'queued', claim = NULL, worker = 0")
+    wait_for_states(site, succeeded=1)
+    assert started(site) == ["x"]

@@ -4,6 +4,7 @@ import time
 
 import pytest
 from celery import chord
+from django.db import transaction
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
 
@@ -20,6 +21,7 @@ from tests.integration.tracking.helpers import (
     states,
     wait_for_states,
 )
+from tests.project import app
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.deployment(tasks=[tasks])
@@ -194,10 +196,6 @@ def test_each_ending_is_recorded_with_the_arguments_that_a_replay_needs(site):
 def test_with_all_tasks_a_task_is_tracked_in_the_database_of_its_transaction(site):
     @site.run
     def _():
-        from django.db import transaction
-
-        from tests.project import app
-
         with transaction.atomic("shop"):
             tasks.undecorated.delay("ours")
             app.send_task("of.another.service", queue="theirs")
@@ -208,6 +206,21 @@ def test_with_all_tasks_a_task_is_tracked_in_the_database_of_its_transaction(sit
     site.start_worker().wait_for_log(DUPLICATE)
     wait_for_states(site, alias="shop", succeeded=1)
     assert (started(site), states(site)) == (["ours"], {})
+
+
+@pytest.mark.deployment(aliases=["shop"], safeguards={"REQUEUE_DELAY": 600})
+def test_a_task_is_parked_in_its_own_row_and_released_from_there(site):
+    site.start_worker(pool="solo", tasks=[])
+
+    @site.run
+    def _():
+        with transaction.atomic("shop"):
+            tasks.plain.delay("x")
+
+    wait_for_states(site, alias="shop", parked=1)
+    site.start_worker(pool="solo")
+    wait_for_states(site, alias="shop", succeeded=1)
+    assert (started(site), states(site)) == (["x"], {})
 
 
 def test_a_task_with_no_row_runs_and_gets_one(site):
