@@ -542,6 +542,16 @@ def delete_failed(connection: Connection, ids: Sequence[int]) -> int:
     return _delete(connection, ids, f"state = '{State.FAILED}' AND owner IS NULL")
 
 
+def discard_ended(connection: Connection, row_id: int) -> int:
+    """Its message goes. Its row stays, since the broker may still have a copy."""
+    changes = (
+        f"reason = CASE WHEN state = '{State.ERRORED}' THEN %s ELSE reason END, "
+        f"state = '{State.REVOKED}', size = 0, envelope = '', body = %s"
+    )
+    condition = f"id = {row_id:d} AND {_HAS_ENDED} AND size > 0 AND owner IS NULL"
+    return _update(connection, changes, condition, "it raised, and was discarded", b"")
+
+
 def delete_ended(connection: Connection, ids: Sequence[int]) -> int:
     return _delete(connection, ids, f"{_HAS_ENDED} AND owner IS NULL")
 

@@ -162,6 +162,12 @@ def is_wrapped_by_test(connection: Connection) -> bool:
     return is_in_test_case(connection) or HIDES_TEST_CASE in vars(connection)
 
 
+def is_banned_by_test(connection: Connection) -> bool:
+    """Whether a `SimpleTestCase`, or pytest-django, forbids queries just now."""
+    blocker = getattr(connection.ensure_connection, "__module__", None) or ""
+    return "DatabaseFailure" in type(connection.cursor).__name__ or "pytest_django" in blocker
+
+
 def stay_closed(connection: Connection) -> None:
     """Or the end of the `atomic` block would connect again, to a database that may hang."""
     if connection.connection is None:

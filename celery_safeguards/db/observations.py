@@ -1,10 +1,11 @@
 """What was seen of a queue, or of a database, and must outlast the worker that saw it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from django.db.models import QuerySet
 
-from celery_safeguards.db import schema, sql
+from celery_safeguards.db import rows, schema, sql
 from celery_safeguards.db.revocations import key
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.models import Observation
@@ -26,7 +27,7 @@ class QueueHistory:
     #: When one of our workers was first seen on it, and when any other consumer last was.
     served_since: int | None = None
     shared_at: int | None = None
-    #: Each death or lost connection. Its `amount` is how many messages it may have lost unseen.
+    #: Each death or lost connection may have lost, unseen, `amount` messages sent before `at`.
     faults: list[Observation] = field(default_factory=list)
 
     def may_be_shared(self, sent_at: int) -> bool:
@@ -38,20 +39,34 @@ def _table(connection: Connection) -> QuerySet[Observation]:
     return Observation.objects.using(connection.alias)
 
 
-def history(connection: Connection, namespace: str, queue: str) -> QueueHistory:
-    found = QueueHistory()
-    for each in _table(connection).filter(subject=key(namespace, queue), amount__gt=0):
-        if each.kind == _SERVED:
-            found.served_since = each.at
-        elif each.kind == _SHARED:
-            found.shared_at = each.at
-        elif each.kind == _FAULT:
-            found.faults.append(each)
+def histories(
+    connection: Connection, namespace: str, queues: Iterable[str]
+) -> dict[str, QueueHistory]:
+    found = {queue: QueueHistory() for queue in sorted(queues)}
+    by_subject = {key(namespace, queue): history for queue, history in found.items()}
+    for subjects in sql.chunks(by_subject):
+        for each in _table(connection).filter(subject__in=subjects, amount__gt=0):
+            if each.kind == _SERVED:
+                by_subject[each.subject].served_since = each.at
+            elif each.kind == _SHARED:
+                by_subject[each.subject].shared_at = each.at
+            elif each.kind == _FAULT:
+                by_subject[each.subject].faults.append(each)
     return found
 
 
-def note_served(connection: Connection, namespace: str, queue: str) -> None:
-    _add(connection, key(namespace, queue), _SERVED, sql.clock(connection))
+def history(connection: Connection, namespace: str, queue: str) -> QueueHistory:
+    return histories(connection, namespace, [queue])[queue]
+
+
+def note_served(connection: Connection, namespace: str, queue: str, at: int) -> None:
+    """Since `at`, or since one of them first ended a task there, if that was earlier."""
+    _add(
+        connection,
+        key(namespace, queue),
+        _SERVED,
+        min(at, rows.succeeded_at(connection, namespace, queue, last=False) or at),
+    )
 
 
 def note_shared(connection: Connection, namespace: str, queue: str) -> None:
@@ -59,11 +74,11 @@ def note_shared(connection: Connection, namespace: str, queue: str) -> None:
 
 
 def note_fault(
-    connection: Connection, namespace: str, queue: str, event: object, amount: int
+    connection: Connection, namespace: str, queue: str, event: object, at: int, amount: int
 ) -> None:
     """Several workers may note one `event`, and it counts once."""
     if amount > 0:
-        _add(connection, key(namespace, queue), _FAULT, sql.clock(connection), amount, event)
+        _add(connection, key(namespace, queue), _FAULT, at, amount, event)
 
 
 def close_faults(connection: Connection, faults: list[Observation]) -> None:

@@ -354,3 +354,14 @@ def workers_with_rows(connection: Connection, namespace: str) -> dict[int, str]:
         ):
             [(last, found[last])] = step
     return found
+
+
+def succeeded_at(connection: Connection, namespace: str, queue: str, *, last: bool) -> int | None:
+    """When a task of this queue first succeeded, or last."""
+    condition = f"state = %s AND namespace = %s AND worker = {Holder.NOBODY} AND queue = %s"
+    statement = (
+        f"SELECT ended_at FROM {table(connection)} WHERE {condition} "
+        f"ORDER BY aged_from {'DESC' if last else ''} LIMIT 1"
+    )
+    found = sql.fetch(connection, statement, [State.SUCCEEDED, namespace, queue])
+    return found[0][0] if found else None

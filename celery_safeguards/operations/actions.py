@@ -58,7 +58,7 @@ class Outcome:
             "written by a newer release of celery_safeguards. Use that release": self.newer,
             "not known to be for this broker and database. See `status`": self.foreign,
             "running. Only Celery's revoke(terminate=True) stops that": self.running,
-            "its arguments were not kept. Call the task again": self.bodiless,
+            "it has ended, and its arguments were not kept": self.bodiless,
         }
         return [f"Left {counted(n, 'message')} alone: {why}." for why, n in causes.items() if n]
 
@@ -139,8 +139,11 @@ def discard(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome
                 _require_result_backend(storage.app, {row.task for row in found}, outcome)
                 # One by one: if this process dies, a relay sends what it had leased.
                 for row in found:
-                    if row.state in State.ENDED:  # Only its record is left to discard.
-                        outcome.done += database.run(lifecycle.delete_ended, [row.id])
+                    if row.state in State.ENDED:
+                        is_done = database.run(lifecycle.discard_ended, row.id)
+                        outcome.done += is_done
+                        outcome.bodiless += not is_done
+                        remaining[target_of(row)] -= 1
                         continue
                     for leased in _lease(database, [row.id], snapshot.states, outcome):
                         _end(storage.app, database, leased, outcome, events)

@@ -11,6 +11,7 @@ from kombu.common import Broadcast
 from celery_safeguards import conf, signals
 from celery_safeguards.compat import recorder
 from celery_safeguards.compat.celery import active_apps
+from celery_safeguards.compat.django import is_banned_by_test
 from celery_safeguards.compat.patches import Method
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import transactions
@@ -61,7 +62,7 @@ def send_task(
     message.header = plan.header
     if options.get("headers") and not elsewhere:
         broker.transport_class.check(message)
-    if plan.is_tracked and (elsewhere or _is_in_memory(broker) or _is_broadcast(app, message)):
+    if plan.is_tracked and (elsewhere or _is_in_test(broker) or _is_broadcast(app, message)):
         plan.is_tracked = False
     pending = PendingMessage(app, message, result, plan, elsewhere)
     if plan.awaited:
@@ -76,11 +77,11 @@ def send_task(
     return result
 
 
-def _is_in_memory(broker: Publisher) -> bool:
-    """As in a test, where nothing outlives the process, and our threads would lock its tables."""
+def _is_in_test(broker: Publisher) -> bool:
+    """A thread of ours would lock its tables, or write to the real database after it has ended."""
     database = connections[conf.settings().database]
-    is_sqlite = database.vendor == "sqlite"
-    return broker.is_in_memory or (is_sqlite and database.is_in_memory_db())  # type: ignore[attr-defined]
+    in_memory = database.vendor == "sqlite" and database.is_in_memory_db()  # type: ignore[attr-defined]
+    return broker.is_in_memory or in_memory or is_banned_by_test(database)
 
 
 def _is_broadcast(app: App, message: Message) -> bool:

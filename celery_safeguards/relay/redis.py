@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import count, groupby
 from time import monotonic, time_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 from kombu.utils.encoding import bytes_to_str
 from redis import Redis
@@ -19,6 +19,7 @@ from celery_safeguards.message import Message
 from celery_safeguards.relay.transport import (
     ATTEND_EVERY,
     TOKEN_PREFIX,
+    Loss,
     PublishResult,
     Survey,
     Transport,
@@ -28,6 +29,7 @@ from celery_safeguards.utils.timestamps import SECOND
 
 MARKERS_KEY = "celery_safeguards.markers"
 DATA_KEY = "celery_safeguards.data"
+TOUCH_EVERY = 1
 #: How many entries are read at once, and how many in search of a queue's next tracked message.
 PAGE = 200
 NEXT_READ = 5
@@ -36,6 +38,28 @@ NEXT_READ = 5
 _TOKEN = re.compile(rb'"safeguards": ?"\{\\"v\\":\d+,\\"token\\":(\d{1,19})')
 # How redis-py reports a pipeline's first error. It quotes the message, arguments and all.
 _PIPELINE_ERROR = re.compile(r"Command # (\d+) \(.*\) of pipeline caused error: (.*)", re.DOTALL)
+
+
+def sweeps_key(namespace: str) -> str:
+    """The set of the sweeps that have begun, and not ended."""
+    return f"_safeguards.sweeps.{namespace}"
+
+
+class _DataKey(NamedTuple):
+    server: str
+    #: What was sent between these two instants, on Redis's clock, may be lost.
+    lost_from: int
+    lost_until: int
+    #: A copy of the data that has this value has all that was sent before.
+    seen_at: int
+
+    @classmethod
+    def load(cls, text: bytes | str | None) -> "_DataKey | None":
+        with suppress(ValueError):
+            server, *instants = bytes_to_str(text or "").split(":")
+            lost_from, lost_until, seen_at = map(int, instants)
+            return cls(server, lost_from, lost_until, seen_at)
+        return None
 
 
 class RedisTransport(Transport):
@@ -66,7 +90,7 @@ class RedisTransport(Transport):
             token = min(tokens, default=f"{TOKEN_PREFIX}{time_ns() // 1000:x}")
             if missing := {*ours, token} - stored:
                 client.sadd(MARKERS_KEY, *missing)
-        self.data_age()
+        self.last_loss()
         return token, stored
 
     @cached_property
@@ -77,19 +101,32 @@ class RedisTransport(Transport):
     def _client(self) -> Redis:
         return Redis(connection_pool=self._layout.pool)
 
-    def data_age(self) -> float | None:
-        """A key says since when this server has had these data. A flush or a failover shows."""
+    def last_loss(self) -> Loss | None:
+        """A key says which server had these data, and when. So a flush or a failover shows."""
         key = self._layout.prefix + DATA_KEY
-        with suppress(ResponseError):  # The credentials may allow none of this.
-            stored = bytes_to_str(self._client.get(key) or "")
-            known_server, _, since = stored.partition(":")
-            seconds, microseconds = self._client.time()
-            now, server = seconds * SECOND + microseconds, self._info("server").get("run_id", "")
-            if not since.isdigit() or known_server != str(server):
-                since = "0" if not stored and self._has_only_evicted() else str(now)
-                self._client.set(key, f"{server}:{since}")
-            return (now - int(since)) / SECOND if int(since) else None
-        return None
+        try:
+            stored, (seconds, microseconds) = self._client.get(key), self._client.time()
+        except ResponseError:  # The credentials allow neither.
+            return None
+        now, server = seconds * SECOND + microseconds, str(self._info("server").get("run_id", ""))
+        known = _DataKey.load(stored)
+        if known is None:
+            new = _DataKey(server, 0, 0 if self._has_only_evicted() else now, now)
+        elif "" in (server, known.server) or server == known.server or self._has_kept_its_log():
+            new = known._replace(server=server or known.server)
+        else:
+            new = _DataKey(server, known.seen_at, now, now)
+        if new != known or now - new.seen_at > TOUCH_EVERY * SECOND:
+            with suppress(ResponseError):  # It may be full.
+                self._client.set(key, ":".join(map(str, new._replace(seen_at=now))))
+        if not new.lost_until:
+            return None
+        return Loss((now - new.lost_from) / SECOND, (now - new.lost_until) / SECOND)
+
+    def _has_kept_its_log(self) -> bool:
+        """Whether it has only restarted, with its append-only file, and was no replica."""
+        was_replica = str(self._info("replication").get("master_replid2", "?")).strip("0")
+        return bool(self._info("persistence").get("aof_enabled")) and not was_replica
 
     def _has_only_evicted(self) -> bool:
         has_evicted = bool(self._info("stats").get("evicted_keys"))
@@ -137,6 +174,11 @@ class RedisTransport(Transport):
 
     def _keys_of(self, queue: str) -> list[str]:
         return [self._layout.prefix + name for name in self._layout.lists_of(queue)]
+
+    def is_being_swept(self, namespace: str) -> bool:
+        with suppress(NoPermissionError):
+            return bool(self._client.scard(self._layout.prefix + sweeps_key(namespace)))
+        return False
 
     def unacked_tokens(self) -> set[int]:
         return set(self._unacked().values())

@@ -73,6 +73,13 @@ class Survey(NamedTuple):
     consumers: int = 0
 
 
+class Loss(NamedTuple):
+    """The broker may have lost what was sent between so many seconds ago, and so many."""
+
+    longest_ago: float
+    latest_ago: float
+
+
 class Transport:
     #: Whether `exchange_markers` is there.
     keeps_markers = False
@@ -126,13 +133,17 @@ class Transport:
         """Their consumer has gone. Returns those that the broker will soon deliver again."""
         return set()
 
-    def data_age(self) -> float | None:
-        """For how many seconds the broker has lost no data, if it may have lost some before."""
+    def is_being_swept(self, namespace: str) -> bool:
+        """Whether revoked messages may have been taken out, whose rows have not ended yet."""
+        return False
+
+    def last_loss(self) -> Loss | None:
+        """None if the broker shows no sign of having lost data."""
         return None
 
     @staticmethod
     def max_lost_unseen(idle_slots: int, prefetch: int) -> int:
-        """How many messages a worker can take with it that it had not yet reported."""
+        """How many messages a busy worker can take with it that it had not yet reported."""
         return idle_slots + prefetch + 1
 
     def send(self, messages: Sequence[Message], result: PublishResult) -> None:

@@ -4,7 +4,7 @@ It is sent again only on evidence of a fault, and only where no other consumer m
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -18,7 +18,7 @@ from celery_safeguards import backends, conf, lifecycle, signals
 from celery_safeguards.db import observations, schema, sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.observations import QueueHistory
-from celery_safeguards.db.rows import Holder, State, stored_header
+from celery_safeguards.db.rows import Holder, State, queues_with, stored_header
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Message, load_declaration
 from celery_safeguards.models import StoredMessage
@@ -31,6 +31,11 @@ from celery_safeguards.utils.timestamps import span
 
 #: Where no worker can be asked: the seconds after which a missing task counts as handed off.
 HAND_OFF_AFTER = 60
+#: On a queue that is new to us, a few missing tasks may be running on an old worker that drains.
+#: Its platform gives it half a minute, unless told otherwise.
+MAX_DRAINING, DRAINS_WITHIN = 16, 45
+#: Seconds for which such a task's result is still looked for, after it was reported as gone.
+REVIEW_FOR = 24 * 3600
 #: Seconds by which the clocks of a worker and of the database may differ.
 CLOCK_SKEW = 2
 
@@ -47,8 +52,8 @@ class Findings:
     history: QueueHistory
     #: Only a row that was sent before this instant is missing.
     sent_before: int
-    #: The broker may have lost what was sent before this one.
-    emptied_at: int
+    #: The broker may have lost what was sent at these instants.
+    lost: range
     can_ask: bool
     #: Whether each of our workers on the queue has answered.
     is_complete: bool
@@ -83,8 +88,11 @@ class Judge:
             if _sent_at(row) < restarted_at or Origin.load(row.origin).database != identity
         }
         unshared = [row for row in missing if not history.may_be_shared(_sent_at(row))]
-        has_run = {row.id for row in unshared if self._has_result(row)}
-        if has_run - doubtful and (findings.is_complete or not findings.can_ask):
+        ran = self._with_results(unshared)
+        has_run = {row.id for row in ran}
+        # Where the workers were being asked at the time, their answers count for more.
+        asked_since = findings.can_ask and history.served_since
+        if any(row.id not in doubtful and _sent_at(row) < (asked_since or now) for row in ran):
             run(observations.note_shared, self._namespace, findings.queue)
             history.shared_at = now
         by_verdict: dict[Verdict, list[StoredMessage]] = defaultdict(list)
@@ -112,7 +120,7 @@ class Judge:
             if findings.can_ask:
                 return Verdict.FORGOTTEN if findings.is_complete else Verdict.WAIT
             return Verdict.HAND_OFF if _is_old(row, now) else Verdict.WAIT
-        if _sent_at(row) < findings.emptied_at:
+        if _sent_at(row) in findings.lost:
             return Verdict.RESEND
         if findings.can_ask and not findings.is_complete:
             return Verdict.WAIT
@@ -128,19 +136,24 @@ class Judge:
         faults, unexplained = findings.history.faults, by_verdict.pop(Verdict.UNEXPLAINED, [])
         last_fault = max((fault.at for fault in faults), default=0)
         covered = {row.id for row in unexplained if _sent_at(row) <= last_fault}
-        if len(covered) > sum(fault.amount for fault in faults):
+        oldest = min(map(_sent_at, unexplained), default=0)
+        if len(covered) > sum(fault.amount for fault in faults if fault.at >= oldest):
             covered.clear()
+        served_since = findings.history.served_since or now
+        may_be_draining = len(unexplained) <= MAX_DRAINING and now - served_since < span(
+            DRAINS_WITHIN
+        )
         for row in unexplained:
             if row.id in covered:
                 verdict = Verdict.RESEND
             elif not findings.can_ask:
                 verdict = Verdict.HAND_OFF if _is_old(row, now) else Verdict.WAIT
-            elif _sent_at(row) >= (findings.history.served_since or now) or self._would_show(
-                row, now
-            ):
+            elif _sent_at(row) >= served_since:
                 verdict = Verdict.GONE
-            else:
+            elif not self._would_show(row, now):
                 verdict = Verdict.HAND_OFF
+            else:
+                verdict = Verdict.WAIT if may_be_draining else Verdict.GONE
             by_verdict[verdict].append(row)
         # A fault's row may be written a little later, so the fault stays until all are seen.
         if unexplained and (findings.is_complete or not findings.can_ask):
@@ -168,10 +181,25 @@ class Judge:
                             row.task, task_id=row.task_id, queue=row.queue, reason=reason
                         )
 
+    def withdraw_false_alarms(self, histories: Mapping[str, QueueHistory], now: int) -> None:
+        """A task that was gone before we first served its queue may since have got a result."""
+        with_failed = self._database.run(queues_with, self._namespace, State.FAILED)
+        for queue, history in histories.items():
+            since = history.served_since or 0
+            if queue in with_failed and now - since < span(REVIEW_FOR):
+                gone = self._database.run(_gone, self._namespace, queue, since)
+                if ids := [row.id for row in self._with_results(gone)]:
+                    self._database.run(lifecycle.delete_failed, ids)
+
+    def _with_results(self, rows: Sequence[StoredMessage]) -> list[StoredMessage]:
+        """Those that someone else has run. A result may also be that of another row with its id."""
+        found = [row for row in rows if self._has_result(row)]
+        ours = {i for some in sql.chunks(found) for i in self._database.run(_run_by_us, some)}
+        return [row for row in found if row.task_id not in ours]
+
     def _has_result(self, row: StoredMessage) -> bool:
-        """Whether someone has ended it since it was sent."""
         result = backends.result_of(self._app, row.task, row.task_id)
-        if result.state not in states.READY_STATES:
+        if result.state not in (states.SUCCESS, states.FAILURE):  # Anyone can store REVOKED.
             return False
         if row.started_at or row.ended_at:  # It may be an earlier run's.
             return (result.stored_at or 0) >= _sent_at(row)
@@ -194,6 +222,23 @@ def _read(connection: Connection, ids: Sequence[int], sent_before: int) -> list[
         for row in found
         if (row.state, row.worker) == (State.QUEUED, Holder.NOBODY) and _sent_at(row) < sent_before
     ]
+
+
+def _gone(connection: Connection, namespace: str, queue: str, before: int) -> list[StoredMessage]:
+    failed = StoredMessage.objects.using(connection.alias).filter(
+        state=State.FAILED, namespace=namespace, worker=Holder.NOBODY, queue=queue
+    )
+    newest = failed.filter(aged_from__lt=before).order_by("-aged_from").defer("envelope", "body")
+    return [row for row in newest[:MAX_DRAINING] if row.reason == GONE]
+
+
+def _run_by_us(connection: Connection, rows: Sequence[StoredMessage]) -> list[str]:
+    """The task ids, of these rows, that one of our workers has run from another row."""
+    same = StoredMessage.objects.using(connection.alias).filter(
+        task_id__in=[r.task_id for r in rows]
+    )
+    ended = same.filter(state__in=[State.SUCCEEDED, State.ERRORED, State.RUNNING])
+    return list(ended.values_list("task_id", flat=True))
 
 
 def _sent_at(row: StoredMessage) -> int:

@@ -153,7 +153,9 @@ class Reporter:
                 lifecycle.hold(connection, some, self._worker)
             lifecycle.let_go(connection, some, self._worker, holder)
         for queue in popped_from:
-            observations.note_fault(connection, self._namespace, queue, random_id(), 1)
+            observations.note_fault(
+                connection, self._namespace, queue, random_id(), sql.clock(connection), 1
+            )
 
     def _reconcile(self, connection: Connection) -> None:
         """Make the rows that name this worker agree with what it has."""

@@ -25,7 +25,7 @@ from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.relay.transport import Transport
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App
-from celery_safeguards.utils.timestamps import END_OF_TIME
+from celery_safeguards.utils.timestamps import END_OF_TIME, span
 from celery_safeguards.worker.deaths import WATCHERS, Watch
 from celery_safeguards.worker.finalize import call_failure_handlers
 
@@ -85,11 +85,7 @@ class Rescue:
         in_doubt = dead.seen_at < observations.restarted_at(connection)
         facts, reason = dead.facts, f"its worker, {dead.hostname or 'with no record'}, died"
         running = rows.with_worker(connection, self._namespace, State.RUNNING, dead.id)
-        idle_slots = max(facts.concurrency - len(running), 0)
-        unseen = self._publisher.transport_class.max_lost_unseen(idle_slots, facts.prefetch)
-        for queue in facts.queues:
-            event = (dead.id, dead.died_at)
-            observations.note_fault(connection, self._namespace, queue, event, unseen)
+        self._note_faults(connection, dead, list(running))
         for claims in sql.chunks(running.items()):
             lifecycle.abandon(
                 connection,
@@ -100,6 +96,21 @@ class Rescue:
             )
         for ids in sql.chunks(rows.with_worker(connection, self._namespace, State.QUEUED, dead.id)):
             lifecycle.let_go(connection, ids, dead.id, Holder.NOBODY if in_doubt else Holder.DEAD)
+
+    def _note_faults(self, connection: Connection, dead: Record, running: Sequence[int]) -> None:
+        """It may have taken one message with it unseen, and more of those sent while it worked."""
+        facts, broker = dead.facts, self._publisher.transport_class
+        unseen = broker.max_lost_unseen(max(facts.concurrency - len(running), 0), facts.prefetch)
+        died_by = min(dead.died_at or 0, dead.seen_at + span(workers.BEAT_EVERY + 2))
+        starts = [task.started_at or 0 for task in _outlines(connection, running[: sql.BATCH_ROWS])]
+        if not broker.shows_presence:  # Nor does it show what it had prefetched.
+            starts.append(died_by)
+        for queue in facts.queues:
+            last_end = rows.succeeded_at(connection, self._namespace, queue, last=True) or 0
+            worked_until = min(max([last_end, *starts]), died_by)
+            for at, amount in ((died_by, min(unseen, 1)), (worked_until - 1, unseen - 1)):
+                event = (dead.id, dead.died_at, at == died_by)
+                observations.note_fault(connection, self._namespace, queue, event, at, amount)
 
     def _register_strangers(self) -> None:
         """A worker with no record could never be found dead."""

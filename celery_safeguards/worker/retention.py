@@ -20,6 +20,8 @@ MAX_ROWS = 1_000_000
 MAX_BYTES = 2**30
 KEEP_ERRORED_FOR = 7 * 24 * 3600
 PRUNE_EVERY, COUNT_EVERY = 5, 60
+#: Queries a second, while there is little to prune in each of many queues.
+MAX_IDLE_RATE = 5
 #: Under the caps, in the order in which they go.
 TIERS = ((State.SUCCEEDED, State.PASSED, State.REVOKED), (State.ERRORED,))
 
@@ -37,15 +39,17 @@ class Retention:
             return 1
         run(observations.restarted_at)
         now, keep_for, has_more = self._database.clock(), conf.settings().keep_for, False
+        queries = 0
         for state in State.ENDED:
             kept = max(keep_for, KEEP_ERRORED_FOR) if state == State.ERRORED else keep_for
             until = max(now - span(kept), self._capped.get(state, 0))
             for queue in run(rows.queues_with, self._namespace, state):
                 has_more |= run(self._prune, state, queue, until, now) == sql.BATCH_ROWS
+                queries += 2
         if has_more:
             return 0
         if monotonic() < self._next_count:
-            return PRUNE_EVERY
+            return min(max(PRUNE_EVERY, queries / MAX_IDLE_RATE), COUNT_EVERY)
         run(observations.forget_faults)
         run(workers.forget_dead)
         self._capped = run(self._over_caps, now)

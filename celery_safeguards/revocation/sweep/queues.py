@@ -16,6 +16,7 @@ from celery_safeguards import conf
 from celery_safeguards.compat.redis import RedisChannel
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.rows import derived_id
+from celery_safeguards.relay.redis import sweeps_key
 from celery_safeguards.revocation.sweep.broker import Busy
 from celery_safeguards.revocation.sweep.lists import Abandoned, LeaseLost, ListFilter, OldList
 from celery_safeguards.revocation.sweep.messages import Finalizer, Matcher, RevokedMessage
@@ -35,7 +36,7 @@ class RedisQueues:
         self._app, self._channel = app, RedisChannel(broker)
         self._client = Redis(connection_pool=self._channel.pool)
         self._prefix, namespace = self._channel.prefix, conf.namespace(app)
-        self._registry = f"{self._prefix}_safeguards.sweeps.{namespace}"
+        self._registry = self._prefix + sweeps_key(namespace)
         self._throttle = f"{self._prefix}_safeguards.sweep-turn.{namespace}"
 
     @contextmanager

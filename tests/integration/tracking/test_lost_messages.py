@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from celery_safeguards.revocation.sweep.messages import Finalizer
+from celery_safeguards.tasks import revoke_scope
 from tests.integration.tracking import tasks
 from tests.integration.tracking.helpers import (
     DUPLICATE,
@@ -16,6 +18,7 @@ from tests.integration.tracking.helpers import (
     wait_until_held,
     wait_until_observed,
 )
+from tests.project.probes import pause_at
 from tests.support.servers import Redis
 from tests.support.waiting import assert_stays, wait_until
 
@@ -121,14 +124,14 @@ def test_a_purge_stays_done_even_if_a_worker_then_dies(site, broker):
 
 
 def test_evicted_tasks_are_gone_though_our_own_keys_were_evicted_too(site):
-    send(site, "plain", *range(3))
+    send(site, "plain", *range(20))
     redis = site.broker.redis.client()
     redis.config_set("maxmemory-policy", "allkeys-random")
     redis.config_set("maxmemory", 1)
     wait_until(lambda: not redis.dbsize())
     redis.config_set("maxmemory", 0)
     site.start_worker(pool="solo")
-    wait_for_states(site, failed=3)
+    wait_for_states(site, failed=20)
     assert not started(site)
 
 
@@ -186,3 +189,68 @@ def test_a_lost_task_whose_body_was_too_large_to_keep_fails(site):
     drain(site)
     [shown] = json.loads(site.manage("safeguards", "show", task_id, "--json").stdout)
     assert shown["state"] == "failed"
+
+
+def test_results_that_no_other_consumer_has_stored_do_not_make_a_queue_shared(site):
+    worker = site.start_worker("--prefetch-multiplier=1")
+    with site.hold("work") as first:
+        send(site, "late", "first", task_id="twice")
+        first.wait_for_arrival()
+        busy = site.hold("busy")
+        site.run(lambda: tasks.late.delay("busy", "busy"))
+        send(site, "late", "second", task_id="twice")
+        revoked, _ = send(site, "plain", "revoked", "other")
+    busy.wait_for_arrival()
+    site.client.app.backend.mark_as_revoked(revoked)
+    site.broker.redis.client().flushall()
+    worker.wait_for_log(RESENT)
+    busy.release()
+    wait_for_states(site, succeeded=5)
+
+
+@pytest.mark.deployment(backend=None)
+def test_what_a_sweep_has_yet_to_end_is_not_missing(site):
+    occupy(site)
+    send(site, "scoped", 7, 7, 7)
+
+    def sweep_slowly():
+        stock = Finalizer.end_each
+        Finalizer.end_each = lambda *args: pause_at("sweep") or stock(*args)
+        revoke_scope("job:7", created_before=None)
+
+    with site.hold("sweep") as gate:
+        site.producer.begin(sweep_slowly)
+        gate.wait_for_arrival()
+        assert site.client.queue_length() == 0
+        assert_stays(lambda: states(site)["queued"] == 3, seconds=7)
+    site.producer.result()
+    assert states(site) == {"revoked": 3, "running": 1}
+
+
+@pytest.mark.deployment(append_only=True)
+@pytest.mark.parametrize("then", ["a death", "a restart", "a caller with no INFO"])
+def test_a_purge_is_not_undone_by_a_fault_that_cannot_explain_it(site, then):
+    worker = site.start_worker(pool="threads", concurrency=8)
+    wait_until_observed(site, "served")
+    worker.kill() if then == "a death" else worker.stop()
+    send(site, "plain", 1, 2, 3)
+    if then == "a caller with no INFO":
+        acl = ["web", "on", ">secret", "~*", "&*", "+@all", "-@dangerous"]
+        site.broker.redis.client().execute_command("ACL", "SETUSER", *acl)
+        url = site.broker.redis.url.replace("//", "//web:secret@")
+        send(site, "plain", 4, producer=site.start_producer(celery={"broker_url": url}))
+    count = site.client.app.control.purge()
+    if then == "a restart":
+        site.broker.server.restart()
+    worker.start()
+    wait_for_states(site, failed=count)
+    assert not started(site)
+
+
+def test_a_queued_task_stays_discarded(site):
+    [task_id] = send(site, "plain", "unwanted")
+    for _ in range(3):
+        last = site.manage("safeguards", "discard", task_id, "--no-input", check=False)
+    assert "it has ended" in last.stderr
+    site.start_worker(pool="solo").wait_for_log(DUPLICATE)
+    assert (started(site), site.client.state(task_id)) == ([], "REVOKED")

@@ -7,6 +7,7 @@ from django.db import transaction
 
 from tests.integration.tracking import tasks
 from tests.integration.tracking.helpers import (
+    HASTY,
     TABLE,
     drain,
     entries,
@@ -139,3 +140,26 @@ def test_a_stock_worker_that_has_left_is_known_by_its_results(site):
     site.start_worker(pool="solo")
     wait_until(lambda: not states(site))
     assert started(site) == [1, 2] and not site.ledger.count("given up")
+
+
+@pytest.mark.parametrize("outlasts_grace", [False, True])
+def test_an_old_worker_that_drains_unseen_leaves_no_alarm(site, outlasts_grace):
+    stock = site.start_worker(plugin=False)
+    with site.hold("work") as gate:
+        send(site, "plain", "long")
+        gate.wait_for_arrival()
+        stock.begin_stop()
+        wait_until(lambda: not stock.ping(timeout=0.5))
+        site.start_worker(pool="solo", tasks=HASTY if outlasts_grace else [tasks])
+        if outlasts_grace:
+            site.ledger.wait_for("given up")
+        else:
+            wait_until_observed(site, "served")
+            assert_stays(lambda: states(site) == {"queued": 1}, seconds=5)
+    wait_until(lambda: not states(site))
+    assert (started(site), site.ledger.count("given up")) == (["long"], outlasts_grace)
+
+
+def test_a_test_that_may_not_use_the_database_writes_no_row(site):
+    site.manage("test", "tests.integration.tracking.simple_case", "--noinput")
+    assert (site.client.queue_length(), states(site)) == (1, {})
