@@ -32,7 +32,7 @@ class Claim:
     if_lost: str = IfLost.FAIL
     #: Whether the broker, or a relay, may have delivered this message before.
     may_be_copy: bool = False
-    #: Whether it was rejected, and a dead-letter exchange has brought it back on purpose.
+    #: Whether it may have been rejected, and brought back on purpose, as by a dead-letter loop.
     was_rejected: bool = False
     #: Whether it is to wait, since another copy may have run that is not on record yet.
     is_too_early: bool = False

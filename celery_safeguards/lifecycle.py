@@ -45,6 +45,7 @@ from celery_safeguards.db import rows as table
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import IS_READABLE, IS_SENDABLE, Holder, Row, State
 from celery_safeguards.db.sql import Connection
+from celery_safeguards.message import Message
 from celery_safeguards.policy import backend_of, find_task, stores_errors
 from celery_safeguards.utils import log
 from celery_safeguards.utils.calls import raise_if_interrupt
@@ -350,16 +351,24 @@ def _take(
             row_id = table.derived_id(row_id, *names)
         elif holder == asked.id:
             break
-        # Counted while the claim stands, or whoever gives it back would miss this copy.
         elif holder is not None and (
-            state != State.RUNNING
-            or _update(connection, "copies = copies + 1", "id = %s AND claim = %s", row_id, holder)
+            state != State.RUNNING or _count_copy(connection, {row_id: holder}, message)
         ):
             return False
     else:
         raise OperationalError("the row of a task kept changing")
     asked.row_id = row_id
     return True
+
+
+def _count_copy(connection: Connection, claims: Mapping[int, int], copy: Message) -> bool:
+    """Only while the claim stands, or whoever gives that back would miss this copy."""
+    changes, params = "copies = copies + 1", []
+    if len(copy.body) > table.MAX_RECORDED_BODY:  # The row may lack it, and so will the broker.
+        changes += f", body = %s, size = {len(copy.body):d}"
+        params.append(copy.body_bytes())
+    condition = f"{_claimed(connection, claims)} AND {_IS_RUNNING}"
+    return bool(_update(connection, changes, condition, *params))
 
 
 def hold(connection: Connection, ids: Collection[int], worker: int) -> None:
@@ -416,7 +425,7 @@ def unclaim(
         f"state = {was_dropped} '{State.WAITING}' ELSE '{State.QUEUED}' END, "
         f"due_at = {was_dropped} {now} END, "
         f"worker = {was_dropped} {Holder.NOBODY} ELSE {holder:d} END, "
-        f"claim = NULL, owner = NULL, reason = '', aged_from = {now}, "
+        f"claim = NULL, owner = NULL, reason = '', aged_from = {now}, ended_at = {now}, "
         f"restarts = restarts + {is_restart:d}"
     )
     is_allowed = f"restarts < {conf.settings().max_restarts:d}" if is_restart else "TRUE"

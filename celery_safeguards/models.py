@@ -42,7 +42,7 @@ class StoredMessage(models.Model):
     # How many were dropped since the claim. The broker may then have no message left.
     copies = models.IntegerField(db_default=0)
     started_at = models.BigIntegerField(null=True)
-    # A replay leaves this, as a sign that the task's result may be an old one.
+    # On a row that is to start again, it is a sign that the task's result may be an old one.
     ended_at = models.BigIntegerField(null=True)
     # When it was queued, claimed or ended. Later for an ended `once` task, which stays longer.
     aged_from = models.BigIntegerField(null=True)

@@ -57,7 +57,11 @@ class Services:
         #: A stop waits for these. The others leave nothing half done.
         self._awaited = [
             Background(app, "heartbeat", self._beat, self._heartbeat.leave),
-            *(thread for each in self._databases for thread in (each.relaying, each.rescuing)),
+            *(
+                thread
+                for each in self._databases
+                for thread in (each.relaying, each.rescuing, each.ending)
+            ),
         ]
         self._threads = [
             *self._awaited,
@@ -101,7 +105,8 @@ class Services:
     def settle(self) -> None:
         """After `stop`: see to the tasks that this worker's own shutdown has cut off."""
         for each in self._databases:
-            each.rescue.settle_all()
+            each.rescue.restart_lost()
+            each.rescue.end_lost()
 
     def leave_wake_ups(self) -> None:
         """After `stop`, for good. With no relay left, held tasks need a worker to be started."""
@@ -129,7 +134,7 @@ class _OfDatabase:
         app, environment, watch = services.app, services.environment, services.watch
         back_off = MAX_BACK_OFF if alias == conf.settings().database else MAX_BACK_OFF_ELSEWHERE
 
-        def thread(name: str, step: Callable[[], float]) -> Background:
+        def thread(name: str, step: Callable[[], float | None]) -> Background:
             return Background(app, f"{name} of database {alias!r}", step, max_back_off=back_off)
 
         self.relay = Relay(
@@ -137,8 +142,9 @@ class _OfDatabase:
         )
         self._before_relaying, self.relaying = before_relaying, thread("relay", self._relay)
         shared = (app, alias, watch, environment, services.for_parked, self.relaying.wake)
-        self.rescue = Rescue(*shared, services.is_worker)
+        self.rescue = Rescue(*shared, services.is_worker, lambda: self.ending.wake())
         self.rescuing = thread("rescue", self.rescue.step)
+        self.ending: Background = thread("ending of lost tasks", self.rescue.end_lost)
         self._unparking = Unparking(alias, environment, services.capabilities, self.relaying.wake)
         self._unparker = thread("unparking", self._unparking.step)
         self.others = [

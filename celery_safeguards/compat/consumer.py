@@ -115,8 +115,10 @@ def is_revoked_by_id(task_id: object) -> bool:
     return task_id in worker_state.revoked
 
 
-def was_rejected(delivery: kombu.Message) -> bool:
-    """Whether RabbitMQ has dead-lettered it for that, and not for a delay."""
+def may_be_rejected(delivery: kombu.Message) -> bool:
+    """RabbitMQ says why it has dead-lettered one. SQS brings one back by its policy, unmarked."""
+    if "sqs_message" in (delivery.delivery_info or {}):
+        return True
     deaths = delivery.headers.get("x-death")
     return isinstance(deaths, list) and any(
         isinstance(death, dict) and death.get("reason") == "rejected" for death in deaths
@@ -169,7 +171,11 @@ def check(consumer: Consumer) -> list[str]:
         ("Consumer", consumer, ("steps", "initial_prefetch_count")),
         ("Request", Request, ("_already_cancelled", "on_reject", "message")),
         ("Transport", consumer.connection.transport, ("driver_type",)),
-        ("celery.worker.state", worker_state, ("revoked", "should_stop", "should_terminate")),
+        (
+            "celery.worker.state",
+            worker_state,
+            ("revoked", "requests", "should_stop", "should_terminate"),
+        ),
         ("Task", consumer.app.tasks["celery.accumulate"], ("__header__", "Strategy")),
         ("Router", consumer.app.amqp.router, ("lookup_route",)),
     ]

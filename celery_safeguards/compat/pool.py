@@ -4,7 +4,7 @@ No signal comes before Celery stores STARTED, which a copy must not do, or after
 a task can end.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from billiard import active_children  # type: ignore[import-untyped]
@@ -22,6 +22,29 @@ TraceResult: TypeAlias = tuple[int, Any, float | None]
 def wrap_apply_async(consumer: Consumer, wrapper: patches.Method) -> None:
     """Before the consumer starts, since each task's strategy then keeps the pool's method."""
     patches.wrap(consumer.pool, "apply_async", wrapper)
+
+
+def keep_through_reconnects(consumer: Consumer, jobs: Callable[[], Iterable[Any]]) -> None:
+    """At a lost connection, the prefork pool forgets jobs that its processes have, and run.
+
+    Celery 5.4 forgets all of them. Their ends would then never be seen.
+    """
+
+    def on_close(stock: patches.Method, /) -> object:
+        written = [job for job in jobs() if getattr(job, "_write_to", None)]
+        try:
+            return stock()
+        finally:
+            for job in written:
+                if not job.ready():
+                    job._cache[job._job] = job
+
+    patches.wrap(consumer, "on_close", on_close)
+
+
+def make_findable(request: WorkerRequest) -> None:
+    """Celery finds a task by its id, and forgets that when any copy of it ends."""
+    worker_state.requests[request.id] = request
 
 
 def request_of(callback: Callable[..., object] | None) -> WorkerRequest | None:

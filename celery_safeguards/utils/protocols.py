@@ -39,6 +39,7 @@ class Request(Protocol):
 class WorkerRequest(Protocol):
     """A task in a worker's main process."""
 
+    id: str
     message: Any
     expires: object
     on_reject: Callable[..., object]

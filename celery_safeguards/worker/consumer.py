@@ -19,6 +19,7 @@ from celery_safeguards.message import HEADER, PICKLE, Message, accepted_content,
 from celery_safeguards.policy import policy_of
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App, Args, Consumer, Kwargs
+from celery_safeguards.worker import deliveries
 from celery_safeguards.worker.backlog import FarOff, KeptMessage, Problem
 from celery_safeguards.worker.capabilities import argument_check
 from celery_safeguards.worker.deliveries import Delivery
@@ -26,7 +27,7 @@ from celery_safeguards.worker.parking import Parker
 from celery_safeguards.worker.tracking import Tracker
 
 RETIRED = Skip("retired", "its name is listed in RETIRED")
-REVOKED_BY_ID = Skip("revoked", "its id was revoked through Celery")
+REVOKED_BY_ID = Skip("revoked", deliveries.REVOKED_BY_ID)
 UNFOLLOWED = Ending(State.PASSED, "it is a broadcast, or its task reads its own messages")
 
 #: A task's name, id and options: a message's headers, or under protocol 1 its body.

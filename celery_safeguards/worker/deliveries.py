@@ -20,6 +20,7 @@ from celery_safeguards.utils.protocols import Args, Kwargs, Request, WorkerReque
 from celery_safeguards.worker import start
 
 CUT_OFF = Ending(State.RUNNING, "its worker cut it off, at a shutdown or for a lost connection")
+REVOKED_BY_ID = "its id was revoked through Celery"
 POOL_DIED = "its pool process died"
 TIMED_OUT = Ending(State.ERRORED, "it passed its hard time limit")
 
@@ -33,6 +34,9 @@ class Delivery:
     message: ReferenceType[kombu.Message]
     #: The one thing that a message shares with the request that signals carry.
     properties: object
+    #: Once it is in the pool: Celery's request, and what the pool knows it by, if anything.
+    request: Callable[[], WorkerRequest | None] = lambda: None
+    job: Callable[[], object] = lambda: None
     is_in_pool: bool = False
     is_accepted: bool = False
     #: Whether Celery has given it back to the broker, or has lost its connection.
@@ -82,8 +86,14 @@ class Deliveries:
 
     def held(self) -> list[Delivery]:
         """Any thread may call this."""
-        found = (reference() for reference in self._open.valuerefs())
-        return [delivery for delivery in found if delivery and delivery.is_held]
+        return [delivery for delivery in self._all() if delivery.is_held]
+
+    def in_pool(self) -> list[Delivery]:
+        """Also those that are dropped, as one that a pool process has may start all the same."""
+        return [delivery for delivery in self._all() if delivery.is_in_pool]
+
+    def _all(self) -> list[Delivery]:
+        return [delivery for reference in self._open.valuerefs() if (delivery := reference())]
 
     def drop_unstarted(self) -> list[Claim]:
         """The connection that they came on has ended, and Celery forgets them."""
@@ -119,12 +129,26 @@ class Deliveries:
         )
         request.on_reject = partial(_note_rejection, delivery, request.on_reject)
         options.update(
-            accept_callback=partial(_note_acceptance, delivery, options["accept_callback"]),
+            accept_callback=partial(self._on_accepted, delivery, options["accept_callback"]),
             callback=partial(self._on_return, delivery, options["callback"]),
             error_callback=partial(self._on_error, delivery, request, options["error_callback"]),
             timeout_callback=partial(self._on_timeout, delivery, options["timeout_callback"]),
         )
-        return stock(start.run, (target, claim, *(args or ())), kwargs, **options)
+        delivery.request = ref(request)
+        job = stock(start.run, (target, claim, *(args or ())), kwargs, **options)
+        if job is not None:
+            delivery.job = ref(job)
+        return job
+
+    def _on_accepted(
+        self, delivery: Delivery, stock: Method, *args: object, **kw: object
+    ) -> object:
+        delivery.is_accepted = True
+        try:
+            return stock(*args, **kw)
+        except NotImplementedError:  # It was to be terminated, which this pool does by failing.
+            self.end(delivery, Ending(State.REVOKED, REVOKED_BY_ID))
+            raise
 
     def _on_return(
         self, delivery: Delivery, stock: Method, outcome: object, **kw: object
@@ -134,7 +158,14 @@ class Deliveries:
             return stock(outcome, **kw)
         delivery.claim.row_id = outcome.row_id
         self.end(delivery, outcome.ending)
-        return stock(outcome.result or compat.ignored(), **kw)
+        if outcome.result:
+            return stock(outcome.result, **kw)
+        stock(compat.ignored(), **kw)
+        for other in self.in_pool():
+            is_same = other.claim.message.task_id == delivery.claim.message.task_id
+            if is_same and (request := other.request()):
+                compat.make_findable(request)
+        return None
 
     def _on_error(
         self, delivery: Delivery, request: WorkerRequest, stock: Method, info: object, **kw: object
@@ -154,7 +185,7 @@ class Deliveries:
     def _on_revoked(self, request: Request, terminated: bool, expired: bool, **_: object) -> None:
         delivery = self._open.get(id(request.get("properties")))
         if delivery and (terminated or not delivery.is_in_pool):
-            reason = EXPIRED.reason if expired else "its id was revoked through Celery"
+            reason = EXPIRED.reason if expired else REVOKED_BY_ID
             self.end(delivery, Ending(State.REVOKED, reason))
 
     def _leave_expiry_to_pool(self, request: WorkerRequest, **_: object) -> None:
@@ -162,11 +193,6 @@ class Deliveries:
         delivery = getattr(request.message, _ATTRIBUTE, None)
         if delivery and delivery.claim.may_be_copy:
             request.expires = None
-
-
-def _note_acceptance(delivery: Delivery, stock: Method, *args: object, **kw: object) -> object:
-    delivery.is_accepted = True
-    return stock(*args, **kw)
 
 
 def _note_rejection(

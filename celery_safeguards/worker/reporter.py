@@ -169,7 +169,8 @@ class Reporter:
         if not self._dropped:
             for ids in sql.chunks(queued.keys() - {_token(each.claim) for each in held}):
                 lifecycle.let_go(connection, ids, self._worker, Holder.NOBODY)
-        known = {each.claim.id for each in held} | {claim.id for claim, _ in self._endings.copy()}
+        known = {each.claim.id for each in (*held, *self._deliveries.in_pool())}
+        known.update(claim.id for claim, _ in self._endings.copy())
         # At two looks in a row, since the pool may be about to claim it, or to drop it as a copy.
         unclaimed = {each.claim.id: each.claim for each in held if each.is_accepted}
         unclaimed = {key: unclaimed[key] for key in unclaimed.keys() - running.values()}

@@ -1,8 +1,9 @@
 """What becomes of the tasks, in one database, whose worker or pool process has gone."""
 
+import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from time import monotonic
 
@@ -23,7 +24,7 @@ from celery_safeguards.policy import find_task
 from celery_safeguards.relay.ownership import Environment, Origin
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.relay.transport import Transport
-from celery_safeguards.utils import log
+from celery_safeguards.utils import log, threads
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.timestamps import END_OF_TIME, span
 from celery_safeguards.worker.deaths import WATCHERS, Watch
@@ -49,7 +50,10 @@ class Rescue:
         publisher: Publisher,
         on_change: Callable[[], None],
         is_in_worker: bool,
+        on_lost: Callable[[], None],
     ) -> None:
+        """`on_change` is called when a row is due, and `on_lost` when `end_lost` has work."""
+        self._on_lost = on_lost
         self._app, self._watch, self._publisher = app, watch, publisher
         self._environment, self._namespace = environment, environment.namespace
         self._database, self._main = Database(alias, background=True), Database(background=True)
@@ -66,19 +70,27 @@ class Rescue:
             self._database.run(self._abandon_all, dead[death])
             self._seen_to.add(death)
             self._on_change()
-        self.settle_all()
+        self.restart_lost()
         if self._watch.rank == 0 and monotonic() >= self._next_search:
             self._register_strangers()
             self._next_search = monotonic() + LOOK_FOR_STRANGERS_EVERY
         return LOOK_EVERY if self._watch.rank < WATCHERS else LOOK_SELDOM
 
-    def settle_all(self) -> None:
+    def restart_lost(self) -> None:
         try:
             for task in self._ours(State.RUNNING, Holder.DEAD):
-                self._settle(task)
-        finally:  # These need no result backend.
+                self._settle(task) if _may_restart(task) else self._on_lost()
+        finally:
             for holder in (Holder.DEAD, Holder.DISCONNECTED):
                 self._bring_back(self._ours(State.QUEUED, holder), holder)
+
+    def end_lost(self) -> None:
+        """For a thread of its own, since an errback may be slow."""
+        if not self._database.run(schema.is_ready):
+            return
+        for task in self._ours(State.RUNNING, Holder.DEAD):
+            if not _may_restart(task):
+                self._settle(task)
 
     def _abandon_all(self, connection: Connection, dead: Record) -> None:
         # If it gave no beat since the database restarted, it may have done more than that says.
@@ -142,13 +154,14 @@ class Rescue:
         elif task.in_doubt or Origin.load(task.origin).database != run(schema.require).identity:
             reason = f"{task.reason}. The database may have forgotten its end, so it may have run"
             self._fail(row, claims, reason, in_doubt=True)
-        elif task.if_lost != IfLost.RESTART or task.restarts > conf.settings().max_restarts:
+        elif not _may_restart(task):
             reason = f"{task.reason}, so its outcome is unknown"
             if task.if_lost == IfLost.RESTART:
                 reason = (
                     f"{task.reason}, and it has had all {task.restarts - 1} of its MAX_RESTARTS"
                 )
-            self._end_task(row, task.if_lost, reason, keep_lease)
+            with _keeping(keep_lease):
+                self._end_task(row, task.if_lost, reason)
             self._fail(row, claims, reason, in_doubt=False)
         elif run(lifecycle.unclaim, claims, Holder.DEAD):
             label = log.label(task.task, task.task_id)
@@ -162,15 +175,13 @@ class Rescue:
         if any(f'"follows":{task.id}' in each.marks for each in namesakes):
             return State.PASSED
         result = backends.result_of(self._app, task.task, task.task_id)
-        # After a replay, or for an id that was sent twice, it may be an earlier run's.
+        # After a replay or a requeue, or for an id that was sent twice, it may be an earlier run's.
         may_be_old = task.ended_at or any(each.state != State.PASSED for each in namesakes)
         if may_be_old and (result.stored_at or 0) < (task.started_at or 0):
             return None
         return None if result.is_worker_lost else _ENDED_AS.get(result.state)
 
-    def _end_task(
-        self, row: Row, if_lost: str, reason: str, keep_lease: Callable[[], object]
-    ) -> None:
+    def _end_task(self, row: Row, if_lost: str, reason: str) -> None:
         request = row.message.request(self._app, data_only=not self._is_in_worker)
         task = find_task(self._app, request.task)
         if if_lost == IfLost.RECORD:  # Celery has done all but this.
@@ -178,8 +189,7 @@ class Rescue:
                 locks.release(task, request)
             return
         error = WorkerLostError(f"The task was lost: {reason}.")
-        while_waiting = partial(_if_possible, keep_lease)
-        lifecycle.finalize(self._app, request, Failure(error, None), None, while_waiting)
+        lifecycle.finalize(self._app, request, Failure(error, None))
         if task and request.args is not None:
             call_failure_handlers(task, request, error)
 
@@ -197,24 +207,50 @@ class Rescue:
             by_queue[row.queue].append(row)
         for queue, its_own in by_queue.items():
             history = self._database.run(observations.history, self._namespace, queue)
-            ours = [row.id for row in its_own if not history.may_be_shared(row.aged_from or 0)]
+            ours = [row for row in its_own if not history.may_be_shared(row.aged_from or 0)]
             # After a lost connection, it may be back already, and another consumer's.
-            restorable = {row.id for row in its_own} if holder == Holder.DEAD else set(ours)
+            restorable = {row.id for row in (its_own if holder == Holder.DEAD else ours)}
             restored = self._publisher.ask(partial(_restore, restorable))
-            for ids in sql.chunks(row_id for row_id in ours if row_id not in restored):
+            lost = (row for row in ours if row.id not in restored)
+            for ids in sql.chunks(row.id for row in lost if self._has_not_run(row, holder)):
                 self._database.run(lifecycle.resend, ids, holder, END_OF_TIME)
                 self._on_change()
             for ids in sql.chunks(row.id for row in its_own):
                 self._database.run(lifecycle.let_go, ids, holder, Holder.NOBODY)
+
+    def _has_not_run(self, row: StoredMessage, holder: int) -> bool:
+        """A worker that was cut off from the database may have run it, and the audit can tell."""
+        if holder == Holder.DISCONNECTED or row.ended_at:  # It says so, or this is a restart.
+            return True
+        if self._publisher.transport_class.shows_presence:  # It would still be unacked.
+            return False
+        result = backends.result_of(self._app, row.task, row.task_id)
+        return result.state not in states.READY_STATES
 
 
 def _restore(tokens: set[int], transport: Transport) -> set[int]:
     return set(transport.restore(tokens))
 
 
-def _if_possible(query: Callable[[], object]) -> None:
-    with suppress(Error):
-        query()
+def _may_restart(task: StoredMessage) -> bool:
+    return task.if_lost == IfLost.RESTART and task.restarts <= conf.settings().max_restarts
+
+
+@contextmanager
+def _keeping(renew_lease: Callable[[], object]) -> Iterator[None]:
+    is_done = threading.Event()
+
+    def keep() -> None:
+        while not is_done.wait(lifecycle.LEASE / 3):
+            with suppress(Error):
+                renew_lease()
+
+    if threads.are_available():
+        threads.Job(keep).start()
+    try:
+        yield
+    finally:
+        is_done.set()
 
 
 def _outlines(connection: Connection, ids: Sequence[int]) -> list[StoredMessage]:

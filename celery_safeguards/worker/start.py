@@ -21,10 +21,10 @@ from celery_safeguards.db.rows import IfLost, State
 from celery_safeguards.lifecycle import DUPLICATE, EXPIRED
 from celery_safeguards.relay import publisher, records
 from celery_safeguards.relay.ownership import Environment
-from celery_safeguards.utils import log
+from celery_safeguards.utils import log, threads
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe, printable
-from celery_safeguards.utils.threads import Job, PerProcess
+from celery_safeguards.utils.threads import PerProcess
 
 SUCCEEDED = Ending(State.SUCCEEDED)
 
@@ -142,7 +142,8 @@ def _claim_later(app: App, claim: Claim) -> threading.Event:
         while not has_ended.wait(1) and _claim_unless_away(app, database, claim) is None:
             pass
 
-    Job(keep_trying).start()
+    if threads.are_available():
+        threads.Job(keep_trying).start()
     return has_ended
 
 

@@ -40,6 +40,7 @@ class Tracker:
         self.presence = Presence(consumer.app, consumer.hostname, self._facts)
         self.deliveries = Deliveries(self._on_receipt, self._on_end, self._is_catching_up)
         pool.wrap_apply_async(consumer, self.deliveries.apply_async)
+        pool.keep_through_reconnects(consumer, lambda: [d.job() for d in self.deliveries.in_pool()])
 
     def start(self, environment: Environment, on_change: Callable[[], None]) -> None:
         """Called again after each reconnect."""
@@ -59,7 +60,7 @@ class Tracker:
             hostname=self._consumer.hostname,
             if_lost=IfLost.FAIL if task and not task.acks_late else IfLost.RESTART,
             may_be_copy=bool(message.header.resent),
-            was_rejected=compat.was_rejected(delivery),
+            was_rejected=bool(task and task.acks_late) and compat.may_be_rejected(delivery),
         )
         return self.deliveries.receive(delivery, claim)
 

@@ -59,6 +59,25 @@ def alarm(request, error, traceback):
     record("alarm", type(error).__name__)
 
 
+@task(name="tracking.slow_alarm")
+def slow_alarm(request, error, traceback):
+    record("alarm")
+    pause_at("alarm")
+
+
+@task(name="tracking.large", acks_late=True)
+def large(text):
+    work(len(text))
+
+
+@task(name="tracking.overruns_once", acks_late=True, acks_on_timeout=False, time_limit=3)
+def overruns_once():
+    if not (config.directory / "overran").exists():
+        (config.directory / "overran").touch()
+        time.sleep(60)
+    work("again")
+
+
 @task(name="tracking.breaks")
 def breaks(*args):
     record("started", "breaks")

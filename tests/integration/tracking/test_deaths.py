@@ -260,3 +260,75 @@ def test_a_worker_accounts_for_a_claim_that_the_database_has_forgotten(site, nam
         site.database.execute(f"UPDATE {TABLE} SET state = 'queued', claim = NULL, worker = 0")
     wait_for_states(site, succeeded=1)
     assert started(site) == ["x"]
+
+
+@pytest.mark.deployment(proxied=["database"])
+def test_what_a_worker_ran_in_an_outage_and_never_recorded_does_not_run_again(site):
+    worker = site.start_worker()
+    with site.hold("work") as gate:
+        ids = send(site, "plain", "a", "b", "c")
+        gate.wait_for_arrival()
+        wait_until_held(site, 2)
+        site.database.proxy.refuse()
+    site.client.wait_for_state(ids[-1], "SUCCESS")
+    worker.kill()
+    site.database.proxy.restore()
+    site.start_worker()
+    wait_for_states(site, succeeded=1)
+    assert started(site) == ["a", "b", "c"]
+
+
+@pytest.mark.corner
+@pytest.mark.deployment(proxied=["broker"], backend=None)
+def test_tasks_that_run_through_a_reconnect_are_seen_to_end(site):
+    send(site, "quiet", "long")
+    send(site, "late", *range(400), kwargs={"gate": "open"})
+    with site.hold("work"):
+        worker = site.start_worker(concurrency=4)
+        for count in range(2, 5):
+            site.ledger.wait_for("started", site.ledger.count("started") + 10)
+            site.broker.proxy.cut()
+            worker.wait_for_log("Connected to", count=count)
+    wait_for_states(site, succeeded=401)
+    assert len(started(site)) == 401
+
+
+@pytest.mark.deployment(broker="rabbitmq")
+def test_a_large_task_restarts_from_the_copy_that_came_too_early(site):
+    doomed = site.start_worker(**on_another_host(site))
+    with site.hold("work") as gate:
+        site.run(lambda: tasks.large.delay("x" * 300_000))
+        gate.wait_for_arrival()
+        other = site.start_worker()
+        wait_for_signs_of_life(site, 2)
+        doomed.kill()
+    wait_for_states(site, succeeded=1)
+    assert "another copy" in other.logs()
+
+
+def test_the_failure_of_a_try_that_was_requeued_does_not_stand(site):
+    doomed = site.start_worker()
+    with site.hold("work") as gate:
+        site.run(lambda: tasks.overruns_once.delay())
+        gate.wait_for_arrival()
+        doomed.kill()
+    site.start_worker()
+    wait_for_states(site, succeeded=1)
+
+
+def test_a_slow_errback_holds_up_no_restart_and_is_called_once(site):
+    doomed = site.start_worker(concurrency=2)
+    with site.hold("alarm") as alarm:
+        with site.hold("work") as gate:
+            site.run(lambda: tasks.plain.apply_async(["x"], link_error=tasks.slow_alarm.s()))
+            send(site, "late", "late")
+            gate.wait_for_arrival(2)
+            doomed.kill()
+        site.start_worker(pool="solo")
+        alarm.wait_for_arrival()
+        wait_for_states(site, succeeded=1, running=1)
+        leased_at = f"SELECT aged_from FROM {TABLE} WHERE state = 'running'"
+        before = site.database.execute(leased_at)
+        wait_until(lambda: site.database.execute(leased_at) > before, "the lease to be renewed")
+    wait_for_states(site, succeeded=1, failed=1)
+    assert site.ledger.count("alarm") == 1

@@ -272,3 +272,17 @@ def test_the_last_worker_leaves_a_message_for_an_autoscaler(site):
     assert [entry["headers"]["id"] for entry in entries(site)] == [sooner]
     last.start()
     wait_for_states(site, held=3)
+
+
+@pytest.mark.corner
+def test_a_task_can_be_terminated_after_its_copy_was_dropped(site):
+    [task_id] = send(site, "plain", "x")
+    [entry] = entries(site)
+    with site.hold("work") as gate:
+        site.start_worker(concurrency=2)
+        gate.wait_for_arrival()
+        redeliver(site, entry)
+        drain(site)
+        site.client.app.control.revoke(task_id, terminate=True)
+        wait_for_states(site, revoked=1)
+    assert not site.ledger.count("finished")
