@@ -35,6 +35,7 @@ def work(value=None, gate="work"):
 
 plain = task(name="tracking.plain", track_started=True)(work)
 late = task(name="tracking.late", acks_late=True)(work)
+resilient = task(name="tracking.resilient", acks_late=True, reject_on_worker_lost=True)(work)
 scoped = task(name="tracking.scoped", scope="job:{value}")(work)
 single = task(name="tracking.single", once=True)(work)
 quiet = task(name="tracking.quiet", ignore_result=True)(work)

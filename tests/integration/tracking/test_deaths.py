@@ -5,7 +5,7 @@ import signal
 
 import psutil
 import pytest
-from celery import chain, chord
+from celery import VERSION, chain, chord
 
 from tests.integration.tracking import tasks
 from tests.integration.tracking.helpers import (
@@ -109,7 +109,9 @@ def test_a_cold_shutdown_ends_what_it_cuts_off_and_spends_no_restart(site):
     options = {"safeguards": {"MAX_RESTARTS": 0}, "concurrency": 2}
     worker = site.start_worker(**options)
     with site.hold("work") as gate:
-        [safe], [unsafe] = send(site, "late", "late"), send(site, "plain", "plain")
+        # Celery 5.4 takes this for the death of a pool process, where its own options decide.
+        name = "late" if VERSION >= (5, 7) else "resilient"
+        [safe], [unsafe] = send(site, name, "late"), send(site, "plain", "plain")
         gate.wait_for_arrival(2)
         worker.process.stop(signal.SIGQUIT)
     assert type(site.client.wait_for_state(unsafe, "FAILURE")).__name__ == "WorkerLostError"
