@@ -74,7 +74,7 @@ def wrap_loop(consumer: Consumer, on_lost_connection: Callable[[], None]) -> Non
 
     def loop(stock: patches.Method, /, *args: object) -> object:
         if redis.is_kombu_redis(consumer.connection):
-            redis.guard_restoring(consumer.task_consumer.channel)
+            redis.guard_lost_channel(consumer.task_consumer.channel)
         try:
             return stock(*args)
         except Exception as error:

@@ -7,6 +7,8 @@ from typing import Any
 import kombu
 from kombu.utils import json as kombu_json
 
+from celery_safeguards.compat import patches
+
 #: kombu adds this to an entry that it puts back on its list.
 RESTORED_MARK = b'"redelivered": true'
 CHANNEL_NAMES = (
@@ -56,15 +58,19 @@ class RedisChannel:
         return self._channel.Message(fields, channel=self._channel, accept=accept)
 
 
-def guard_restoring(channel: Any) -> None:
-    """kombu 5.7.0 restores a lost connection's messages through that connection, and exits.
+def guard_lost_channel(channel: Any) -> None:
+    """kombu 5.7.0 acks and restores a lost connection's messages through it, and so exits.
 
     They stay in Redis's record of unacked messages, from where they can be restored later.
     """
-    stock = channel.qos.restore_unacked
 
-    def restore_unacked(*args: object, **kwargs: object) -> object:
-        is_usable = getattr(channel.connection, "client", None) is not None
-        return stock(*args, **kwargs) if is_usable else None
+    def unless_lost(stock: patches.Method, /, *args: object, **kwargs: object) -> object:
+        try:
+            return stock(*args, **kwargs)
+        except AttributeError:
+            if getattr(channel.connection, "client", None) is not None:
+                raise
+            return None
 
-    channel.qos.restore_unacked = restore_unacked
+    for name in ("ack", "reject", "restore_unacked"):
+        patches.wrap(channel.qos, name, unless_lost)

@@ -54,6 +54,7 @@ class Reporter:
         self._released_at: dict[int, float] = {}
         self._unclaimed: set[int] = set()
         self._next_reconciling = 0.0
+        self._is_finishing = False
         self.thread = Background(app, f"reporting to database {alias!r}", self.step, max_back_off=1)
 
     def add_receipt(self, delivery: Delivery) -> None:
@@ -78,15 +79,21 @@ class Reporter:
     def unwritten(self) -> set[int]:
         return {_token(claim) for claim, _ in self._endings.copy()}
 
+    def finish(self) -> None:
+        """Reconcile once more: a row that names a worker that has left would wait for minutes."""
+        self._is_finishing = True
+        self.thread.wake()
+
     @property
     def is_done(self) -> bool:
-        return not (self._endings or self._dropped)
+        return not (self._endings or self._dropped or self._is_finishing)
 
     def step(self) -> float:
         held = self._take_held()  # First, or an outage would keep every message in memory.
         if not self._database.run(schema.is_ready):
             self._endings.clear()
             self._dropped.clear()
+            self._is_finishing = False
             return RECONCILE_EVERY
         for tokens in sql.chunks(held):
             self._database.run(lifecycle.hold, tokens, self._worker)
@@ -96,9 +103,12 @@ class Reporter:
             self._on_change()
         if self._endings:
             self._write_endings()
-        if monotonic() >= self._next_reconciling:
+        is_last = self._is_finishing and not (self._endings or self._dropped)
+        if is_last or monotonic() >= self._next_reconciling:
             self._database.run(self._reconcile)
             self._next_reconciling = monotonic() + RECONCILE_EVERY
+        if is_last:
+            self._is_finishing = False
         if not self.is_done:
             return 0
         return (

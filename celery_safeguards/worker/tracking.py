@@ -81,6 +81,8 @@ class Tracker:
         self._let_go(Holder.NOBODY, [])
         has_none_left = self.deliveries.end_cut_off()
         reporters = list(self._reporters.values())
+        for reporter in reporters:
+            reporter.finish()
         is_reported = _wait(lambda: all(each.is_done for each in reporters), REPORT_WITHIN)
         for reporter in reporters:
             reporter.thread.stop()

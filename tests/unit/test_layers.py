@@ -78,4 +78,5 @@ def test_only_lifecycle_changes_a_messages_row():
     users = {module for module, used in imports_by_module().items() if "db.rows" in used}
     for module in users - {"lifecycle"}:
         source = (PACKAGE / f"{module.replace('.', '/')}.py").read_text()
-        assert not re.search(r"UPDATE \{|DELETE FROM|rows\.write\(", source), module
+        others = r"(?!\{schema\.table\(connection, schema\.OBSERVATIONS)"
+        assert not re.search(rf"UPDATE \{{|DELETE FROM {others}|rows\.write\(", source), module

@@ -264,6 +264,18 @@ def test_a_worker_accounts_for_a_claim_that_the_database_has_forgotten(site, nam
     assert started(site) == ["x"]
 
 
+def test_a_worker_accounts_for_a_forgotten_ending_before_it_exits(site):
+    worker = site.start_worker()
+    send(site, "plain", "x")
+    wait_for_states(site, succeeded=1)
+    [(its_id,)] = site.database.execute("SELECT id FROM celery_safeguards_worker")
+    site.database.execute(f"UPDATE {TABLE} SET state = 'running', worker = {its_id}")
+    worker.stop()
+    site.start_worker()
+    wait_for_states(site, succeeded=1)
+    assert started(site) == ["x"]
+
+
 @pytest.mark.deployment(proxied=["database"])
 def test_what_a_worker_ran_in_an_outage_and_never_recorded_does_not_run_again(site):
     worker = site.start_worker()

@@ -254,3 +254,21 @@ def test_a_queued_task_stays_discarded(site):
     assert "it has ended" in last.stderr
     site.start_worker(pool="solo").wait_for_log(DUPLICATE)
     assert (started(site), site.client.state(task_id)) == ([], "REVOKED")
+
+
+@pytest.mark.corner
+@pytest.mark.deployment(proxied=["broker"], backend=None)
+@pytest.mark.parametrize("pool", ["prefork", "threads"])
+def test_a_worker_outlives_a_late_ack_on_a_connection_that_is_gone(site, pool):
+    worker = site.start_worker(pool=pool, concurrency=2)
+    with site.hold("work") as gate:
+        send(site, "late", "x")
+        gate.wait_for_arrival()
+        site.broker.proxy.refuse()
+        worker.wait_for_log("Cannot connect to")
+        site.broker.proxy.restore()
+        worker.wait_for_log("Connected to", count=2)
+    worker.wait_for_log("succeeded in")
+    send(site, "late", "y")
+    wait_for_states(site, succeeded=2)
+    assert worker.running and started(site) == ["x", "y"]
