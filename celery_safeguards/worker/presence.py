@@ -134,10 +134,10 @@ class Presence:
             thread.stop()
         if self._threads:
             self._threads[0].join(1)
-        if is_for_good:
-            self._file_lock.remove()
         if self.is_recorded:
             self._database.run(workers.leave, self.id) if is_for_good else self.write()
+        if is_for_good:  # Last: if the record stays, the free lock proves that it has gone.
+            self._file_lock.remove()
 
     def _lock_session(self, connection: Connection) -> None:
         # Once true, it stays: on MySQL, sessions that a fault left open may have both locks.

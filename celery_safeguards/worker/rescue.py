@@ -31,7 +31,7 @@ from celery_safeguards.worker.deaths import WATCHERS, Watch
 from celery_safeguards.worker.finalize import call_failure_handlers
 
 LOOK_EVERY, LOOK_SELDOM = 2, 30
-LOOK_FOR_STRANGERS_EVERY = 30
+SEARCH_EVERY = 30
 
 _ENDED_AS = {
     states.SUCCESS: State.SUCCEEDED,
@@ -72,8 +72,8 @@ class Rescue:
             self._on_change()
         self.restart_lost()
         if self._watch.rank == 0 and monotonic() >= self._next_search:
-            self._register_strangers()
-            self._next_search = monotonic() + LOOK_FOR_STRANGERS_EVERY
+            self._find_unwatched()
+            self._next_search = monotonic() + SEARCH_EVERY
         return LOOK_EVERY if self._watch.rank < WATCHERS else LOOK_SELDOM
 
     def restart_lost(self) -> None:
@@ -124,10 +124,12 @@ class Rescue:
                 event = (dead.id, dead.died_at, at == died_by)
                 observations.note_fault(connection, self._namespace, queue, event, at, amount)
 
-    def _register_strangers(self) -> None:
-        """A worker with no record could never be found dead."""
+    def _find_unwatched(self) -> None:
+        """A claim may arrive after its worker's death. One with no record is never found dead."""
         known = {record.id for record in self._watch.records}
-        for worker, origin in self._database.run(rows.workers_with_rows, self._namespace).items():
+        with_rows = self._database.run(rows.workers_with_rows, self._namespace)
+        self._seen_to = {death for death in self._seen_to if death[0] not in with_rows}
+        for worker, origin in with_rows.items():
             if worker not in known and self._environment.owns(self._database, origin):
                 ours = self._main.run(self._environment.origin)
                 self._main.run(workers.register, worker, self._namespace, ours)

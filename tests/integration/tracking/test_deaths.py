@@ -276,6 +276,20 @@ def test_a_worker_accounts_for_a_forgotten_ending_before_it_exits(site):
     assert started(site) == ["x"]
 
 
+@pytest.mark.deployment(tasks=HASTY)
+def test_a_claim_that_arrives_after_its_workers_death_is_seen_to(site):
+    doomed = site.start_worker()
+    with site.hold("work") as gate:
+        send(site, "plain", "x")
+        gate.wait_for_arrival()
+        [(its_id,)] = site.database.execute("SELECT id FROM celery_safeguards_worker")
+        doomed.kill()
+    site.start_worker()
+    wait_for_states(site, failed=1)
+    site.database.execute(f"UPDATE {TABLE} SET state = 'running', worker = {its_id}")
+    wait_for_states(site, failed=1, timeout=15)
+
+
 @pytest.mark.deployment(proxied=["database"])
 def test_what_a_worker_ran_in_an_outage_and_never_recorded_does_not_run_again(site):
     worker = site.start_worker()
