@@ -1,8 +1,10 @@
 """The far end of `tests.support.producer`."""
 
+import faulthandler
 import logging
 import os
 import pickle
+import signal
 import sys
 import time
 import traceback
@@ -19,6 +21,7 @@ def main() -> None:
     connection = Connection(int(os.environ["TEST_PRODUCER_SOCKET"]))
     os.set_inheritable(connection.fileno(), False)
     logging.basicConfig(level=logging.INFO, format="[%(asctime)s: %(levelname)s] %(message)s")
+    faulthandler.register(signal.SIGUSR1)
     django.setup()
     # Not Celery's loader: it would run the system checks, which a web process does not.
     for module in ("tests.project.tasks", *app.conf.imports):

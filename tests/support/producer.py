@@ -1,6 +1,7 @@
 """A long-lived process of the project, which runs the functions that a test gives it."""
 
 import pickle
+import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -58,6 +59,7 @@ class Producer(Process):
     def result(self, timeout: float = CALL_TIMEOUT) -> Any:
         __tracebackhide__ = True
         if not self._connection.poll(timeout):
+            self.send_signal(signal.SIGUSR1)  # It logs each thread's stack.
             raise AssertionError(f"{self.name} did not return within {timeout:g}s")
         self._busy = False
         try:
