@@ -10,6 +10,6 @@ class Options:
     tasks: int = 100_000
     faults: int = 200
     #: Tasks a second, from all producers together.
-    rate: int = 190
+    rate: int = 100
     #: If given, the load is this many pause and resume rounds, and `tasks` and `rate` do not count.
     rounds: int = 0
