@@ -101,20 +101,19 @@ class Records:
             self.flush()
         elif _has_one_connection():
             _flush_after_each_task()
-        elif (self._sent or self._rows) and self._has_thread.acquire(blocking=False):
+        elif (self._sent or self._rows) and not self._has_thread.locked():
             writing = Job(self._write_until_none_is_left).start()
             Job(lambda: _delay_exit(writing)).start(delays_exit=True)
 
     def _write_until_none_is_left(self) -> None:
-        while True:
+        # Taken here, since in the caller a signal's exception could leave it locked for ever.
+        while (self._sent or self._rows) and self._has_thread.acquire(blocking=False):
             try:
                 time.sleep(GATHER_FOR)
                 while not self.flush(timeout=None):
                     time.sleep(TRY_AGAIN_AFTER)
             finally:
                 self._has_thread.release()
-            if not (self._sent or self._rows) or not self._has_thread.acquire(blocking=False):
-                return
 
     def _write(self, connection: Connection) -> None:
         self._write_sent(connection)

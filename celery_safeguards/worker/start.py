@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -31,6 +32,9 @@ SUCCEEDED = Ending(State.SUCCEEDED)
 #: The claims whose tasks are running in this very process.
 running_here: set[int] = set()
 
+#: The token and the claim of each task that was lately sent back. Its claim may have arrived late.
+_sent_back: deque[tuple[int | None, int]] = deque(maxlen=100)
+
 _environment: PerProcess[Environment] = PerProcess(Environment)
 
 
@@ -49,10 +53,15 @@ def run(trace: Callable[..., TraceResult], claim: Claim, name: str, *args: Any) 
     database = Database(claim.alias, outlives_rollback=True, for_task=True)
     limits = claim.message.headers.get("timelimit")
     database.timeout = claims.timeout(app.tasks[name], limits, database.connect_time)
+    header = claim.message.header
+    # Or, with a slow login, each late claim would drop the copy that follows it.
+    if _sent_back and header.once is None:
+        header.copy = dict(_sent_back.copy()).get(header.token, header.copy)
     is_won = None if claim.is_too_early else _claim_unless_away(app, database, claim)
     while is_won is None and (claim.needs_database or claim.may_be_copy):
         with suppress(SoftTimeLimitExceeded):
             if _send_back(app, claim):
+                _sent_back.append((header.token, claim.id))
                 return Outcome(None, RELEASED)
             sleep(1)
         is_won = _claim_unless_away(app, database, claim)
