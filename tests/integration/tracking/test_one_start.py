@@ -286,3 +286,16 @@ def test_a_task_can_be_terminated_after_its_copy_was_dropped(site):
         site.client.app.control.revoke(task_id, terminate=True)
         wait_for_states(site, revoked=1)
     assert not site.ledger.count("finished")
+
+
+@pytest.mark.deployment(proxied=["database"])
+def test_a_task_that_was_sent_back_takes_over_its_own_late_claim(site):
+    worker = site.start_worker()
+    send(site, "scoped", "first")
+    wait_for_states(site, succeeded=1)
+    send(site, "scoped", "x", countdown=1)
+    site.database.proxy.stall()
+    worker.wait_for_log("Cannot read cutoffs or claims")
+    site.database.proxy.restore()
+    wait_for_states(site, succeeded=2)
+    assert started(site) == ["first", "x"] and DUPLICATE not in worker.logs()
