@@ -9,6 +9,8 @@ from celery.backends.base import Backend as BaseBackend
 from celery_safeguards.utils.protocols import App, Backend, Request, Result, Task
 
 Chain, Chord = canvas._chain, canvas._chord
+#: The name of the function that calls a task's body.
+TRACER = "trace_task"
 
 
 def active_apps() -> Iterable[App]:

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any, TypeAlias
 
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
+from django.db.transaction import Atomic
 from django.db.utils import load_backend
 from django.dispatch import Signal
 
@@ -24,6 +25,8 @@ TRANSACTION_METHODS = (
     "savepoint_rollback",
     "set_autocommit",
 )
+#: The functions that call `on_commit` callbacks, each with its variable for the one that it calls.
+CALLBACK_RUNNERS = {"run_and_clear_commit_hooks": "func", "captureOnCommitCallbacks": "callback"}
 
 
 def restorer(target: object, names: Collection[str]) -> Callable[[], None]:
@@ -149,6 +152,16 @@ def after_next_commit_hooks(connection: Connection, call: Callable[[], None]) ->
 
 def last_on_commit(connection: Connection) -> object:
     return connection.run_on_commit[-1][1] if connection.run_on_commit else None
+
+
+def callback_run_by(frame: FrameType) -> object:
+    """The `on_commit` callback that this frame is calling, or None."""
+    variable = CALLBACK_RUNNERS.get(frame.f_code.co_name)
+    return frame.f_locals.get(variable) if variable else None
+
+
+def is_of_test_case(block: Atomic) -> bool:
+    return bool(block._from_testcase)  # type: ignore[attr-defined]
 
 
 def is_in_test_case(connection: Connection) -> bool:

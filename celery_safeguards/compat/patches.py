@@ -14,7 +14,8 @@ from typing import Any, TypeAlias
 from asgiref.sync import AsyncToSync
 from celery import Celery, Task, canvas
 from celery.contrib.django.task import DjangoTask
-from celery.result import AsyncResult, ResultSet
+from celery.result import AsyncResult, EagerResult, ResultSet
+from django.db.transaction import Atomic
 from kombu import Producer
 
 from celery_safeguards.compat.celery import Chain, Chord
@@ -104,6 +105,14 @@ CALL = Patch((Task, "__call__"))
 WAIT = Patch(
     (AsyncResult, "get"), (AsyncResult, "wait"), (ResultSet, "join"), (ResultSet, "iter_native")
 )
+
+# Installed with `ALL_TASKS="warn"`. They only watch.
+
+#: Nothing says where a block began, or that it rolled back.
+ENTER_ATOMIC = Patch((Atomic, "__enter__"))
+EXIT_ATOMIC = Patch((Atomic, "__exit__"))
+#: These waits would raise with `ALL_TASKS=True`.
+ANY_WAIT = Patch(*WAIT.methods, (EagerResult, "get"), (EagerResult, "wait"))
 
 # Installed at the first safe call of an app with an `amqp_cls`.
 

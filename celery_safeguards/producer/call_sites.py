@@ -1,41 +1,110 @@
-"""`ALL_TASKS="warn"`: naming the user's line that sends a task inside a transaction."""
+"""With `ALL_TASKS`: which calls a project should hear about."""
 
 import sys
+from collections.abc import Callable
 from types import FrameType
+from typing import TypeAlias
 
+from django.db.transaction import get_connection
+
+from celery_safeguards import canvas, conf, lineage
+from celery_safeguards.compat import django as compat
+from celery_safeguards.compat.celery import TRACER
+from celery_safeguards.db import transactions
+from celery_safeguards.lineage import Relation
+from celery_safeguards.policy import find_task, policy_of
+from celery_safeguards.producer import atomic_blocks, callbacks, findings, frames, plans
+from celery_safeguards.producer.findings import Kind
 from celery_safeguards.utils import log
-from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.calls import raise_if_interrupt
+from celery_safeguards.utils.protocols import App, Args, Options, Task, Workflow
 
-_LIBRARIES = frozenset(
-    {
-        "celery",
-        "celery_once",
-        "celery_safeguards",
-        "celery_singleton",
-        "ddtrace",
-        "sentry_sdk",
-        "tenant_schemas_celery",
-    }
-)
-# A project's own base class may override these, and every call then passes through one line.
-_SENDING_METHODS = frozenset({"apply_async", "delay", "send_task"})
-_warned: set[tuple[str, int, str]] = set()
+_ResultNote: TypeAlias = Callable[[object], object]
+
+_LANDMARKS = frozenset({*compat.CALLBACK_RUNNERS, TRACER})
 
 
-def warn(task_name: str) -> None:
-    frame = sys._getframe()
-    while frame.f_back and _only_passes_it_on(frame):
+def _as_it_is(result: object) -> object:
+    return result
+
+
+def note(app: App, name: str, args: Args | None, options: Options) -> _ResultNote:
+    """Report this call if need be. Its result is to pass through what this returns."""
+    if not (mode := conf.settings().all_tasks):
+        return _as_it_is
+    runner = _callback_runner(app)
+    if (runner is None and mode is True) or plans.is_immediate.get():
+        return _as_it_is
+    try:
+        task = options.get("task_type") or find_task(app, name)
+        policy = policy_of(task)
+        if runner and (policy is None or (policy.on_commit and policy.durable)):
+            callbacks.report(runner, task, name)
+        if policy is None and mode == "warn":
+            return _note_transaction(app, name, args, options)
+    except Exception as error:  # It reads the user's objects, and must not stop their task.
+        raise_if_interrupt(error)
+        log.unexpected("the report of a call site", error)
+    return _as_it_is
+
+
+def note_eager_workflow(workflow: Workflow) -> _ResultNote:
+    """Its steps are applied with no call of their own, so the first stands for all."""
+    steps = list(canvas.steps_in(workflow)) if conf.settings().all_tasks else []
+    return note(workflow.app, steps[0]["task"], (), {"chain": steps}) if steps else _as_it_is
+
+
+def note_on_commit_method(task: Task, method: str) -> None:
+    """Celery's own `delay_on_commit`, or its like, has just been called."""
+    if (mode := conf.settings().all_tasks) and get_connection().in_atomic_block:
+        callbacks.excuse_last()
+        is_due = mode == "warn" and policy_of(task) is None and not plans.is_immediate.get()
+        if is_due and atomic_blocks.open_on(transactions.open_connections()):
+            findings.add(Kind.ON_COMMIT_METHOD, f"{_sender(task.name)} with {method}")
+
+
+def _callback_runner(app: App) -> FrameType | None:
+    """The frame that runs the `on_commit` callback that we are in. Every call pays for this loop.
+
+    Django's own flag will not do: any `atomic` block in a callback clears it.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        if frame.f_code.co_name in _LANDMARKS:
+            if compat.callback_run_by(frame) is not None:
+                return frame
+            if frame.f_code.co_name == TRACER and app.conf.task_always_eager:
+                return None  # In production, this task's body runs in a worker.
         frame = frame.f_back
-    call = (frame.f_code.co_filename, frame.f_lineno, printable(task_name))
-    if call not in _warned:
-        _warned.add(call)
-        log.logger.warning(
-            "%s:%d sends task %s inside a transaction. With ALL_TASKS=True it would wait for the "
-            "commit.",
-            *call,
-        )
+    return None
 
 
-def _only_passes_it_on(frame: FrameType) -> bool:
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    return package in _LIBRARIES or frame.f_code.co_name in _SENDING_METHODS
+def _note_transaction(app: App, name: str, args: Args | None, options: Options) -> _ResultNote:
+    opened = transactions.open_connections()
+    blocks = atomic_blocks.open_on(opened)
+    is_manual = bool(opened) and not blocks and not transactions.under_test_case(opened)
+    if app.conf.task_always_eager:  # A worker would not be in the blocks of the task's caller.
+        blocks = [each for each in blocks if each.request is atomic_blocks.current_request()]
+    if (
+        not (blocks or is_manual)
+        or lineage.trace(name, options, bool(blocks))[1] is not Relation.CHILD
+        or plans.any_waits(app, canvas.following_call(name, args, options))
+    ):
+        return _as_it_is
+    where = f"the atomic block at {blocks[0].place}" if blocks else "a transaction"
+    site = f"{_sender(name)} inside {where}"
+    findings.add(Kind.IN_TRANSACTION, site)
+    for block in blocks:
+        block.sites.add(site)
+
+    def note_result(result: object) -> object:
+        if blocks and (task_id := getattr(result, "id", None)):
+            blocks[0].sites_by_task_id[task_id] = site
+        return result
+
+    return note_result
+
+
+def _sender(name: str) -> str:
+    caller, helper = frames.caller(name)
+    return f"{caller} sends task {name}" + (f" through {helper}" if helper else "")

@@ -15,7 +15,16 @@ from celery_safeguards.compat.patches import Method
 from celery_safeguards.compat.recorder import Recorder
 from celery_safeguards.db import callers, transactions
 from celery_safeguards.policy import waits_for_commit
-from celery_safeguards.producer import beat, capture, eager, plans, results
+from celery_safeguards.producer import (
+    atomic_blocks,
+    beat,
+    call_sites,
+    capture,
+    eager,
+    findings,
+    plans,
+    results,
+)
 from celery_safeguards.utils import log
 from celery_safeguards.utils.calls import setting
 from celery_safeguards.utils.protocols import App, Args, Kwargs, Task, Workflow
@@ -43,8 +52,11 @@ def install_for_waiting() -> None:
 
 @receiver(setting_changed)
 def install_if_all_tasks(setting: str = conf.SETTING, **_: object) -> None:
-    if setting == conf.SETTING and conf.parse()[0].all_tasks:
+    if setting == conf.SETTING and (mode := conf.parse()[0].all_tasks):
         install_for_waiting()
+        if mode == "warn":
+            atomic_blocks.install()
+            findings.summarize_at_exit()
 
 
 def _send_task(
@@ -62,7 +74,8 @@ def _send_task(
     options.update(patches.by_name(stock, 4, more))
     if isinstance(options.get("producer"), Recorder):  # A call of our own, with its header.
         return stock(app, name, args, kwargs, **options)
-    return capture.send_task(stock, app, name, args, kwargs, options)
+    noted = call_sites.note(app, name, args, options)
+    return noted(capture.send_task(stock, app, name, args, kwargs, options))
 
 
 def _apply_async(stock: Method, task: Task, /, *args: object, **options: object) -> object:
@@ -90,14 +103,16 @@ def _apply(
         return stock(task, args, kwargs, *more, **options)
     _being_called.set(None)  # An `apply()` in the task's body is not this call.
     options.update(patches.by_name(stock, 3, more))
-    return eager.apply_task(stock, task, args, kwargs, options)
+    noted = call_sites.note(task.app, task.name, args, options)
+    return noted(eager.apply_task(stock, task, args, kwargs, options))
 
 
 def _apply_workflow(
     stock: Method, workflow: Workflow, /, *args: object, **options: object
 ) -> object:
     if workflow.app.conf.task_always_eager:
-        return eager.apply_workflow(stock, workflow, args, options)
+        noted = call_sites.note_eager_workflow(workflow)
+        return noted(eager.apply_workflow(stock, workflow, args, options))
     result = stock(workflow, *args, **options)
     results.end_with_rollback(result)
     return result
@@ -113,6 +128,7 @@ def _on_commit(stock: Method, task: Task, /, *args: object, **kwargs: object) ->
         getattr(task, stock.__name__.removesuffix("_on_commit"))(*args, **kwargs)
     else:
         stock(task, *args, **kwargs)
+        call_sites.note_on_commit_method(task, stock.__name__)
 
 
 def _would_wait(task: Task) -> bool:

@@ -17,7 +17,6 @@ from celery_safeguards.db.sql import Connection
 from celery_safeguards.lineage import Parent, Relation
 from celery_safeguards.message import Header
 from celery_safeguards.policy import Policy, find_task, policy_of, waits_for_commit
-from celery_safeguards.producer import call_sites
 from celery_safeguards.scopes import ANY_SCOPE
 from celery_safeguards.utils import log
 from celery_safeguards.utils.calls import raise_if_interrupt
@@ -74,8 +73,6 @@ def plan(
     waits = waits_for_commit(task) or any_waits(app, [*steps, *mapping])
     policy = own or (_DEFAULT if waits else None)
     awaitable = opened if relation is Relation.CHILD and not is_immediate.get() else []
-    if policy is None and awaitable and conf.settings().all_tasks == "warn":
-        call_sites.warn(name)
 
     header = _own_header(own, args, kwargs, parent, relation)
     if steps:

@@ -52,7 +52,7 @@ def _unless_it_awaits_our_commit(
     stock: Method, result: Result, /, *args: object, **options: object
 ) -> object:
     for transaction in () if getattr(result, "ignored", False) else transactions.watched():
-        for task_id in (getattr(node, "id", "") for node in _nodes(result)):
+        for task_id in (getattr(node, "id", "") for node in nodes(result)):
             if transaction.holds(task_id):
                 raise deadlock(task_id, args[0] if args else options.get("timeout"))
     return stock(result, *args, **options)
@@ -73,14 +73,15 @@ class _Workflow(CommitHook):
 def end_with_rollback(result: Result) -> None:
     """Make a rollback end the results of the workflow that has just been called."""
     for transaction in transactions.watched():
-        tasks = [node for node in _nodes(result) if isinstance(node, AsyncResult)]
+        tasks = [node for node in nodes(result) if isinstance(node, AsyncResult)]
         first = [task for task in tasks if task.parent is None]
         held = [task for task in first if transaction.holds(task.id)]
         if held:  # In a group, undecorated tasks have gone, and may yet set off their own steps.
             transaction.add(_Workflow(tasks, result) if held == first else _Workflow(held))
 
 
-def _nodes(result: Result) -> Iterator[Result]:
+def nodes(result: Result) -> Iterator[Result]:
+    """A result, and those of the other tasks of its workflow."""
     seen = set()
     unread: list[Result | None] = [result]
     while unread:

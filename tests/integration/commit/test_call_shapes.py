@@ -109,7 +109,7 @@ AT_ONCE = ["on_commit=False", "undecorated", "by name", "immediately"]
 
 @pytest.mark.parametrize(
     ("all_tasks", "at_once", "stored", "warnings"),
-    [(False, AT_ONCE, 1, 0), ("warn", AT_ONCE, 1, 2), (True, [AT_ONCE[0], AT_ONCE[3]], 4, 0)],
+    [(False, AT_ONCE, 1, 0), ("warn", AT_ONCE, 1, 4), (True, [AT_ONCE[0], AT_ONCE[3]], 4, 0)],
 )
 def test_what_waits_and_what_gets_a_row(deploy, all_tasks, at_once, stored, warnings):
     site = deploy(safeguards={"ALL_TASKS": all_tasks})
@@ -132,7 +132,7 @@ def test_what_waits_and_what_gets_a_row(deploy, all_tasks, at_once, stored, warn
         assert counts == [stored]
 
     assert (len(queued(site)), rows(site)) == (8, [])
-    assert site.producer.logs().count("test_call_shapes.py:") == warnings
+    assert site.producer.logs().count("it would wait for the commit") == warnings
 
 
 @pytest.mark.deployment(
@@ -200,4 +200,6 @@ def test_the_warning_names_the_callers_line_and_not_the_base_classes(site):
             tasks.plain.delay()
             tasks.plain.delay()
 
-    assert site.producer.logs().count("test_call_shapes.py:") == 2
+    logs = site.producer.logs()
+    assert logs.count("it would wait for the commit") == logs.count("rolled back") == 2
+    assert "own_classes.py" not in logs
