@@ -227,6 +227,18 @@ def release_parked(
     return _update(connection, f"due_at = {now}", condition, namespace, origin, *call)
 
 
+def leave_parked(connection: Connection, rows: Sequence[Row], owner: int) -> None:
+    """End a lease without sending. Each row gets its header, and is due after its `delay`."""
+    headers = " ".join([f"WHEN {row.id:d} THEN %s" for row in rows])
+    delays = " ".join([f"WHEN {row.id:d} THEN {span(row.delay or 0):d}" for row in rows])
+    changes = (
+        f"owner = NULL, marks = CASE id {headers} END, "
+        f"due_at = {sql.now(connection)} + CASE id {delays} END"
+    )
+    owned = _owned(connection, [row.id for row in rows], owner)
+    _update(connection, changes, owned, *(row.message.header.dump() for row in rows))
+
+
 def cap_waits(connection: Connection, namespace: str, seconds: float) -> int:
     """The clock has been set back if a waiting row is due later than this. It is due soon."""
     condition = f"namespace = %s AND state = '{State.WAITING}' AND due_at > %s"
@@ -772,7 +784,8 @@ def finalize(
     if not request.is_eager:
         opened = nullcontext(events) if events else app.events.default_dispatcher(request.hostname)
         with logging_errors(request, "send the event"), opened as dispatcher:
-            dispatcher.send(event, uuid=request.id, **facts)
+            # A monitor learns the name from `task-received`, which this task may never have had.
+            dispatcher.send(event, uuid=request.id, name=request.task, **facts)
     return None
 
 

@@ -87,6 +87,7 @@ def close_faults(connection: Connection, faults: list[Observation]) -> None:
 
 
 def forget_faults(connection: Connection) -> None:
+    """Not the ORM's `delete`, whose `atomic` fails inside our own transaction."""
     until = sql.clock(connection) - span(KEEP_FAULTS_FOR)
     statement = f"DELETE FROM {schema.table(connection, schema.OBSERVATIONS)} WHERE kind = %s"
     sql.execute(connection, f"{statement} AND at < %s", [_FAULT, until])

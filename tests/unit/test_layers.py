@@ -75,8 +75,11 @@ def test_other_packages_private_names_are_only_in_compat():
 
 
 def test_only_lifecycle_changes_a_messages_row():
-    users = {module for module, used in imports_by_module().items() if "db.rows" in used}
-    for module in users - {"lifecycle"}:
-        source = (PACKAGE / f"{module.replace('.', '/')}.py").read_text()
-        others = r"(?!\{schema\.table\(connection, schema\.OBSERVATIONS)"
-        assert not re.search(rf"UPDATE \{{|DELETE FROM {others}|rows\.write\(", source), module
+    names_the_table = r"\bMESSAGES\b|\b(rows|table)\.table\(|(?<![\w.])table\("
+    writers = set()
+    for path in PACKAGE.rglob("*.py"):
+        source = path.read_text()
+        has_statement = re.search(r"UPDATE \{|DELETE FROM ", source)
+        if "rows.write(" in source or (has_statement and re.search(names_the_table, source)):
+            writers.add(path.name)
+    assert writers == {"lifecycle.py"}
