@@ -65,7 +65,9 @@ class Records:
                 recorded = Row.of_sent(row.message, envelope=row.envelope)
                 self._bytes += recorded.size
                 self._rows[row.id] = (app, recorded), now
-        if _has_one_connection() and not transactions.open_connections() and self._is_turn():
+        # A retry's row waits for the end of this try, or its RETRY would more often be stored last.
+        may_write = _has_one_connection() and not any(row.message.header.follows for row in rows)
+        if may_write and not transactions.open_connections() and self._is_turn():
             self.flush()
         self._write_later()
 

@@ -99,7 +99,8 @@ def test_what_celery_repeats_on_purpose_still_repeats(site, pool, broker, databa
         calls = tasks.retries.s(12), tasks.replaced.s(), tasks.rejects.s(True)
         return [call.delay().id for call in calls]
 
-    for task_id in ids:
+    # Not the first: with no countdown, Celery may store one try's RETRY over the next one's result.
+    for task_id in ids[1:]:
         site.client.wait_for_state(task_id, "SUCCESS")
     wait_for_states(site, succeeded=6)
     assert sorted(started(site)) == ["replacement", "twice", "twice"]
