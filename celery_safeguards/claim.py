@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cache
 from math import inf
+from operator import attrgetter
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from celery.exceptions import Ignore
 
@@ -40,6 +41,11 @@ class Claim:
     row_id: int | None = None
     unrevoked_at: float = -inf
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """For the pool. Plain tuples take a third of the time of three objects with slots."""
+        message = self.message
+        return _unpickle, (_OF_CLAIM(self), _OF_MESSAGE(message), _OF_HEADER(message.header))
+
     @property
     def needs_database(self) -> bool:
         """Whether not even a first copy runs without it."""
@@ -56,6 +62,20 @@ class Claim:
     @property
     def is_hidden(self) -> bool:
         return bool(self.message.header.hidden)
+
+
+_HEADER_FIELDS = [each.name for each in fields(Header)]
+_OF_HEADER = attrgetter(*_HEADER_FIELDS)
+_OF_MESSAGE = attrgetter(*(each.name for each in fields(Message) if each.name != "header"))
+_OF_CLAIM = attrgetter(*(each.name for each in fields(Claim) if each.name != "message"))
+
+
+def _unpickle(claim: Sequence[Any], message: Sequence[Any], header: Sequence[Any]) -> Claim:
+    named = {
+        name: value for name, value in zip(_HEADER_FIELDS, header, strict=True) if value is not None
+    }
+    whole: list[Any] = [*message, Header(**named)]
+    return Claim(Message(*whole), *claim)
 
 
 class Ending(NamedTuple):

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from time import time_ns
+from types import SimpleNamespace
 from typing import Any, TypeAlias, TypeVar
 
 from django.db import Error
@@ -28,6 +29,8 @@ _CLOCKS = {
 VENDORS = frozenset({*_CLOCKS, "sqlite"})
 # Both versions of psycopg give these as `info.transaction_status`.
 _IDLE, _IN_ERROR, _LOST = 0, 3, 4
+# On a connection of our own, which has one session and one thread at a time: its last statement.
+_LAST = "safeguards_last"
 
 
 class _HostClock:
@@ -79,6 +82,8 @@ def is_direct(connection: Connection) -> bool:
 
 def start_preparing(connection: Connection) -> None:
     """Let psycopg prepare what a connection of our own repeats, unless the settings decide that."""
+    if has_psycopg3(connection):
+        vars(connection)[_LAST] = SimpleNamespace(cursor=cursor(connection), statement="")
     if _may_choose_preparing(connection) and is_direct(connection):
         connection.connection.prepare_threshold = 2
 
@@ -106,20 +111,28 @@ def _synced(connection: Connection) -> AbstractContextManager[object]:
 
 def fetch(connection: Connection, statement: str, params: Params = ()) -> Sequence[Any]:
     with connection.wrap_database_errors:
-        opened = cursor(connection)
-        binary = {"binary": True} if has_psycopg3(connection) else {}  # Or bodies come as hex.
-        with _synced(connection):
-            opened.execute(statement, params, **binary)
-        rows: Sequence[Any] = opened.fetchall()
+        rows: Sequence[Any] = _run(connection, statement, params).fetchall()
         return rows
 
 
 def execute(connection: Connection, statement: str, params: Params = ()) -> int:
     with connection.wrap_database_errors:
+        return int(_run(connection, statement, params).rowcount)
+
+
+def _run(connection: Connection, statement: str, params: Params) -> Any:
+    if not has_psycopg3(connection):
+        opened = cursor(connection)
+        opened.execute(statement, params)
+        return opened
+    if (last := vars(connection).get(_LAST)) is None:
         opened = cursor(connection)
         with _synced(connection):
-            opened.execute(statement, params)
-        return int(opened.rowcount)
+            return opened.execute(statement, params, binary=True)  # Or bodies come as hex.
+    if last.statement != statement:
+        last.statement = statement
+    # psycopg keeps its converters if a cursor is given the very same string again.
+    return last.cursor.execute(last.statement, params, binary=True)
 
 
 def in_transaction(connection: Connection) -> bool:
@@ -140,8 +153,9 @@ def is_idle(connection: Connection) -> bool:
         return not in_transaction(connection)
     if connection.vendor == "sqlite":
         return not session.in_transaction
-    with connection.wrap_database_errors, _synced(connection):
-        pass
+    if in_pipeline(connection):
+        with connection.wrap_database_errors, _synced(connection):
+            pass
     return bool(session.info.transaction_status in (_IDLE, _LOST))
 
 

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from time import monotonic, sleep
@@ -67,7 +66,7 @@ class Reporter:
             log.once(logging.ERROR, "endings", "Too many tasks have ended with no record of it.")
             return
         if ending.state in (State.SUCCEEDED, State.PASSED):  # In an outage these add up.
-            claim.message = replace(claim.message, body=b"")
+            claim.message.body = b""
         self._endings.append((claim, ending))
         self.thread.wake()
 
