@@ -49,6 +49,7 @@ _PYTHON = Path(sys.executable)
 STOCK = Contender("stock", "stock")
 #: A second stock process. Its distance from 1 is the noise of the run.
 CONTROL = STOCK.but("again")
+FLOOR = Contender("floor", "floor")
 OURS = Contender("safeguards", "safeguards")
 OUTBOX = Contender(
     "django-celery-outbox",

@@ -8,6 +8,7 @@ from tools.benchmarks.cases import relaying, revoking, scripts, sending, trackin
 from tools.benchmarks.cases.relaying import OUR_RELAY
 from tools.benchmarks.contenders import (
     CONTROL,
+    FLOOR,
     JAIMINHO,
     OURS,
     OUTBOX,
@@ -74,6 +75,12 @@ def groups(lab: Lab) -> None:
     sending.bulk(lab, contenders)
 
 
+def floors(lab: Lab) -> None:
+    sending.send(lab, [STOCK, FLOOR.but("a savepoint and an INSERT"), OURS])
+    sending.bulk(lab, [STOCK, FLOOR.but("kombu's batch, and no row", kind="group"), OURS])
+    working.no_ops(lab, [STOCK, FLOOR.but("one prepared UPDATE", kind="claimed"), OURS])
+
+
 HEADLINE = {
     "single": case(
         "one UPDATE and one task per transaction",
@@ -109,6 +116,7 @@ HEADLINE = {
 }
 
 WIDE = {
+    "floors": case("stock Celery, with the least that durability adds", floors),
     "rabbitmq": case("send and relay on RabbitMQ", on_rabbitmq),
     "mysql": case("send and relay on MariaDB", on_stack, stack=Stack("mysql")),
     "sqlite": case("send and relay on SQLite", on_stack, stack=Stack("sqlite")),
