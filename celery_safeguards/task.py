@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from difflib import get_close_matches
-from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 from celery import Celery, Task, shared_task
 from celery.local import Proxy
@@ -13,29 +13,10 @@ from celery_safeguards.policy import Policy, declared
 from celery_safeguards.producer import hooks
 from celery_safeguards.revocation import check
 from celery_safeguards.scopes import Scopes, ScopeSpec
+from celery_safeguards.task_types import SafeTask
 
 P = ParamSpec("P")
 R = TypeVar("R")
-R_co = TypeVar("R_co", covariant=True)
-
-
-class SafeTask(Protocol[P, R_co]):
-    """For type checkers: a Celery task whose calls keep its function's parameter types."""
-
-    name: str
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-
-    def delay(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
-
-    def delay_on_commit(self, *args: P.args, **kwargs: P.kwargs) -> None: ...
-
-    def si(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
-
-    def scope_for(self, **fields: Any) -> str:
-        """The one scope of this task that these parameters fill."""
-
-    def __getattr__(self, name: str) -> Any: ...
 
 
 @overload

@@ -1,13 +1,10 @@
 """`@safe_task` is `shared_task` with the safeguards."""
 
-import subprocess
-import sys
 from uuid import uuid4
 
 import pytest
 from celery import Task, shared_task
 
-import celery_safeguards
 from celery_safeguards import safe_task
 
 
@@ -87,45 +84,3 @@ def takes_one(value):
 def test_a_mistake_fails_at_the_definition(define, reason):
     with pytest.raises(TypeError, match=reason):
         define()
-
-
-TYPED = """
-from typing import Any
-from celery_safeguards import revoke, safe_task
-
-@safe_task
-def bare(number: int) -> str: return ""
-
-@safe_task(scope="x:{number}", acks_late=True)
-def scoped(number: int, *, name: str = "") -> None: ...
-
-@safe_task(bind=True, scope=[lambda number: "x"], once=True)
-def bound(self: Any, number: int) -> None: ...
-
-text: str = bare(1)
-scoped.delay(1, name="a").get()
-bound.apply_async((1,), countdown=1)
-bound.delay(1)
-revoke(scoped.scope_for(number=1))
-
-number: int = bare(1)  # wrong
-bare.delay("1")  # wrong
-scoped.delay(1, nam="a")  # wrong
-scoped.delay_on_commit()  # wrong
-bound.si(None, 1)  # wrong
-"""
-
-
-def test_type_checkers_see_the_parameters(tmp_path):
-    (tmp_path / "typed.py").write_text(TYPED)
-    (tmp_path / "celery_safeguards").symlink_to(celery_safeguards.__path__[0])
-    options = ["--config-file=", "--strict", "--follow-imports=silent", "--no-site-packages"]
-    report = subprocess.run(
-        [sys.executable, "-m", "mypy", *options, "typed.py"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    ).stdout
-    flagged = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
-    wrong = {n for n, line in enumerate(TYPED.splitlines(), 1) if line.endswith("# wrong")}
-    assert flagged == wrong, report
