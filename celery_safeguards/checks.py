@@ -5,7 +5,7 @@ from django.conf import settings
 from django.core import checks
 from django.db import connections
 
-from celery_safeguards import conf
+from celery_safeguards import conf, discovery
 from celery_safeguards.compat import selftest
 from celery_safeguards.db.sql import VENDORS
 
@@ -25,13 +25,27 @@ def check_settings(**_: object) -> list[checks.CheckMessage]:
 def check_bootstep(**_: object) -> list[checks.CheckMessage]:
     if conf.has_step(current_app):
         return []
+    has_app = discovery.has_app()  # It imports the URLconf, which may enable the step.
+    if conf.has_step(current_app):
+        return []
+    if not (modules := discovery.modules_with_step()):
+        return [
+            checks.Warning(
+                "SafeguardsStep is not enabled: workers will throw unknown tasks away, "
+                "and will not send what a producer could not.",
+                hint='Add app.steps["consumer"].add(SafeguardsStep) to your celery.py, '
+                "and import that module in your project's __init__.py.",
+                id="celery_safeguards.W001",
+            )
+        ]
+    if has_app:
+        return []
     return [
         checks.Warning(
-            "SafeguardsStep is not enabled: workers will throw unknown tasks away, "
-            "and will not send what a producer could not.",
-            hint='Add app.steps["consumer"].add(SafeguardsStep) to your celery.py, '
-            "and import that module in your project's __init__.py.",
-            id="celery_safeguards.W001",
+            "Django has not imported your Celery app, so this process has neither its settings "
+            "nor its namespace: tasks can go to the wrong broker, and revocations can miss.",
+            hint=f"Import {' or '.join(modules)} in your project's __init__.py.",
+            id="celery_safeguards.W003",
         )
     ]
 

@@ -81,8 +81,8 @@ class Scopes:
         self._positional = [p.name for p in parameters if p.kind in _POSITIONAL]
         self._names = [p.name for p in parameters if p.kind not in _VARIADIC]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        listed = specs if isinstance(specs, list | tuple) else [specs]
-        self._rules = [self._rule(spec) for spec in listed]
+        self.specs: Sequence[Any] = specs if isinstance(specs, list | tuple) else [specs]
+        self._rules = [self._rule(spec) for spec in self.specs]
 
     def of(self, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> list[str]:
         values = self._values(args or (), kwargs)

@@ -1,6 +1,6 @@
 """The parts of Celery's objects that we use. Celery ships no types of its own."""
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 #: A task's arguments, and the options of a call. Their values are the user's.
@@ -120,6 +120,7 @@ class Workflow(Protocol):
 class App(Protocol):
     main: str | None
     finalized: bool
+    fixups: Collection[str]
     tasks: MutableMapping[str, Task]
     steps: Mapping[str, set[object]]
     backend: Backend

@@ -6,7 +6,7 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from celery_safeguards.management import actions, messages, prune, relay, status
+from celery_safeguards.management import actions, messages, prune, relay, signatures, status
 from celery_safeguards.management.terminal import MAX_LINE_LENGTH, Terminal
 from celery_safeguards.operations.storage import OperationError, reporting_database_errors
 from celery_safeguards.utils.text import printable
@@ -22,6 +22,7 @@ SUBCOMMANDS = {
     "revoke": (actions.add_revoke, actions.revoke),
     "relay": (relay.add_relay, relay.relay),
     "prune": (prune.add_prune, prune.prune),
+    "signatures": (signatures.add_signatures, signatures.signatures),
 }
 # As a shell reports a process that SIGINT or SIGPIPE ended.
 INTERRUPTED, PIPE_CLOSED = 130, 141

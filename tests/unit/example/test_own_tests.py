@@ -13,3 +13,8 @@ def test_no_migration_is_missing(manage_example):
     assert "No changes detected" in manage_example(
         "makemigrations", "campaigns", "--check", "--dry-run"
     )
+
+
+def test_its_signatures_are_up_to_date_and_need_no_server(manage_example, tmp_path):
+    assert "is up to date" in manage_example("safeguards", "signatures", "--check")
+    assert list(tmp_path.iterdir()) == []

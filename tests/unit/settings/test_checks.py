@@ -67,5 +67,6 @@ class OwnStep(SafeguardsStep):
     [(set(), ["W001"]), ({OwnStep}, []), ({"celery_safeguards:SafeguardsStep"}, [])],
 )
 def test_a_missing_bootstep_is_a_warning(monkeypatch, steps, checks):
+    monkeypatch.delenv("DJANGO_SETTINGS_MODULE")  # This repository's tools enable it too.
     monkeypatch.setitem(app.steps, "consumer", steps)
     assert list(reported()) == checks
