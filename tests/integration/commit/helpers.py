@@ -54,6 +54,11 @@ def relay_until_idle():
         pass
 
 
+def wait_for_a_relay(site):
+    """Until then, a caller holds no task."""
+    wait_until(lambda: site.database.execute("SELECT 1 FROM celery_safeguards_heartbeat"))
+
+
 def rows(site, columns="state", alias="default"):
     found = site.database.execute(f"SELECT {columns} FROM {STORED} ORDER BY id", alias)
     return [row if "," in columns else row[0] for row in found]

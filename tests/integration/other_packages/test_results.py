@@ -1,0 +1,60 @@
+"""django-celery-results, whose results are rows in the same database."""
+
+import pytest
+from celery import chord
+from django.db import transaction
+
+from celery_safeguards import revoke
+from tests.integration.commit.helpers import rolled_back, rows
+from tests.integration.other_packages import tasks
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.deployment(
+    tasks=[tasks],
+    apps=["django_celery_results"],
+    celery={"result_backend": "django-db", "result_extended": True},
+    safeguards={"RETIRED": ["retired"]},
+)
+
+
+def results(site):
+    found = site.database.execute(
+        "SELECT task_id, task_name, status FROM django_celery_results_taskresult"
+    )
+    return {task_id: (name, status) for task_id, name, status in found}
+
+
+def test_each_ending_is_a_row_of_its_table(site):
+    @site.run
+    def _():
+        def call_chord(name, *values):
+            header = [tasks.job.s(value).set(task_id=value) for value in values]
+            chord(header, tasks.gather.s().set(task_id=name)).delay()
+
+        with rolled_back():
+            call_chord("rolled back", "a", "b")
+        with transaction.atomic():
+            call_chord("whole", "c", "d")
+            call_chord("broken", "e", "revoked")
+        revoke("order:revoked")
+        tasks.job.app.send_task("retired", task_id="retired")
+
+    expected = {
+        **dict.fromkeys("cde", ("job", "SUCCESS")),
+        "whole": ("gather", "SUCCESS"),
+        "revoked": ("job", "REVOKED"),
+        "broken": (None, "FAILURE"),
+        "retired": ("retired", "REVOKED"),
+    }
+    doomed = site.start_worker()
+    wait_until(lambda: results(site) == expected, show=lambda: results(site))
+    assert site.database.execute("SELECT * FROM django_celery_results_chordcounter") == []
+
+    gate = site.hold("lost")
+    site.run(lambda: tasks.job.apply_async(["lost"], task_id="lost"))
+    gate.wait_for_arrival()
+    site.start_worker(pool="solo")
+    doomed.kill()
+    expected["lost"] = ("job", "FAILURE")
+    wait_until(lambda: results(site) == expected, show=lambda: results(site))
+    assert rows(site) == ["failed"]
