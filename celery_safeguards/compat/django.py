@@ -154,6 +154,10 @@ def last_on_commit(connection: Connection) -> object:
     return connection.run_on_commit[-1][1] if connection.run_on_commit else None
 
 
+def on_commit_callbacks(connection: Connection) -> list[object]:
+    return [entry[1] for entry in connection.run_on_commit]
+
+
 def callback_run_by(frame: FrameType) -> object:
     """The `on_commit` callback that this frame is calling, or None."""
     variable = CALLBACK_RUNNERS.get(frame.f_code.co_name)

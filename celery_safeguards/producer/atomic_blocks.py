@@ -7,13 +7,14 @@ from traceback import walk_tb
 
 from django.db.transaction import Atomic, get_connection
 
+from celery_safeguards import conf
 from celery_safeguards.compat import django as compat
 from celery_safeguards.compat import patches
 from celery_safeguards.compat.celery import current_worker_task
 from celery_safeguards.compat.patches import Method
 from celery_safeguards.db import sql, transactions
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.producer import findings, frames, results
+from celery_safeguards.producer import callbacks, findings, frames, results
 from celery_safeguards.producer.findings import Kind
 from celery_safeguards.utils.protocols import Result
 
@@ -23,9 +24,9 @@ _ATTRIBUTE = "safeguards_blocks"
 @dataclass(slots=True)
 class Block:
     atomic: Atomic
-    place: str
     #: That of the task whose body began it.
     request: object
+    place: str = frames.UNKNOWN
     #: The sites that have sent a task in it, or in a block inside it.
     sites: set[str] = field(default_factory=set)
     sites_by_task_id: dict[str, str] = field(default_factory=dict)
@@ -47,7 +48,9 @@ def current_request() -> object:
 
 
 def _enter(stock: Method, atomic: Atomic, /) -> object:
-    block = Block(atomic, frames.block_at(sys._getframe()), current_request())
+    block = Block(atomic, current_request())
+    with findings.guarded():
+        block.place = frames.block_at(sys._getframe())
     entered = stock(atomic)
     if not compat.is_of_test_case(atomic):
         connection = compat.unproxied(get_connection(atomic.using))
@@ -59,6 +62,9 @@ def _exit(
     stock: Method, atomic: Atomic, /, exc_type: object, *args: object, **kw: object
 ) -> object:
     connection = compat.unproxied(get_connection(atomic.using))
+    if compat.is_of_test_case(atomic) and conf.parse()[0].all_tasks == "warn":
+        with findings.guarded():
+            callbacks.report_unrun(connection)
     blocks = vars(connection).get(_ATTRIBUTE)
     sites = blocks.pop().sites if blocks and blocks[-1].atomic is atomic else ()
     if not sites:

@@ -15,8 +15,6 @@ from celery_safeguards.lineage import Relation
 from celery_safeguards.policy import find_task, policy_of
 from celery_safeguards.producer import atomic_blocks, callbacks, findings, frames, plans
 from celery_safeguards.producer.findings import Kind
-from celery_safeguards.utils import log
-from celery_safeguards.utils.calls import raise_if_interrupt
 from celery_safeguards.utils.protocols import App, Args, Options, Task, Workflow
 
 _ResultNote: TypeAlias = Callable[[object], object]
@@ -35,16 +33,14 @@ def note(app: App, name: str, args: Args | None, options: Options) -> _ResultNot
     runner = _callback_runner(app)
     if (runner is None and mode is True) or plans.is_immediate.get():
         return _as_it_is
-    try:
+    with findings.guarded():
         task = options.get("task_type") or find_task(app, name)
-        policy = policy_of(task)
-        if runner and (policy is None or (policy.on_commit and policy.durable)):
-            callbacks.report(runner, task, name)
-        if policy is None and mode == "warn":
+        if runner:
+            is_test = frames.module_of(runner).startswith("django.test")
+            block = None if is_test else frames.block_at(runner)
+            callbacks.report(compat.callback_run_by(runner), task, name, block)
+        if policy_of(task) is None and mode == "warn":
             return _note_transaction(app, name, args, options)
-    except Exception as error:  # It reads the user's objects, and must not stop their task.
-        raise_if_interrupt(error)
-        log.unexpected("the report of a call site", error)
     return _as_it_is
 
 

@@ -2,11 +2,14 @@
 
 from functools import partial
 from inspect import CO_NESTED
-from types import CodeType, FrameType, FunctionType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
 
 from django.db.transaction import get_connection
 
 from celery_safeguards.compat import django as compat
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.policy import policy_of
 from celery_safeguards.producer import findings, frames
 from celery_safeguards.producer.findings import Kind
 from celery_safeguards.utils.protocols import Task
@@ -20,11 +23,14 @@ def excuse_last() -> None:
         vars(callback)[_EXCUSED] = True
 
 
-def report(runner: FrameType, task: Task | None, name: str) -> None:
-    """`runner` is the frame in which Django calls the callback."""
-    callback = compat.callback_run_by(runner)
-    is_ours = type(callback).__module__.startswith("celery_safeguards.")
-    if is_ours or hasattr(callback, _EXCUSED):
+def report(callback: object, task: Task | None, name: str, block: str | None = None) -> None:
+    """`block` is the one whose commit runs the callback. Under `TestCase` there is none."""
+    policy = policy_of(task)
+    if (
+        (policy and not (policy.on_commit and policy.durable))
+        or type(callback).__module__.startswith("celery_safeguards.")
+        or hasattr(callback, _EXCUSED)
+    ):
         return
     code = _users_code(callback)
     if method := _method_that_defers(task, code):
@@ -35,13 +41,36 @@ def report(runner: FrameType, task: Task | None, name: str) -> None:
         findings.add(Kind.CALLBACK, site, f", such as {name}")
     elif code:  # It may be a dispatch helper, which many sites give their own tasks.
         site = f"{frames.start_of(code)} is an on_commit callback that sends task {name}"
-        findings.add(Kind.CALLBACK, site, f", as after the block at {frames.block_at(runner)}")
-    elif frames.module_of(runner).startswith("django.test"):  # Its block has left the stack.
-        site = f"on_commit is given a method or a partial of task {name}"
-        findings.add(Kind.CALLBACK, site, f", as in the test at {frames.block_at(runner)}")
+        findings.add(Kind.CALLBACK, site, f", as after the block at {block}" if block else "")
     else:
-        block = f"The atomic block at {frames.block_at(runner)}"
-        findings.add(Kind.CALLBACK, f"{block} gives on_commit a method or a partial of task {name}")
+        giver = f"The atomic block at {block}" if block else "Code under test"
+        findings.add(Kind.CALLBACK, f"{giver} gives on_commit a method or a partial of task {name}")
+
+
+def report_unrun(connection: Connection) -> None:
+    """At the end of a `TestCase`'s transaction, which throws its callbacks away."""
+    for callback in compat.on_commit_callbacks(connection):
+        for task in _tasks_named_by(callback):
+            report(callback, task, task.name)
+
+
+def _tasks_named_by(callback: object) -> list[Task]:
+    """The tasks that a callback plainly sends, as far as that shows without running it."""
+    while isinstance(callback, partial):
+        callback = callback.func
+    values: list[Any] = []
+    if isinstance(callback, MethodType) and callback.__name__ in frames.SENDING_METHODS:
+        values = [callback.__self__]
+    elif isinstance(callback, FunctionType):
+        names = callback.__code__.co_names
+        if "immediately" not in names and not set(names).isdisjoint(frames.SENDING_METHODS):
+            values = [
+                cell.cell_contents for cell in callback.__closure__ or () if cell != CellType()
+            ]
+            values += [*(callback.__defaults__ or ()), *map(callback.__globals__.get, names)]
+            modules = [value for value in values if type(value) is ModuleType]
+            values += [vars(module).get(name) for module in modules for name in names]
+    return [value for value in values if frames.is_task(value)]
 
 
 def _users_code(callback: object) -> CodeType | None:

@@ -8,7 +8,8 @@ import atexit
 import json
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 from shutil import rmtree
@@ -16,6 +17,7 @@ from tempfile import gettempdir
 from uuid import uuid4
 
 from celery_safeguards.utils import log
+from celery_safeguards.utils.calls import raise_if_interrupt
 from celery_safeguards.utils.text import digest, printable
 
 FOLDER_VARIABLE = "CELERY_SAFEGUARDS_FINDINGS"
@@ -62,6 +64,16 @@ def add(kind: Kind, site: str, example: str = "") -> None:
         with suppress(OSError):  # The log has it.
             Path(folder).mkdir(mode=0o700, exist_ok=True)
             Path(folder, digest(kind.name, site)).write_text(json.dumps([kind.name, site, example]))
+
+
+@contextmanager
+def guarded() -> Iterator[None]:
+    """Around code that looks into the user's objects. Its errors must not stop their work."""
+    try:
+        yield
+    except Exception as error:
+        raise_if_interrupt(error)
+        log.unexpected("the report of a call site", error)
 
 
 def summarize_at_exit() -> None:

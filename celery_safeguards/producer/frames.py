@@ -29,6 +29,7 @@ _LIBRARIES = frozenset(
 )
 #: A project's own base class may override these, and every call then passes through one line.
 SENDING_METHODS = ("delay", "apply_async", "send_task", "delay_on_commit", "apply_async_on_commit")
+UNKNOWN = "an unknown line"
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -89,12 +90,17 @@ def _was_given(frame: FrameType, task_name: str) -> bool:
     return any(_stands_for(value, task_name) for value in given)
 
 
+def is_task(value: object) -> bool:
+    # By its type first: `isinstance` would evaluate a lazy object, such as `request.user`.
+    return issubclass(type(value), Task | Proxy) and isinstance(value, Task)
+
+
 def _stands_for(value: Any, task_name: str) -> bool:
-    kind = type(value)  # `isinstance` would evaluate a lazy object, such as `request.user`.
+    kind = type(value)
     if kind is MethodType:
         return _stands_for(value.__self__, task_name)
-    if issubclass(kind, Task | Proxy):
-        return getattr(value, "name", None) == task_name
+    if is_task(value):
+        return bool(value.name == task_name)
     return issubclass(kind, Signature) or (kind is str and value == task_name)
 
 
@@ -110,7 +116,7 @@ def block_at(frame: FrameType | None) -> str:
         is_plumbing = module.startswith(("contextlib", "celery_safeguards.", "django.db.backends."))
         if not (is_manager or is_plumbing):
             return line_of(each)
-    return "an unknown line"
+    return UNKNOWN
 
 
 def _definition(function: Any) -> str:

@@ -21,3 +21,11 @@ if RELEASE == "new":
     @task
     def newer():
         record("newer")
+
+    @task
+    def changed(added): ...
+
+else:
+
+    @task
+    def changed(): ...

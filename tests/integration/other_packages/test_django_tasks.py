@@ -6,11 +6,10 @@ from importlib.util import find_spec
 import pytest
 from django.db import transaction
 
-from tests.integration.commit.helpers import end_leases, rolled_back, rows
+from tests.integration.commit.helpers import end_leases, rolled_back
 from tests.integration.tracking.helpers import wait_for_states
 from tests.project import probes
 from tests.support.producer import ProducerDied
-from tests.support.waiting import wait_until
 
 TASKS = "tests.integration.other_packages.framework_tasks"
 # The second needs Django 6.0, so it is tested only where it has been installed by hand.
@@ -35,14 +34,16 @@ def test_with_all_tasks_they_have_the_safeguards(deploy, package):
             transaction.on_commit(probes.die)
             probes.record("id", tasks.job.enqueue("committed").id)
             tasks.newer.enqueue()
+            tasks.changed.enqueue("added")
 
     with pytest.raises(ProducerDied):
         site.start_producer().run(enqueue)
     end_leases(site)
     site.start_worker(pool="solo", queues=["default"], release="old")
-    wait_until(lambda: rows(site) == ["parked"])
+    # The back end's wrapper hides the parameters of `changed`, so the old worker runs it.
+    wait_for_states(site, succeeded=1, errored=1, parked=1)
     site.start_worker(pool="solo", queues=["default"])
-    wait_for_states(site, succeeded=2)
+    wait_for_states(site, succeeded=2, errored=1)
     assert (site.ledger.values("ran"), site.ledger.count("newer")) == (["committed"], 1)
 
     [task_id] = site.ledger.values("id")

@@ -1,10 +1,13 @@
 """Tasks that are sent from `on_commit` callbacks."""
 
+import unittest
 from functools import partial
 
 import pytest
+from django import test
 from django.db import transaction
 from django.db.transaction import atomic, on_commit
+from django.utils.functional import SimpleLazyObject
 
 from celery_safeguards import immediately
 from celery_safeguards.testing import capture_tasks
@@ -118,16 +121,49 @@ def test_under_test_case_the_callbacks_that_a_test_runs_are_reported(
 ):
     monkeypatch.setitem(app.conf, "CELERY_TASK_ALWAYS_EAGER", True)
     for _ in range(2):
-        with django_capture_on_commit_callbacks(execute=True) as callbacks:  # [test]
+        with django_capture_on_commit_callbacks(execute=True) as callbacks:
             on_commit(lambda: tasks.parent.delay())  # [lambda]
             on_commit(tasks.parent.delay)
             tasks.other.delay_on_commit()
         assert len(callbacks) == 3
 
-    given = "on_commit is given a method or a partial of task parent"
     assert found() == [
         ("CALLBACK", "[lambda] is an on_commit callback that sends a task, such as parent"),
-        ("CALLBACK", f"{given}, as in the test at [test]"),
+        ("CALLBACK", "Code under test gives on_commit a method or a partial of task parent"),
+    ]
+
+
+def test_under_test_case_warn_reads_the_callbacks_that_never_run(settings, found):
+    settings.CELERY_SAFEGUARDS = {"ALL_TASKS": "warn"}
+
+    def in_immediately():
+        with immediately():
+            tasks.plain.delay()
+
+    class Existing(test.TestCase):
+        def runTest(self):
+            task, user = tasks.other, SimpleLazyObject(pytest.fail)
+            on_commit(lambda: task.delay(user))  # [lambda]
+            on_commit(named)
+            on_commit(partial(tasks.safe.delay, 1))
+            tasks.based[0].delay()
+            tasks.based[1].delay()
+            on_commit(lambda: tasks.at_once.delay())
+            on_commit(lambda: print(tasks.plain.name))
+            on_commit(in_immediately)
+            tasks.plain.delay_on_commit()
+
+    outcome = unittest.TestResult()
+    Existing()(outcome)
+
+    assert (outcome.testsRun, outcome.errors, outcome.failures) == (1, [], [])
+    sends = "of a task class sends from an on_commit callback, such as task"
+    assert [text for _, text in found()] == [
+        "[lambda] is an on_commit callback that sends a task, such as other",
+        "[named] is an on_commit callback that sends task plain",
+        "Code under test gives on_commit a method or a partial of task safe",
+        f"[lambda base] {sends} based0",
+        f"[partial base] {sends} based1",
     ]
 
 

@@ -199,7 +199,7 @@ def test_with_autocommit_off_there_is_no_block_to_name(found):
 
 
 def test_a_fault_in_the_report_does_not_stop_the_task(monkeypatch, caplog):
-    monkeypatch.setattr(frames, "caller", None)
+    monkeypatch.setattr(frames, "line_of", None)
     with capture_tasks() as captured, atomic():
         tasks.plain.delay()
         captured.assert_enqueued(tasks.plain)
