@@ -12,6 +12,7 @@ import kombu
 from celery.app.task import Context
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import Exchange, Queue, binding, compression, serialization
+from kombu.exceptions import DecodeError
 from kombu.utils import json
 
 from celery_safeguards.compat.serializers import decompress_bounded, is_data
@@ -58,7 +59,7 @@ class Header:
     requeues: int | None = None
     #: How often it missed a live worker that could have run it.
     misses: int | None = None
-    #: The count of its positional arguments and the names of the others, as JSON.
+    #: The count of its positional arguments and the names of the others: see `db.capabilities`.
     call_signature: str | None = None
     #: What a later release wrote, to be passed on unchanged.
     unknown: dict[str, Any] = field(default_factory=dict)
@@ -170,7 +171,8 @@ def load_declaration(declaration: str) -> Queue | Exchange:
     return Queue(**fields)
 
 
-PICKLE = "application/x-python-serialize"
+JSON, PICKLE = "application/json", "application/x-python-serialize"
+_UNREAD = dict.fromkeys(["args", "kwargs", "callbacks", "errbacks", "chain", "chord"])
 
 # These belong to one delivery. Sent again, CC would reach other queues, DelaySeconds would delay
 # twice, and SQS would drop the message as a duplicate of itself.
@@ -236,7 +238,8 @@ class Message:
         """A delivered message, addressed to the queue that it came from and no other."""
         facts = delivery.headers if "task" in delivery.headers else delivery.payload
         body = delivery.body
-        if codec := delivery.headers.get("compression"):
+        # With errors, kombu could not decompress it, and has left it as it came.
+        if (codec := delivery.headers.get("compression")) and not delivery.errors:
             body = compression.compress(body, codec)[0]
         return cls(
             task=facts["task"],
@@ -312,7 +315,14 @@ class Message:
         if codec := self.headers.get("compression"):
             decompress = decompress_bounded if data_only else compression.decompress
             body = decompress(self.body_bytes(), codec)
-        return serialization.loads(body, self.content_type, self.content_encoding, accept=accept)
+        try:
+            return serialization.loads(
+                body, self.content_type, self.content_encoding, accept=accept
+            )
+        except DecodeError:
+            if self.content_type == JSON and is_data(JSON):  # It may have a type that we lack.
+                return plain_json.loads(body)
+            raise
 
     def request(self, app: App, *, data_only: bool) -> Request:
         """What `task.request` would be. Its `args` are None if the body is not read.
@@ -328,7 +338,7 @@ class Message:
                 fields["args"], fields["kwargs"], workflow = payload
                 fields.update(workflow or {})
         except Exception:
-            fields["args"] = fields["kwargs"] = None
+            fields.update(_UNREAD)  # Headers are not signed, and must not pass for a workflow.
         request: Request = Context(
             fields,
             reply_to=self.properties.get("reply_to"),

@@ -138,6 +138,11 @@ def _gauges(status: "Status", problem_kinds: Iterable[str]) -> Iterator[Metric]:
     yield _gauge("oldest_age_seconds", "Age of the oldest stored message.", ages, labels)
     yield _gauge("overdue", "Messages that should long have been sent.", {(): status.overdue})
     yield _gauge("live_relays", "Workers and dedicated relays.", {(): len(status.relays)})
+    unread: dict[tuple[str, ...], float] = {
+        (printable(queue),): age for queue, age in list(status.unread_queues.items())[:MAX_PAIRS]
+    }
+    text = "How long tasks have waited on a queue that nobody reads."
+    yield _gauge("unread_queue_seconds", text, unread or {("",): 0}, ("queue",))
     kinds = {problem.kind for problem in status.problems}
     problems: dict[tuple[str, ...], float] = {(kind,): kind in kinds for kind in problem_kinds}
     yield _gauge("problem", "1 for what fails `safeguards status --check`.", problems, ("kind",))

@@ -27,14 +27,42 @@ groups:
           summary: "{{ $value }} committed tasks are not reaching the broker"
           action: manage.py safeguards status
 
-      - alert: SafeguardsNoRelay
-        expr: max by (job) (celery_safeguards_live_relays) == 0
+      - alert: SafeguardsBrokerAway
+        expr: max by (job) (celery_safeguards_problem{kind="broker"}) > 0
         for: 2m
         labels:
           severity: page
         annotations:
-          summary: No worker or relay is sending stored tasks
-          action: Start a worker with SafeguardsStep, or manage.py safeguards relay
+          summary: The broker cannot be reached, so no task runs
+          action: manage.py safeguards status
+
+      - alert: SafeguardsQueueUnread
+        expr: max by (job, queue) (celery_safeguards_unread_queue_seconds) > 180
+        labels:
+          severity: page
+        annotations:
+          summary: "Tasks wait on queue {{ $labels.queue }}, and no worker reads it"
+          action: Start a worker on the queue, or fix the route
+
+      # It also holds for a while in a deploy whose producers come before its workers.
+      - alert: SafeguardsHeldTasksUnrunnable
+        expr: max by (job) (celery_safeguards_problem{kind="unrunnable"}) > 0
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: Held tasks will fail when they are due
+          action: manage.py safeguards status
+
+      # Leave `no_worker` out if your workers scale to zero beside a dedicated relay.
+      - alert: SafeguardsNoRelay
+        expr: max by (job) (celery_safeguards_problem{kind=~"no_relay|no_worker"}) > 0
+        for: 2m
+        labels:
+          severity: page
+        annotations:
+          summary: No worker is alive
+          action: Start a worker with SafeguardsStep
 
       - alert: SafeguardsTasksOutOfSight
         expr: max by (job, kind) (celery_safeguards_problem{kind=~"orphaned|unreachable"}) > 0

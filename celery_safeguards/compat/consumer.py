@@ -7,10 +7,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 from uuid import UUID
+from weakref import ReferenceType
 
 import celery
 import kombu
 from amqp.exceptions import PreconditionFailed, RecoverableConnectionError
+from celery import signals
 from celery.worker import state as worker_state
 from celery.worker.request import Request
 
@@ -42,6 +44,15 @@ class _HandlerPatch:
         """Celery calls this after each connect, just before it starts to consume."""
         handler = self._wrap(self._create_stock_handler(*args, **kwargs))
         self._patch_basic_consume(self._consumer.task_consumer.channel)
+
+        def on_decode_error(delivery: kombu.Message, error: Exception) -> object:
+            """kombu calls this in place of the handler if it could not decompress the body."""
+            is_compressed = isinstance(delivery, kombu.Message) and delivery.errors
+            if is_compressed and "task" in delivery.headers:
+                return handler(delivery, self._queue)
+            return self._consumer.on_decode_error(delivery, error)  # type: ignore[attr-defined]
+
+        self._consumer.task_consumer.on_decode_error = on_decode_error
         return lambda delivery: handler(delivery, self._queue)
 
     def _patch_basic_consume(self, channel: Any) -> None:
@@ -146,17 +157,37 @@ def routed_queue(app: App, task: Task) -> object:
 
 _KWARGSREPR_CUT_AT = 1000
 _KWARGSREPR = re.compile(r"\{(\}$|'\w+': )")
+_MASKED = re.compile(r"'(\w+)': '([*x#.]{3,}|\W*(?:hidden|redacted|masked|filtered)\W*?)'", re.I)
 
 
-def callers_keywords(kwargs: Kwargs, headers: Mapping[str, object]) -> Kwargs | None:
+def is_projects_own(function: object) -> bool:
+    """Whether it is neither Celery's nor ours."""
+    module = getattr(function, "__module__", None) or ""
+    return not module.startswith(("celery.", "celery_safeguards."))
+
+
+def may_change_keywords() -> bool:
+    """Whether a signal receiver could add a keyword or remove one, or connect one that does."""
+    receivers = (
+        each() if isinstance(each, ReferenceType) else each
+        for name in ("before_task_publish", "task_received", "task_prerun", "worker_process_init")
+        for _, each in list(getattr(signals, name).receivers)
+    )
+    return any(map(is_projects_own, filter(None, receivers)))
+
+
+def keywords_in_repr(kwargs: Kwargs, headers: Mapping[str, object]) -> Kwargs | None:
     """Those that were there before `before_task_publish`, which only `kwargsrepr` tells.
 
     None if that is cut short, or if the caller has replaced it to hide secrets.
     """
     text = headers.get("kwargsrepr")
-    if isinstance(text, str) and len(text) < _KWARGSREPR_CUT_AT and _KWARGSREPR.match(text):
-        return {name: value for name, value in kwargs.items() if f"'{name}': " in text}
-    return None
+    if not (isinstance(text, str) and len(text) < _KWARGSREPR_CUT_AT and _KWARGSREPR.match(text)):
+        return None
+    listed = {name: value for name, value in kwargs.items() if f"'{name}': " in text}
+    # Not any value that differs: a receiver may have changed it, or the serializer.
+    is_masked = any(listed.get(name, mask) != mask for name, mask in _MASKED.findall(text))
+    return None if is_masked else listed
 
 
 # The self-test.
@@ -168,7 +199,8 @@ def check(consumer: Consumer) -> list[str]:
     Whether the patches took shows only once the worker consumes, as it does at `worker_ready`.
     """
     expected: list[tuple[str, object, tuple[str, ...]]] = [
-        ("Consumer", consumer, ("steps", "initial_prefetch_count")),
+        ("Consumer", consumer, ("steps", "initial_prefetch_count", "on_decode_error")),
+        ("Signal", signals.task_prerun, ("receivers",)),
         ("Request", Request, ("_already_cancelled", "on_reject", "message")),
         ("Transport", consumer.connection.transport, ("driver_type",)),
         (

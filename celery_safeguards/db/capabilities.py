@@ -1,15 +1,27 @@
 """What a heartbeat says that a worker can run: on which queues, which names, which arguments."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from hashlib import blake2b
 from inspect import Parameter, Signature
+from typing import TypeAlias
+from weakref import WeakValueDictionary
 
 from celery_safeguards.db import heartbeats
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.utils.protocols import Args, Kwargs
+from celery_safeguards.utils.text import printable
 
 MAX_CALL_SIGNATURE = 2000
+#: A heartbeat can have a hundred kilobytes, so few are read at once.
+HEARTBEATS_PER_READ = 5
+_UNDECODED = "?"
+
+#: Each as (name, kind, has a default).
+Parameters: TypeAlias = Sequence[tuple[str, int, bool]]
 
 
 def call_signature(args: Args, kwargs: Kwargs) -> str | None:
@@ -18,7 +30,16 @@ def call_signature(args: Args, kwargs: Kwargs) -> str | None:
     return text if len(text) <= MAX_CALL_SIGNATURE else None
 
 
-def _fits(call: str, parameters: Sequence[tuple[str, int, bool]]) -> bool:
+def undecoded_call(content_type: object) -> str:
+    """What stands for the call signature of a message whose body a worker could not decode."""
+    return printable(f"{_UNDECODED}{content_type}")
+
+
+def is_undecoded(call: str | None) -> bool:
+    return call is not None and call.startswith(_UNDECODED)
+
+
+def _fits(call: str, parameters: Parameters) -> bool:
     """Both come from other processes, and may make no sense."""
     try:
         count, *keywords = json.loads(call)
@@ -36,27 +57,81 @@ def _fits(call: str, parameters: Sequence[tuple[str, int, bool]]) -> bool:
 @dataclass(frozen=True)
 class Capabilities:
     queues: Sequence[str] = ()
-    #: Each name with its parameters as (name, kind, has a default); None takes anything.
-    tasks: Mapping[str, Sequence[tuple[str, int, bool]] | None] = field(default_factory=dict)
+    #: Each name with its parameters; None takes anything.
+    tasks: Mapping[str, Parameters | None] = field(default_factory=dict)
+    #: Those that it accepts. Release 0.1 does not say.
+    content_types: Sequence[str] | None = None
+    #: The tasks of which it has failed to decode a body. Only trying tells.
+    undecoded: Sequence[str] = ()
+    #: Where its app sends its tasks, whoever reads them there.
+    routed_queues: Sequence[str] = ()
 
     def can_run(self, task: str, queue: str, call: str | None) -> bool:
-        """`call` is a `call_signature`, if the message has one."""
+        """`call` is a `call_signature` or an `undecoded_call`, if the message has one."""
         if queue not in self.queues or task not in self.tasks:
             return False
+        if is_undecoded(call):
+            return self.accepts(call) and task not in self.undecoded
         parameters = self.tasks[task]
         return not call or parameters is None or _fits(call, parameters)
 
+    def accepts(self, call: str | None) -> bool:
+        """Whether it accepts the content type of an `undecoded_call`."""
+        return self.content_types is None or call in [*map(undecoded_call, self.content_types)]
+
     def dump(self) -> str:
-        return json.dumps({"queues": self.queues, "tasks": self.tasks})
+        return json.dumps(vars(self))
 
     @classmethod
     def load(cls, text: str) -> "Capabilities":
         """One heartbeat that makes no sense must not stop every other worker's parking."""
         try:
             fields = json.loads(text)
-            return cls(list(fields["queues"]), dict(fields["tasks"]))
+            queues, tasks = _names(fields["queues"]), _shared_tasks(dict(fields["tasks"]))
+            types = fields.get("content_types")
+            undecoded, routed = (_names(fields.get(key)) for key in ("undecoded", "routed_queues"))
+            return cls(queues, tasks, None if types is None else _names(types), undecoded, routed)
         except (KeyError, TypeError, ValueError):
             return cls()
+
+
+def _names(listed: Iterable[object] | None) -> list[str]:
+    return [sys.intern(str(name)) for name in listed or ()]
+
+
+class _Tasks(dict[str, Parameters | None]):
+    """A plain dictionary cannot be held weakly."""
+
+
+# A fleet has few releases, and those have most names and signatures in common. Each is kept once.
+_tasks_by_digest: WeakValueDictionary[bytes, _Tasks] = WeakValueDictionary()
+_by_heartbeat: WeakValueDictionary[int, Capabilities] = WeakValueDictionary()
+
+
+def _shared_tasks(tasks: Mapping[str, Parameters | None]) -> _Tasks:
+    key = blake2b(json.dumps(tasks, sort_keys=True).encode()).digest()
+    if (shared := _tasks_by_digest.get(key)) is None:
+        shared = _tasks_by_digest[key] = _Tasks(
+            (sys.intern(name), each and _shared_parameters(tuple(map(tuple, each))))
+            for name, each in tasks.items()
+        )
+    return shared
+
+
+@lru_cache(maxsize=4096)
+def _shared_parameters(parameters: Parameters) -> Parameters:
+    return parameters
+
+
+def of_workers(connection: Connection, workers: Collection[int]) -> dict[int, Capabilities]:
+    """By the id of their heartbeat, without those that have left."""
+    found = {worker: known for worker in workers if (known := _by_heartbeat.get(worker))}
+    new = [worker for worker in workers if worker not in found]
+    for start in range(0, len(new), HEARTBEATS_PER_READ):
+        texts = heartbeats.capabilities(connection, new[start : start + HEARTBEATS_PER_READ])
+        for worker, text in texts.items():
+            found[worker] = _by_heartbeat[worker] = Capabilities.load(text)
+    return found
 
 
 class WorkerRegistry:
@@ -67,10 +142,7 @@ class WorkerRegistry:
         self._answers: dict[tuple[str, str, str | None], bool] = {}
 
     def refresh(self, connection: Connection, alive: Collection[int]) -> None:
-        if new := [worker for worker in alive if worker not in self._workers]:
-            for worker, text in heartbeats.capabilities(connection, new).items():
-                self._workers[worker] = Capabilities.load(text)
-        self._workers = {worker: self._workers[worker] for worker in self._workers.keys() & alive}
+        self._workers = of_workers(connection, alive)
         self._answers.clear()
 
     def all(self) -> list[Capabilities]:

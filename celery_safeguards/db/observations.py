@@ -17,8 +17,10 @@ KEEP_FAULTS_FOR = 7 * 24 * 3600
 #: Seconds by which two readings of a server's start may differ.
 START_JITTER = 3
 NOTE_SERVER_EVERY = 30
+LOOK_AT_UNREAD_EVERY = 10
 
 _SERVED, _SHARED, _FAULT, _START, _SEEN = "served", "shared", "fault", "start", "seen"
+_UNREAD = "unread"
 _THIS_DATABASE = "database"
 
 
@@ -71,6 +73,23 @@ def note_served(connection: Connection, namespace: str, queue: str, at: int) -> 
 
 def note_shared(connection: Connection, namespace: str, queue: str) -> None:
     _set(connection, key(namespace, queue), _SHARED, sql.clock(connection))
+
+
+def note_unread(connection: Connection, namespace: str, queue: str) -> None:
+    """The queue has messages, and none of our workers. `amount` is when that was last seen."""
+    now, subject = sql.clock(connection), key(namespace, queue)
+    if not _still_unread(connection, now).filter(subject=subject).update(amount=now):
+        _set(connection, subject, _UNREAD, now, now)
+
+
+def unread_since(connection: Connection, namespace: str, queues: Iterable[str]) -> dict[str, int]:
+    names = {key(namespace, queue): queue for queue in queues}
+    found = _still_unread(connection, sql.clock(connection)).filter(subject__in=list(names))
+    return {names[each.subject]: each.at for each in found}
+
+
+def _still_unread(connection: Connection, now: int) -> QuerySet[Observation]:
+    return _table(connection).filter(kind=_UNREAD, amount__gt=now - span(2 * LOOK_AT_UNREAD_EVERY))
 
 
 def note_fault(

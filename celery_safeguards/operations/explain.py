@@ -11,15 +11,18 @@ from celery_safeguards import conf
 from celery_safeguards.compat.django import alias_of
 from celery_safeguards.compat.serializers import result_state
 from celery_safeguards.db import revocations
+from celery_safeguards.db.capabilities import is_undecoded
 from celery_safeguards.db.revocations import reason_to_skip
 from celery_safeguards.db.rows import FORMAT, IfLost, State, stored_header
 from celery_safeguards.message import Header, Message
 from celery_safeguards.models import StoredMessage
-from celery_safeguards.operations import queries, search
+from celery_safeguards.operations import fit, queries, search
+from celery_safeguards.operations.consumers import Consumers
 from celery_safeguards.operations.formatting import counted, duration, iso, moment
 from celery_safeguards.operations.queries import Selection
 from celery_safeguards.operations.status import OVERDUE_AFTER
 from celery_safeguards.operations.storage import Storage
+from celery_safeguards.relay.parked import patience_left
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import printable
 from celery_safeguards.utils.timestamps import span
@@ -197,7 +200,14 @@ def _next_step(
         ends = "it starts again" if row.if_lost == IfLost.RESTART else "it fails"
         return [f"It runs to its end. If its worker dies first, {ends}."]
     live = search.live_relays(storage, row.namespace)
-    sentences = [_schedule(row, now, has_relay=bool(live))]
+    has_outage = row.namespace == storage.namespace and bool(
+        storage.broker_error or Consumers(storage, live).cut_off
+    )
+    if has_outage and row.due_at is not None:
+        due = moment(row.due_at, now)
+        sentences = [f"Its time to be sent is {due}, but the broker is away: see `status`."]
+    else:
+        sentences = [_schedule(row, now, has_relay=bool(live))]
     if message is None:
         return [*sentences, "Its row cannot be read, so sending it will fail. Discard it."]
     cutoffs = storage.main.run(revocations.cutoffs, row.namespace, message.header.scopes or ())
@@ -205,22 +215,43 @@ def _next_step(
         return [*sentences, f"It will be skipped, not run: {reason}."]
     if _epoch(message.expires, now) and message.has_expired():
         return [*sentences, "It has expired, so it will end as REVOKED and not run."]
+    workers = [relay for relay in live if row.queue in relay.capabilities.queues]
+    if workers:
+        return _with_workers(storage.app, row, message, workers, sentences, now)
+    if has_outage:
+        return [*sentences, "Which workers can run it is not known until the broker is back."]
+    return [*sentences, f"No live worker is known to consume queue {row.queue}."]
+
+
+def _with_workers(
+    app: App,
+    row: StoredMessage,
+    message: Message,
+    workers: list[search.Relay],
+    sentences: list[str],
+    now: int,
+) -> list[str]:
+    calls = (row.shape,) if row.shape else fit.calls_of(app, message)
     able = [
         relay.hostname
-        for relay in live
-        if relay.capabilities.can_run(row.task, row.queue, row.shape)
+        for relay in workers
+        if any(relay.capabilities.can_run(row.task, row.queue, call) for call in calls)
     ]
     if able:
-        return [*sentences, f"{counted(len(able), 'live worker')} can run it, such as {able[0]}."]
-    if not any(row.queue in relay.capabilities.queues for relay in live):
-        return [*sentences, f"No live worker is known to consume queue {row.queue}."]
-    sentences.append(f"No live worker on queue {row.queue} can run it.")
-    if row.state == State.PARKED:
-        sentences.append(
-            "It is sent as soon as one starts. If none does, it fails after MAX_REQUEUES "
-            f"({conf.settings().max_requeues}); this is requeue {message.header.requeues or 0}."
-        )
-    return sentences
+        verb = "may be able to decode" if is_undecoded(row.shape) else "can run"
+        return [*sentences, f"{counted(len(able), 'live worker')} {verb} it, such as {able[0]}."]
+    cause = fit.why_not([relay.capabilities for relay in workers], row.task, calls[0])
+    nobody = f"No live worker on queue {row.queue} can run it: {cause}."
+    if row.state != State.PARKED or row.due_at is None:
+        return [*sentences, nobody]
+    due = max(row.due_at, now)
+    fails_at = due + span(max(patience_left(message.header, due), 0))
+    # In a backlog it is not sent when it is due, but an overdue one has a relay at fault.
+    return [
+        *(sentences if due == now else ()),
+        nobody,
+        f"It is sent as soon as one starts. If none does, it fails at {moment(fails_at, now)}.",
+    ]
 
 
 def _schedule(row: StoredMessage, now: int, has_relay: bool) -> str:

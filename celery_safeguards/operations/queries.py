@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from django.db.models import Count, Max, Min, Q, QuerySet
 
-from celery_safeguards.db.rows import State, origins
+from celery_safeguards.db.rows import FORMAT, Holder, State, origins
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.models import Heartbeat, Revocation, StoredMessage
 from celery_safeguards.utils.text import printable
@@ -195,6 +195,29 @@ def overdue(
     return Overdue(connection.alias, namespace, found["total"], found["since"] or 0)
 
 
+def queued_since(
+    connection: Connection, namespace: str, queue: str, left: Sequence[tuple[str, str, str]]
+) -> int | None:
+    """When the oldest task that no worker has was sent to this queue."""
+    found = _matching(connection, Selection(namespace, [State.QUEUED], [], [queue], without=left))
+    waiting = found.filter(worker=Holder.NOBODY, aged_from__isnull=False).order_by("aged_from")
+    return waiting.values_list("aged_from", flat=True).first()
+
+
+def call_signatures(connection: Connection, selection: Selection) -> list[tuple[str, int]]:
+    """Each with its count of rows. It is empty for those that have none."""
+    return list(_matching(connection, selection).values_list("shape").annotate(total=Count("*")))
+
+
+def without_call_signature(
+    connection: Connection, selection: Selection, limit: int, max_bytes: int
+) -> list[tuple[str, str, bytes | memoryview]]:
+    """The header, the envelope and the body of the oldest."""
+    found = _matching(connection, selection).filter(shape="", format__lte=FORMAT)
+    oldest = found.filter(size__lte=max_bytes).order_by("created_at")
+    return list(oldest.values_list("marks", "envelope", "body")[:limit])
+
+
 def headers_after(
     connection: Connection, row_id: int, limit: int
 ) -> list[tuple[int, str, str, int, str]]:
@@ -204,8 +227,9 @@ def headers_after(
 
 
 def heartbeats(connection: Connection, seen_after: int) -> list[Heartbeat]:
+    """Without their `abilities`, which are large."""
     recent = Heartbeat.objects.using(connection.alias).filter(seen_at__gt=seen_after)
-    return list(recent.order_by("namespace", "hostname"))
+    return list(recent.defer("abilities").order_by("namespace", "hostname"))
 
 
 def revocations(

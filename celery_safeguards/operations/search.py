@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from celery_safeguards.db.capabilities import Capabilities
+from celery_safeguards.db.capabilities import Capabilities, of_workers
 from celery_safeguards.db.heartbeats import ALIVE_FOR
 from celery_safeguards.db.sql import chunks
 from celery_safeguards.models import StoredMessage
@@ -82,13 +82,14 @@ def messages(storage: Storage, keys: Sequence[Key]) -> Iterator[StoredMessage]:
 
 
 def live_relays(storage: Storage, namespace: str | None) -> list[Relay]:
-    beats = storage.main.run(queries.heartbeats, storage.now() - span(ALIVE_FOR))
-    return [
-        Relay(beat.namespace, beat.hostname, beat.seen_at, Capabilities.load(beat.abilities))
-        for beat in beats
+    beats = [
+        beat
+        for beat in storage.main.run(queries.heartbeats, storage.now() - span(ALIVE_FOR))
         if namespace in (None, beat.namespace)
         and storage.owns(storage.main_alias, beat.origin, beat.namespace) is not False
     ]
+    read = storage.main.run(of_workers, [beat.id for beat in beats])
+    return [Relay(b.namespace, b.hostname, b.seen_at, read[b.id]) for b in beats if b.id in read]
 
 
 def task_id_in(typed: str) -> str:

@@ -12,6 +12,8 @@ from celery_safeguards.db.rows import State
 from celery_safeguards.models import Revocation
 from celery_safeguards.operations import queries, search
 from celery_safeguards.operations.adoption import stranded
+from celery_safeguards.operations.consumers import Consumers
+from celery_safeguards.operations.fit import unrunnable_held
 from celery_safeguards.operations.formatting import counted, duration, iso
 from celery_safeguards.operations.queries import Group, Overdue, Selection
 from celery_safeguards.operations.storage import Storage
@@ -88,6 +90,8 @@ class Status:
     groups: list[GroupLine]
     relays: list[RelayLine]
     revocations: list[RevocationLine]
+    #: The seconds for which tasks have waited on each.
+    unread_queues: dict[str, float]
     #: The count of messages in each.
     other_namespaces: dict[str, int]
 
@@ -108,6 +112,8 @@ class Facts:
     relays: list[search.Relay]
     #: The latest, of the namespace that was asked about.
     revocations: list[Revocation]
+    #: None if another app's namespace was asked about, since that may have another broker.
+    consumers: Consumers | None
 
     @classmethod
     def read(cls, storage: Storage, namespace: str | None) -> "Facts":
@@ -121,7 +127,17 @@ class Facts:
         overdue = [late for late in overdue if late.total]
         latest = storage.main.run(queries.revocations, namespace, limit=RECENT_REVOCATIONS)
         relays = search.live_relays(storage, None)
-        return cls(storage, namespace, now, groups, overdue, relays, latest)
+        consumers = Consumers(storage, relays) if namespace in (None, storage.namespace) else None
+        return cls(storage, namespace, now, groups, overdue, relays, latest, consumers)
+
+    @property
+    def has_outage(self) -> bool:
+        """Whether the broker is away, from here or from the workers."""
+        return bool(self.consumers and (self.storage.broker_error or self.consumers.cut_off))
+
+    @property
+    def unread(self) -> dict[str, int]:
+        return self.consumers.unread if self.consumers else {}
 
     def is_ours(self, item: Group | Overdue | search.Relay) -> bool:
         return self.namespace in (None, item.namespace)
@@ -163,6 +179,7 @@ def read_status(storage: Storage, namespace: str | None) -> Status:
             )
             for row in facts.revocations
         ],
+        unread_queues={queue: (now - since) / SECOND for queue, since in facts.unread.items()},
         other_namespaces=dict(others),
     )
 
@@ -205,11 +222,52 @@ def _overdue(facts: Facts) -> Iterator[str]:
     for late in filter(facts.is_ours, facts.overdue):
         has_relay = facts.has_relay(late.namespace)
         hint = "Check the broker and the relays' logs." if has_relay else "Start a relay."
+        if facts.has_outage and late.namespace == facts.storage.namespace:
+            hint = "They wait for the broker."
         yield f"{_describe(late, facts.now)}. {hint}"
 
 
+def _broker(facts: Facts) -> Iterator[str]:
+    if not (facts.consumers and facts.has_outage):
+        return
+    error, cut_off = facts.storage.broker_error, facts.consumers.cut_off
+    broker = f"The broker at {facts.storage.app.connection_for_write().as_uri()}"
+    yield " ".join(
+        [
+            f"{broker} does not answer ({error})." if error else f"{broker} answers from here.",
+            *([f"It is out of reach of {counted(cut_off, 'live worker')}."] if cut_off else []),
+            "Stored messages are sent once it is back.",
+        ]
+    )
+
+
+def _no_worker(facts: Facts) -> Iterator[str]:
+    has_relay = facts.has_relay(facts.storage.namespace)
+    if has_relay and facts.consumers and facts.consumers.has_no_worker():
+        yield "A dedicated relay is alive, but no worker is, so no task runs. Start a worker."
+
+
+def _unread_queue(facts: Facts) -> Iterator[str]:
+    for queue, since in facts.unread.items():
+        yield (
+            f"No worker reads queue {queue!r}, where tasks have waited for "
+            f"{duration(facts.now - since)}. Start a worker on it, or fix their route."
+        )
+
+
+def _unrunnable(facts: Facts) -> Iterator[str]:
+    ours = list(filter(facts.is_ours, facts.groups))
+    for group, total, cause in unrunnable_held(facts.storage, ours, facts.relays):
+        yield (
+            f"No live worker on queue {group.queue!r} could run {counted(total, 'held message')} "
+            f"of task {group.task!r}: {cause}. Deploy one that can before they are due, or list "
+            "its name in RENAMED or RETIRED."
+        )
+
+
 def _no_relay(facts: Facts) -> Iterator[str]:
-    if not any(map(facts.is_ours, facts.relays)):
+    # A worker's heartbeat ends with its connection to the broker.
+    if not any(map(facts.is_ours, facts.relays)) and not facts.has_outage:
         yield (
             "No relay is alive, so nothing sends stored messages. "
             "Start a worker with SafeguardsStep, or `manage.py safeguards relay`."
@@ -260,9 +318,13 @@ def _describe(late: Overdue, now: int) -> str:
 
 #: Each kind of problem, with the function that gives a sentence for each case of it.
 PROBLEMS: dict[str, Callable[[Facts], Iterable[str]]] = {
+    "broker": _broker,
     "failed": _failed,
     "overdue": _overdue,
     "no_relay": _no_relay,
+    "no_worker": _no_worker,
+    "unread_queue": _unread_queue,
+    "unrunnable": _unrunnable,
     "orphaned": _orphaned,
     "stranded": _stranded,
     "clock": _clock,

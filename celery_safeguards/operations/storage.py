@@ -1,8 +1,9 @@
 """The databases that can hold messages, and the app that they are read for."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
+from typing import TypeVar
 
 import kombu
 from django.db import Error
@@ -15,6 +16,9 @@ from celery_safeguards.db.connections import Database
 from celery_safeguards.relay.ownership import Environment, Origin
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe
+from celery_safeguards.utils.threads import Job
+
+R = TypeVar("R")
 
 BROKER_TIMEOUT = 2
 
@@ -53,6 +57,20 @@ class Storage:
     @cached_property
     def environment(self) -> Environment:
         return Environment(self.app)
+
+    @cached_property
+    def broker_error(self) -> str | None:
+        """Why the broker cannot be reached from here, if so."""
+
+        def connect() -> None:
+            with broker_connection(self.app) as connection:
+                connection.default_channel  # noqa: B018
+
+        try:
+            ask_broker(connect)
+        except Exception as error:
+            return describe(error)
+        return None
 
     def owns(self, alias: str, origin: str, namespace: str | None = None) -> bool | None:
         """None if the broker cannot be asked. Another app's rows are for its operator to judge."""
@@ -101,6 +119,13 @@ def broker_connection(app: App) -> Iterator[kombu.Connection]:
     """Raises at once if the broker is away."""
     with app.connection_for_write(connect_timeout=BROKER_TIMEOUT) as connection:
         yield connection.ensure_connection(max_retries=0)
+
+
+def ask_broker(question: Callable[[], R]) -> R:
+    """A broker that hangs must not hang the report that says so."""
+    if not (job := Job(question).start()).wait(2 * BROKER_TIMEOUT):
+        raise TimeoutError("the broker did not answer in time")
+    return job.result()
 
 
 @cache

@@ -11,7 +11,9 @@ from celery_safeguards.lifecycle import EXPIRED, LEASE, Failure
 from celery_safeguards.message import Message
 from celery_safeguards.relay.outbox import OutboxPublisher, Role
 from celery_safeguards.relay.ownership import Environment
+from celery_safeguards.relay.parked import ParkedThrottle
 from celery_safeguards.relay.publisher import Publisher
+from celery_safeguards.relay.unread import UnreadQueues
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App
 
@@ -38,11 +40,13 @@ class Relay:
         self._namespace, self._is_in_worker = conf.namespace(app), is_in_worker
         self._environment = Environment(app, publisher, background=True)
         self._database = connections.Database(alias, background=True)
+        self._throttle = ParkedThrottle(self._environment, self._database, self._for_parked)
+        self._unread = UnreadQueues(app, self._for_parked)
         self._next_orphan_report = self._next_clock_check = 0.0
 
     def step(self) -> float:
         """Send one batch, if any is due. Returns the seconds until it is worth looking again."""
-        if self._database.alias == conf.settings().database:
+        if is_main := self._database.alias == conf.settings().database:
             self._database.run(schema.require)
         elif not self._database.run(schema.is_ready):
             return LOOK_FOR_TABLES_EVERY
@@ -50,6 +54,9 @@ class Relay:
         self._watch_clock()
         if self._publisher.outage or self._for_parked.outage:
             return POLL_EVERY / 4
+        if is_main:
+            self._unread.note_if_due()
+        self._throttle.follow_up()
         due_in, origin = self._first_due()
         if due_in > 0:
             return min(max(due_in, MIN_PAUSE), POLL_EVERY)
@@ -99,7 +106,8 @@ class Relay:
                 was_parked = row.message.header.kept_at is not None
                 live[self._for_parked if was_parked else self._publisher].append(row)
         for publisher, its_own in live.items():
-            through(publisher).send(its_own)
+            if admitted := self._throttle.admit(its_own, origin, owner):
+                through(publisher).send(admitted)
         for row in damaged:
             through(self._publisher).postpone_or_fail([row], f"could not be read ({row.damage})")
         through(self._publisher).finalize(expired, EXPIRED)

@@ -28,7 +28,7 @@ class FarOff:
     """It is due later than HOLD_AFTER."""
 
 
-#: `NotRegistered`, the `TypeError` that its arguments would raise, or a reason not to run it now.
+#: `NotRegistered`, a `DecodeError`, its arguments' `TypeError`, or a reason not to run it now.
 Problem: TypeAlias = Exception | Skip | FarOff
 
 

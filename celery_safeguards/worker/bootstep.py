@@ -40,7 +40,9 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
         worker_ready.connect(_test_hooks)
 
         def wrap(run: compat.StockHandler) -> compat.Handler:
-            hook = ConsumerHook(consumer, run, self.tracker, self._parker, self._acks.requeue_later)
+            hook = ConsumerHook(
+                consumer, run, self.tracker, self._parker, self._own, self._acks.requeue_later
+            )
             return hook.on_message
 
         compat.wrap_task_handler(consumer, wrap)
@@ -53,7 +55,8 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
         from celery_safeguards.worker.capabilities import OwnCapabilities
         from celery_safeguards.worker.parking import Parker
 
-        capabilities = OwnCapabilities(consumer).current
+        self._own: OwnCapabilities = OwnCapabilities(consumer)
+        capabilities = self._own.current
         services = self._services = Services(
             consumer.app, consumer.hostname, capabilities, self.tracker.presence, is_worker=True
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ContextDecorator
+from dataclasses import replace
 from inspect import getattr_static, ismethod
 from threading import Lock
 from types import MethodType
@@ -9,6 +10,8 @@ from types import MethodType
 from celery_safeguards import conf
 from celery_safeguards.compat import consumer as compat
 from celery_safeguards.db.capabilities import Capabilities
+from celery_safeguards.message import accepted_content
+from celery_safeguards.relay.unread import routed_queues
 from celery_safeguards.utils.protocols import Consumer, Task
 from celery_safeguards.utils.signatures import signature
 
@@ -23,7 +26,7 @@ def argument_check(task: Task | None) -> Callable[..., object] | None:
         return None
     celerys_check = compat.argument_check_of_delay(task)
     # These hooks may change the arguments, so only the check that `delay` makes is safe.
-    if any(_is_overridden(task, hook) for hook in ("__call__", "before_start")):
+    if has_own_hooks(task):
         return celerys_check
     try:
         # Not `task.run`, which `autoretry_for` and tracers replace on the instance.
@@ -43,10 +46,13 @@ def _under_context_decorators(run: Callable[..., object], task: Task) -> Callabl
     return MethodType(body, task) if ismethod(run) and not ismethod(body) else body
 
 
+def has_own_hooks(task: Task) -> bool:
+    return any(_is_overridden(task, hook) for hook in ("__call__", "before_start"))
+
+
 def _is_overridden(task: Task, method: str) -> bool:
     # Not Celery's `task_has_custom`: in a worker, it finds a `__call__` on every task.
-    module = getattr(getattr(type(task), method), "__module__", None) or ""
-    return not module.startswith(("celery.", "celery_safeguards."))
+    return compat.is_projects_own(getattr(type(task), method))
 
 
 def parameters_of(task: Task | None) -> list[tuple[str, int, bool]] | None:
@@ -63,9 +69,15 @@ class OwnCapabilities:
         self._lock = Lock()
         self._seen: object = None
         self._capabilities = Capabilities()
+        self._undecoded: tuple[str, ...] = ()
+
+    def note_undecoded(self, task: str) -> None:
+        """With no lock, since the consumer's loop calls it."""
+        if task not in self._undecoded:
+            self._undecoded += (task,)
 
     def current(self) -> Capabilities:
-        """The same object, until a queue or a task is added or removed."""
+        """The same object, until something in it changes."""
         with self._lock:
             return self._read()
 
@@ -78,5 +90,9 @@ class OwnCapabilities:
             tasks |= {old: tasks[new] for old, new in settings.renamed.items() if new in tasks}
             retired = [old for old, new in settings.renamed.items() if new in settings.retired]
             tasks |= dict.fromkeys([*retired, *settings.retired])
-            self._seen, self._capabilities = (queues, names), Capabilities(queues, tasks)
+            types = sorted(accepted_content(consumer.app, data_only=False))
+            self._capabilities = Capabilities(queues, tasks, types, (), routed_queues(consumer.app))
+            self._seen = queues, names
+        if self._capabilities.undecoded != self._undecoded:
+            self._capabilities = replace(self._capabilities, undecoded=self._undecoded)
         return self._capabilities

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from kombu.exceptions import DecodeError
+
 from celery_safeguards.db import connections, revocations, rows
-from celery_safeguards.db.capabilities import Capabilities, WorkerRegistry
+from celery_safeguards.db.capabilities import Capabilities, WorkerRegistry, is_undecoded
 from celery_safeguards.db.revocations import Cutoff, reason_to_skip
 from celery_safeguards.db.rows import Row
 from celery_safeguards.lifecycle import Skip
@@ -11,6 +13,10 @@ from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils.text import describe
 from celery_safeguards.worker import patience
 from celery_safeguards.worker.backlog import FarOff, KeptMessage
+
+#: How often a body that cannot be decoded goes round, at most, for workers that have not tried it.
+#: In a large or changing fleet there is always one.
+MAX_BLIND_MISSES = 100
 
 
 class Classifier:
@@ -47,8 +53,12 @@ class Classifier:
             reason = f"its arguments do not fit ({describe(kept.problem)})"
             # If the call seems to fit this very worker, that it seems to fit others means nothing.
             is_runnable = is_runnable and not own.can_run(*call)
+        elif isinstance(kept.problem, DecodeError):
+            reason = str(kept.problem)
         else:
             reason = "its name is not registered"
+        if is_undecoded(call[2]) and own.accepts(call[2]):
+            is_runnable = is_runnable and (message.header.misses or 0) < MAX_BLIND_MISSES
         return patience.next_row(message, reason, self._now, is_runnable)
 
 

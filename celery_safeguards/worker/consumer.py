@@ -8,21 +8,24 @@ from typing import Any, TypeAlias
 import kombu
 from celery.exceptions import NotRegistered
 from kombu.common import Broadcast
+from kombu.exceptions import ContentDisallowed, DecodeError
 
 from celery_safeguards import conf
 from celery_safeguards.claim import Ending, give_token
 from celery_safeguards.compat import consumer as compat
-from celery_safeguards.db.capabilities import call_signature
+from celery_safeguards.db.capabilities import call_signature, is_undecoded, undecoded_call
 from celery_safeguards.db.rows import State
 from celery_safeguards.lifecycle import EXPIRED, Skip
-from celery_safeguards.message import HEADER, PICKLE, Message, accepted_content, epoch_seconds
+from celery_safeguards.message import HEADER, JSON, PICKLE, Message, accepted_content, epoch_seconds
 from celery_safeguards.policy import policy_of
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App, Args, Consumer, Kwargs
+from celery_safeguards.utils.text import describe, printable
 from celery_safeguards.worker import deliveries
 from celery_safeguards.worker.backlog import FarOff, KeptMessage, Problem
-from celery_safeguards.worker.capabilities import argument_check
+from celery_safeguards.worker.capabilities import OwnCapabilities, argument_check, has_own_hooks
 from celery_safeguards.worker.deliveries import Delivery
+from celery_safeguards.worker.keywords import callers_keywords
 from celery_safeguards.worker.parking import Parker
 from celery_safeguards.worker.tracking import Tracker
 
@@ -45,11 +48,12 @@ class ConsumerHook:
         run: compat.StockHandler,
         tracker: Tracker,
         parker: Parker,
+        own: OwnCapabilities,
         requeue_later: Callable[[kombu.Message], None],
     ) -> None:
         self._app, self._known = consumer.app, consumer.strategies
         self._task_consumer = consumer.task_consumer
-        self._run, self._tracker, self._parker = run, tracker, parker
+        self._run, self._tracker, self._parker, self._own = run, tracker, parker, own
         self._requeue_later, self._hold_after = requeue_later, conf.hold_after(consumer.app)
         self._queues: dict[str, kombu.Queue] = {}
         self._renamed, self._retired = conf.settings().renamed, conf.settings().retired
@@ -93,6 +97,9 @@ class ConsumerHook:
         try:
             if misfit := self._argument_error(delivery, name):
                 return misfit
+        except DecodeError as error:
+            undecoded: Exception = error.with_traceback(None)
+            return undecoded
         except Malformed:
             raise
         except Exception as error:  # A known task runs unchecked, as it would without us.
@@ -103,8 +110,6 @@ class ConsumerHook:
     def _track(self, delivery: kombu.Message, fields: Fields, queue_name: str) -> Delivery | None:
         text = delivery.headers.get(HEADER)
         if not isinstance(text, str) or not ('"token"' in text or '"once"' in text):
-            return None
-        if delivery.content_type not in self._accept:
             return None
         _validate(self._app, fields)
         queue = self._queue(queue_name)
@@ -138,18 +143,25 @@ class ConsumerHook:
         if name not in self._checks:
             self._checks[name] = argument_check(self._app.tasks.get(name))
         if (check := self._checks[name]) is None:
+            if not compat.has_own_strategy(self._app.tasks[name]):
+                _decode(delivery)  # Celery is about to, and kombu keeps the result.
             return None
-        args, kwargs = _read_arguments(delivery)
+        args, kwargs = _arguments_in(_decode(delivery))
         if _error_of(check, args, kwargs) is None:
             return None
-        return _error_of(check, args, _without_added(kwargs, delivery))
+        return _error_of(check, args, self._without_added(kwargs, delivery, name))
+
+    def _without_added(self, kwargs: Kwargs, delivery: kombu.Message, name: str) -> Kwargs:
+        """Where nothing could remove a keyword, all count, whatever `kwargsrepr` says."""
+        task = self._app.tasks.get(name)
+        if compat.may_change_keywords() or (task and has_own_hooks(task)):
+            return callers_keywords(kwargs, delivery.headers)
+        return kwargs
 
     def _to_keep(
         self, delivery: kombu.Message, fields: Fields, queue_name: str, problem: Problem
     ) -> KeptMessage | None:
         """None for a message that no other worker should or could take."""
-        if delivery.content_type not in self._accept:
-            return None
         _validate(self._app, fields)
         queue = self._queue(queue_name)
         if self._is_broadcast(queue):
@@ -157,13 +169,31 @@ class ConsumerHook:
         message = Message.received(self._app, delivery, queue.name, queue)
         if give_token(message.header) and (delivery.delivery_info or {}).get("redelivered"):
             message.header.resent = True
-        # The arguments of an unknown task may be of types that this release lacks.
-        if isinstance(problem, TypeError) or delivery.content_type != PICKLE:
-            args, kwargs = _read_arguments(delivery, as_plain_json=True)
-            message.header.call_signature = call_signature(args, _without_added(kwargs, delivery))
+        call = message.header.call_signature = self._call_signature(delivery, message, problem)
+        has_tried = isinstance(problem, TypeError | DecodeError)
+        if has_tried and is_undecoded(call) and delivery.content_type in self._accept:
+            self._own.note_undecoded(message.task)
         if compat.is_revoked_by_id(message.task_id):
             problem = REVOKED_BY_ID
         return KeptMessage(delivery, message, problem)
+
+    def _call_signature(
+        self, delivery: kombu.Message, message: Message, problem: Problem
+    ) -> str | None:
+        content_type, former = delivery.content_type, message.header.call_signature
+        # It stays so, or a worker that cannot decode it and one that it misfits would trade it.
+        was_undecoded = is_undecoded(former) and not isinstance(problem, FarOff)
+        if was_undecoded or isinstance(problem, DecodeError) or content_type not in self._accept:
+            return undecoded_call(content_type)
+        # The arguments of an unknown task may be of types that this release lacks.
+        if content_type == PICKLE and not isinstance(problem, TypeError):
+            return former
+        try:
+            payload = _decode(delivery, as_plain_json=content_type == JSON)
+        except DecodeError:
+            return undecoded_call(content_type)
+        args, kwargs = _arguments_in(payload)
+        return call_signature(args, self._without_added(kwargs, delivery, message.task))
 
     def _is_broadcast(self, queue: kombu.Queue) -> bool:
         """Whether the queue is this worker's alone."""
@@ -189,11 +219,33 @@ def _error_of(check: Callable[..., object], args: Args, kwargs: Kwargs) -> TypeE
     return None
 
 
-def _without_added(kwargs: Kwargs, delivery: kombu.Message) -> Kwargs:
-    """Drop the keywords that a signal receiver added at publishing: another will remove them."""
-    if (own := compat.callers_keywords(kwargs, delivery.headers)) is not None:
-        return own
-    return {name: value for name, value in kwargs.items() if not name.startswith("_")}
+def _decode(delivery: kombu.Message, *, as_plain_json: bool = False) -> object:
+    """`as_plain_json` leaves the types that were registered with kombu undecoded."""
+    try:
+        if delivery.errors:
+            raise delivery.errors[0][1]
+        payload = json.loads(delivery.body) if as_plain_json else delivery.payload
+    except ContentDisallowed:
+        cause = f"its content type, {delivery.content_type}, is not accepted"
+    except Exception as error:  # Each serializer has errors of its own.
+        cause = f"its body cannot be decoded ({_without_values(error)})"
+    else:
+        if not isinstance(payload, (str, bytes)):
+            return payload
+        cause = f"its body cannot be decoded as {delivery.content_type}"
+    raise DecodeError(printable(cause))
+
+
+def _without_values(error: BaseException) -> str:
+    """A decoder's error may quote the body. Only those that name a missing type are spelled out."""
+    if isinstance(error, DecodeError) and error.args and isinstance(error.args[0], Exception):
+        error = error.args[0]
+    if isinstance(error, ImportError | AttributeError):
+        return describe(error)
+    match error.args:
+        case ("Unsupported type", _, {"__type__": str(name)}):  # From kombu's JSON.
+            return f"unsupported type {name!r}"
+    return type(error).__name__
 
 
 # Only these three raise `Malformed`. They do nothing but read the message, so what goes wrong in
@@ -211,11 +263,8 @@ def _read_fields(delivery: kombu.Message) -> Fields:
     return fields
 
 
-def _read_arguments(delivery: kombu.Message, *, as_plain_json: bool = False) -> tuple[Args, Kwargs]:
-    """`as_plain_json` leaves the types that were registered with kombu undecoded."""
+def _arguments_in(payload: Any) -> tuple[Args, Kwargs]:
     try:
-        is_plain = as_plain_json and delivery.content_type == "application/json"
-        payload = json.loads(delivery.body) if is_plain else delivery.payload
         if isinstance(payload, (list, tuple)):
             args, kwargs, _ = payload
         else:

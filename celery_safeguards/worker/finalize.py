@@ -2,6 +2,7 @@
 
 from billiard.einfo import ExceptionInfo  # type: ignore[import-untyped]
 from celery.signals import task_failure, task_unknown
+from kombu.exceptions import DecodeError
 
 from celery_safeguards import conf, lifecycle
 from celery_safeguards.compat.celery import running_as
@@ -43,7 +44,7 @@ def _notify_as_celery_would(
     consumer: Consumer, kept: KeptMessage, request: Request, error: Exception
 ) -> None:
     name, tasks = kept.message.task, consumer.app.tasks
-    if isinstance(error, TypeError):
+    if isinstance(error, TypeError | DecodeError):
         task = tasks.get(conf.settings().renamed.get(name, name)) or tasks[name]
         call_failure_handlers(task, request, error)
     else:
@@ -58,10 +59,11 @@ def call_failure_handlers(task: Task, request: Request, error: Exception) -> Non
         raise error
     except Exception:
         info = ExceptionInfo()
-    call = {"args": request.args, "kwargs": request.kwargs}
+    args, kwargs = request.args or [], request.kwargs or {}
+    call = {"args": args, "kwargs": kwargs}
     with running_as(task, request):
         with lifecycle.logging_errors(request, "call on_failure"):
-            task.on_failure(error, request.id, request.args, request.kwargs, info)
+            task.on_failure(error, request.id, args, kwargs, info)
         task_failure.send(
             sender=task, task_id=request.id, exception=error, traceback=info.tb, einfo=info, **call
         )

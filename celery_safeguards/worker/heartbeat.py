@@ -27,12 +27,14 @@ class Heartbeat:
         self._database = connections.Database(background=True)
         self._capabilities: Capabilities | None = None
         self._id = random_id()
+        self._former: list[int] = []
         self._next_beat = self._next_tidy = 0.0
 
     def step(self) -> float:
         if (capabilities := self._read_capabilities()) is not self._capabilities:
             self._database.run(schema.require)
-            self.leave()
+            if self._capabilities is not None:
+                self._former.append(self._id)
             self._capabilities, self._id = capabilities, random_id()
             self._next_beat = -inf
         origin = self._database.run(self._environment.origin)
@@ -46,6 +48,7 @@ class Heartbeat:
                 capabilities.dump(),
             )
             self._origin = origin
+            self._forget_former()  # Only now, or the others would for a moment see no worker.
             # After a gap, others took us for dead and parked what we can run.
             if monotonic() - self._next_beat > heartbeats.BEAT_EVERY:
                 self._on_arrival()
@@ -59,3 +62,9 @@ class Heartbeat:
     def leave(self) -> None:
         if self._capabilities is not None:
             self._database.run(heartbeats.leave, self._id)
+        self._forget_former()
+
+    def _forget_former(self) -> None:
+        while self._former:
+            self._database.run(heartbeats.leave, self._former[-1])
+            self._former.pop()

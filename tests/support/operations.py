@@ -82,8 +82,10 @@ def fail_parked():
     sql.execute(connections["default"], statement)
 
 
-def beat(hostname="worker@host", tasks=(), queues=("celery",), namespace="project"):
-    abilities = Capabilities(list(queues), dict.fromkeys(tasks)).dump()
+def beat(hostname="worker@host", tasks=(), queues=("celery",), namespace="project", **more):
+    """`tasks` are names, or names with their parameters."""
+    tasks = tasks if isinstance(tasks, dict) else dict.fromkeys(tasks)
+    abilities = Capabilities(list(queues), tasks, **more).dump()
     heartbeats.beat(connections["default"], random_id(), namespace, "", hostname, abilities)
 
 

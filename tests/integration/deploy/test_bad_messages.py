@@ -5,6 +5,8 @@ import pickle
 from pathlib import Path
 
 import pytest
+from celery import signature
+from kombu.exceptions import DecodeError
 
 from celery_safeguards.message import HEADER
 from celery_safeguards.utils.timestamps import END_OF_TIME
@@ -33,28 +35,47 @@ class Tripwire:
         return Path.touch, (Path("unpickled"),)
 
 
-def test_a_malformed_or_refused_message_is_treated_as_stock_celery_treats_it(deploy):
+def test_a_message_that_is_no_task_is_treated_as_stock_celery_treats_it(deploy):
     pickled = pickle.dumps([[Tripwire()], {}, {}]), "application/x-python-serialize"
-    bodies = [("{not json", "application/json"), ("[[], {}]", "application/json"), pickled]
+    bodies = [("{not json", "application/json"), pickled]
 
     def outcome(site):
         worker = site.start_worker(release="old")
-        for number, (body, content_type) in enumerate(bodies):
-            publish(site, body, {"task": "novelty", "id": f"unknown-{number}"}, content_type)
-        for number, (body, content_type) in enumerate(bodies[::2]):
-            publish(site, body, {"task": "note", "id": f"known-{number}"}, content_type)
+        publish(site, "[[], {}]", {"task": "novelty", "id": "bad-shape"})
+        for body, content_type in bodies:
             publish(site, body, {}, content_type)
         publish(site, '{"no": "task"}', {})
         publish(site, NO_ARGUMENTS, {"task": "novelty", "id": "bad-eta", "eta": "soon"})
         run_known_task(site)
         assert not (site.directory / "unpickled").exists()
         complaints = ("unregistered task", "Can't decode", "invalid task", "unknown message")
-        task_ids = ["unknown-0", "unknown-1", "unknown-2", "known-0", "known-1", "bad-eta"]
+        task_ids = ["bad-shape", "bad-eta"]
         return [*map(site.client.state, task_ids), *map(worker.logs().count, complaints)]
 
     site = deploy()
     assert outcome(site) == outcome(deploy(bootstep=False))
     assert rows(site) == {}
+
+
+@pytest.mark.corner
+def test_a_body_that_no_worker_can_decode_fails_like_any_other_and_is_never_unpickled(site):
+    worker = site.start_worker(release="old")
+    workflow = {"errbacks": [signature("errback")], "chain": [signature("step", task_id="tail")]}
+    money = {"__type__": "money", "__value__": "a secret"}
+    publish(site, json.dumps([[money], {}, workflow]), {"task": "greet", "id": "typed"})
+    publish(site, b"a secret", {"task": "note", "id": "packed", "compression": "application/new"})
+    for name in ("note", "novelty"):
+        pickled = pickle.dumps([[Tripwire()], {}, {}])
+        publish(site, pickled, {"task": name, "id": name}, "application/x-python-serialize")
+
+    for task_id in ("typed", "packed", "note", "tail"):
+        assert isinstance(site.client.wait_for_state(task_id, "FAILURE"), DecodeError)
+    wait_for_rows(site, failed=4)
+    assert site.ledger.wait_for("errback")[0].task_id == "typed"
+    assert site.ledger.wait_for("on_failure")[0].value == "DecodeError"
+    assert not (site.directory / "unpickled").exists()
+    assert "unsupported type 'money'" in worker.logs()
+    assert "a secret" not in worker.logs()
 
 
 def test_a_forged_header_cannot_crash_a_worker_or_keep_a_message_for_ever(site):

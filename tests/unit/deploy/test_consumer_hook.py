@@ -1,15 +1,19 @@
 """Which messages the consumer hook runs, keeps or gives back, and what then becomes of them."""
 
 import json
+import pickle
+import zlib
 from types import SimpleNamespace
 
 import pytest
-from celery import Celery
+from celery import Celery, signals
 from celery.exceptions import NotRegistered
 from django.test import override_settings
 from kombu import Message, Queue
+from kombu.exceptions import DecodeError
 
 from celery_safeguards.db.rows import State
+from celery_safeguards.message import HEADER, JSON, PICKLE, Header
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils import log
 from celery_safeguards.worker import classify
@@ -32,9 +36,14 @@ def anything(self, **options):
     pass
 
 
+@app.task(name="unchecked", typing=False, shared=False)
+def unchecked(label):
+    pass
+
+
 CONSUMER = SimpleNamespace(
     app=app,
-    strategies=["known", "anything"],
+    strategies=["known", "anything", "unchecked"],
     task_consumer=SimpleNamespace(queues=[Queue("q")]),
     connection=app.connection_for_read(),
 )
@@ -43,6 +52,24 @@ CONSUMER = SimpleNamespace(
 @pytest.fixture(autouse=True)
 def nothing_logged_yet(monkeypatch):
     monkeypatch.setattr(log, "_said", {})
+
+
+@pytest.fixture
+def receiver():
+    """A project's own, which could remove a keyword."""
+
+    def remove(kwargs, **_):
+        kwargs.pop("request_id", None)
+
+    signals.task_prerun.connect(remove)
+    yield
+    signals.task_prerun.disconnect(remove)
+
+
+@pytest.fixture
+def no_receiver(monkeypatch):
+    for name in ("before_task_publish", "task_received", "task_prerun", "worker_process_init"):
+        monkeypatch.setattr(getattr(signals, name), "receivers", [])
 
 
 def delivery(name, args=(), kwargs=None, *, added=None, **options):
@@ -54,13 +81,18 @@ def delivery(name, args=(), kwargs=None, *, added=None, **options):
     return Message(body, headers=headers, content_type="application/json")
 
 
-def deliver(message):
+def deliver(message, own=None):
     """Returns "run" if Celery gets it, "requeue", or the message as it was kept."""
     outcomes = []
     run, requeue = (lambda _: outcomes.append("run")), (lambda _: outcomes.append("requeue"))
-    ConsumerHook(CONSUMER, run, None, SimpleNamespace(keep=outcomes.append), requeue).on_message(
-        message, "q"
-    )
+    ConsumerHook(
+        CONSUMER,
+        run,
+        None,
+        SimpleNamespace(keep=outcomes.append),
+        own or OwnCapabilities(CONSUMER),
+        requeue,
+    ).on_message(message, "q")
     [outcome] = outcomes
     return outcome
 
@@ -74,33 +106,129 @@ def fault(*args, **kwargs):
     [
         (["by position"], {}, {"request_id": 7}),
         ([], {"label": "by keyword"}, {"request_id": 7}),
+        ([], {"label": "***"}, {"request_id": 7}),
+        ([], {"label": "plain"}, {"label": "encrypted", "key_id": 7}),
         (["long"], {"padding": "x" * 2000}, {"_trace": 7}),
     ],
 )
-def test_a_keyword_that_a_receiver_added_does_not_have_to_fit(args, kwargs, added):
+def test_a_keyword_that_a_receiver_added_does_not_have_to_fit(receiver, args, kwargs, added):
     assert deliver(delivery("known", args, kwargs, added=added)) == "run"
 
 
 @pytest.mark.parametrize(
     ("kwargs", "options"),
-    [({}, {}), ({"padding": "x" * 2000}, {}), ({}, {"kwargsrepr": "{***}"})],
+    [
+        ({}, {}),
+        ({"padding": "x" * 2000}, {}),
+        ({}, {"kwargsrepr": "{***}"}),
+        ({"padding": "a secret"}, {"kwargsrepr": "{'padding': '***'}"}),
+        ({"padding": 1234}, {"kwargsrepr": "{'padding': '<Redacted>'}"}),
+    ],
 )
-def test_the_callers_own_keywords_have_to_fit(kwargs, options):
+def test_the_callers_own_keywords_have_to_fit(receiver, kwargs, options):
     message = delivery("known", [1], {**kwargs, "urgent": True}, added={"_trace": 7}, **options)
     assert "urgent" in str(deliver(message).problem)
+
+
+@pytest.mark.parametrize("kwargsrepr", ["{}", "{'padding': ''}", "<hidden>", ""])
+def test_where_nothing_removes_a_keyword_no_kwargsrepr_hides_it(no_receiver, kwargsrepr):
+    kept = deliver(delivery("known", [1], {"padding": "", "token": "x"}, kwargsrepr=kwargsrepr))
+    assert "token" in str(kept.problem)
+    assert kept.message.header.call_signature == '[1,"padding","token"]'
+
+
+def test_the_header_names_the_keywords_that_a_caller_hid(receiver):
+    def hidden(**kwargs):
+        message = delivery("known", [1], kwargs, added={"request_id": 7}, kwargsrepr="{}")
+        header = Header(hidden=True, call_signature=json.dumps([1, *kwargs]))
+        message.headers[HEADER] = header.dump()
+        return deliver(message)
+
+    assert hidden(padding="a secret") == "run"
+    assert "token" in str(hidden(token="a secret").problem)
+
+
+MONEY = {"__type__": "money", "__value__": "a secret"}
+UNDECODABLE = {
+    "unsupported type 'money'": (json.dumps([[MONEY], {}, {}]), JSON, {}),
+    "(JSONDecodeError)": ('[["a secret"', JSON, {}),
+    "(KeyError)": (zlib.compress(b"a secret"), JSON, {"compression": "application/x-new"}),
+    "is not accepted": (pickle.dumps([["a secret"], {}, {}]), PICKLE, {}),
+    "as application/data": (b"signed: a secret", "application/data", {}),
+}
+
+
+def undecodable(name, cause, **more):
+    body, content_type, headers = UNDECODABLE[cause]
+    headers = {"task": name, "id": "id", **headers, **more}
+    options = {"content_encoding": "binary", "accept": {JSON}}
+    return Message(body, headers=headers, content_type=content_type, **options)
+
+
+@pytest.mark.parametrize("name", ["known", "unchecked"])
+@pytest.mark.parametrize("cause", UNDECODABLE)
+def test_a_body_that_cannot_be_decoded_is_kept_as_it_came(name, cause):
+    own = OwnCapabilities(CONSUMER)
+    kept = deliver(undecodable(name, cause), own)
+    assert isinstance(kept.problem, DecodeError)
+    assert cause in str(kept.problem)
+    assert "a secret" not in str(kept.problem)
+    assert kept.message.body == UNDECODABLE[cause][0]
+
+    call = (name, "q", kept.message.header.call_signature)
+    assert not own.current().can_run(*call)
+    untried = OwnCapabilities(CONSUMER).current()
+    assert untried.can_run(*call) == (kept.message.content_type == JSON)
+
+
+@pytest.mark.parametrize("cause", UNDECODABLE)
+def test_so_is_that_of_an_unknown_task(cause):
+    kept = deliver(undecodable("unknown", cause))
+    assert isinstance(kept.problem, NotRegistered)
+    assert kept.message.body == UNDECODABLE[cause][0]
+
+
+def test_the_headers_of_a_refused_message_do_not_pass_for_its_workflow():
+    forged = {name: [{"task": "known"}] for name in ("errbacks", "callbacks", "chain")}
+    kept = deliver(undecodable("known", "is not accepted", **forged))
+    request = kept.message.request(app, data_only=False)
+    assert (request.errbacks, request.callbacks, request.chain) == (None, None, None)
+
+
+def test_a_worker_that_decodes_a_misfit_does_not_send_it_back_to_one_that_cannot():
+    own, message = OwnCapabilities(CONSUMER), delivery("known", [1, 2, 3])
+    first = deliver(undecodable("known", "(JSONDecodeError)"), OwnCapabilities(CONSUMER))
+    message.headers[HEADER] = first.message.header.dump()
+    call = deliver(message, own).message.header.call_signature
+    assert call == first.message.header.call_signature
+    assert not own.current().can_run("known", "q", call)
+
+
+@pytest.mark.parametrize(
+    ("misses", "state"), [(0, State.PARKED), (classify.MAX_BLIND_MISSES, State.FAILED)]
+)
+def test_workers_that_have_not_tried_a_body_are_not_awaited_for_ever(monkeypatch, misses, state):
+    own, header = OwnCapabilities(CONSUMER), {HEADER: Header(misses=misses).dump()}
+    kept = deliver(undecodable("known", "(JSONDecodeError)", **header), own)
+    untried = OwnCapabilities(CONSUMER).current()
+    assert classified(monkeypatch, kept, own.current(), untried).state == state
+
+
+def classified(monkeypatch, kept, own, other):
+    """With no patience, and one other worker."""
+    no_cutoffs = SimpleNamespace(run=lambda *_: {})
+    monkeypatch.setattr(classify.connections, "Database", lambda **_: no_cutoffs)
+    monkeypatch.setattr(classify, "WorkerRegistry", lambda: other)
+    with override_settings(CELERY_SAFEGUARDS={"MAX_REQUEUES": 0}):
+        [row] = classify.Classifier(Environment(app), lambda: own).classify([kept])
+    return row
 
 
 def test_a_call_that_only_seems_to_fit_is_not_kept_for_ever(monkeypatch):
     own = OwnCapabilities(CONSUMER).current()
     kept = deliver(delivery("anything", kwargs={"self": 1}))
     assert own.can_run("anything", "q", kept.message.header.call_signature)
-
-    no_cutoffs = SimpleNamespace(run=lambda *_: {})
-    monkeypatch.setattr(classify.connections, "Database", lambda **_: no_cutoffs)
-    monkeypatch.setattr(classify, "WorkerRegistry", lambda: own)
-    with override_settings(CELERY_SAFEGUARDS={"MAX_REQUEUES": 0}):
-        [row] = classify.Classifier(Environment(app), lambda: own).classify([kept])
-    assert row.state == State.FAILED
+    assert classified(monkeypatch, kept, own, own).state == State.FAILED
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,152 @@
+"""Keeping a backlog of parked tasks that no live worker can run out of the way of other tasks.
+
+Such a row stays in the table until its patience ends, or a worker that can run it releases it.
+A worker with no heartbeat may be able to run it too, so a few of each kind are still sent in each
+REQUEUE_DELAY. If those do not come back, the others follow.
+"""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from math import inf
+from time import monotonic, time
+from typing import TypeAlias
+
+from celery_safeguards import conf, lifecycle
+from celery_safeguards.db import rows as table
+from celery_safeguards.db import sql
+from celery_safeguards.db.capabilities import WorkerRegistry
+from celery_safeguards.db.connections import Database
+from celery_safeguards.db.rows import Row, State
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.message import Header, Message
+from celery_safeguards.models import StoredMessage
+from celery_safeguards.relay.ownership import Environment
+from celery_safeguards.relay.publisher import Publisher
+from celery_safeguards.relay.unread import is_empty
+from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.timestamps import SECOND
+
+#: How many rows of one call are sent in each REQUEUE_DELAY.
+SAMPLES = 10
+#: How many may be on their way through one queue, and how many a second ask for a place there.
+MAX_IN_FLIGHT, RATE = 100, 200
+#: Seconds within which a worker of ours parks or fails a message that it has received.
+RETURNS_WITHIN = 3
+#: Seconds for which a message that has not come back is remembered, and what was learned from it.
+REMEMBER_FOR = 60
+MAX_DELAY = 3600
+
+#: A row's task, queue and call signature.
+Call: TypeAlias = tuple[str, str, str]
+
+
+@dataclass
+class _Sent:
+    call: Call
+    origin: str
+    at: float = field(default_factory=monotonic)
+    quiet_since: float = field(default_factory=monotonic)
+
+
+class ParkedThrottle:
+    """For one relay."""
+
+    def __init__(self, environment: Environment, database: Database, publisher: Publisher) -> None:
+        self._environment, self._database, self._publisher = environment, database, publisher
+        self._main, self._workers = Database(background=True), WorkerRegistry()
+        #: By queue and task id.
+        self._in_flight: dict[str, dict[str, _Sent]] = {}
+        #: The calls that a worker with no heartbeat takes, each with when that was seen.
+        self._taken: dict[Call, float] = {}
+        self._samples: Counter[Call] = Counter()
+        self._next_round = self._next_place = -inf
+
+    def admit(self, leased: list[Row], origin: str, owner: int) -> list[Row]:
+        """Returns the rows to send. The lease of the others ends."""
+        # One that was replayed, or had a worker or an ETA when it was parked, has no such time.
+        parked = [r for r in leased if r.state == State.PARKED and r.message.header.patient_since]
+        if not parked:
+            return leased
+        self._main.run(self._workers.refresh, self._environment.live_workers(self._main))
+        now = self._main.clock()
+        if monotonic() >= self._next_round:
+            self._samples, self._next_round = Counter(), monotonic() + conf.settings().requeue_delay
+        left = [
+            staying
+            for row in parked
+            if not self._workers.can_run(*_call(row.message))
+            and (staying := self._leave_or_send(row, origin, now))
+        ]
+        for some in sql.batches((row, len(row.message.header.dump())) for row in left):
+            self._database.run(lifecycle.leave_parked, some, owner)
+        ids = {row.id for row in left}
+        return [row for row in leased if row.id not in ids]
+
+    def _leave_or_send(self, row: Row, origin: str, now: int) -> Row | None:
+        """The row as it is to stay, or None if it may go."""
+        message, call = row.message, _call(row.message)
+        patience = patience_left(message.header, now)
+        has_to_go = patience <= 0 or call in self._taken
+        in_flight = self._in_flight.setdefault(message.queue, {})
+        if len(in_flight) < MAX_IN_FLIGHT and (has_to_go or self._samples[call] < SAMPLES):
+            self._samples[call] += 1
+            in_flight[printable(str(message.task_id))] = _Sent(call, origin)
+            return None
+        if has_to_go:
+            self._next_place = max(self._next_place, monotonic() + 0.5) + 1 / RATE
+            delay = self._next_place - monotonic()
+        else:
+            delay = min(patience, MAX_DELAY)
+            message.header.requeues = conf.settings().max_requeues
+        return replace(row, delay=min(delay, (message.expires or inf) - time()))
+
+    def follow_up(self) -> None:
+        """See what has become of those that were sent. Call it often, with no row leased."""
+        since = monotonic() - REMEMBER_FOR
+        self._taken = {call: at for call, at in self._taken.items() if at > since}
+        for queue, sent in list(self._in_flight.items()):
+            back = self._database.run(_back_in_table, sent) & sent.keys()
+            # While older ones come back, the later ones may only be in line behind them.
+            oldest_back = min((sent[key].at for key in back), default=inf)
+            for each in sent.values():
+                if each.at >= oldest_back:
+                    each.quiet_since = monotonic()
+            away = {k: s for k, s in sent.items() if k not in back and s.quiet_since > since}
+            if away and is_empty(self._publisher, queue):
+                self._release_taken(away.values())
+                away = {key: each for key, each in away.items() if each.call not in self._taken}
+            self._in_flight[queue] = away
+            if not away:
+                del self._in_flight[queue]
+
+    def _release_taken(self, gone: Collection[_Sent]) -> None:
+        overdue = monotonic() - RETURNS_WITHIN
+        missed = [each for each in gone if each.quiet_since < overdue]
+        for call, origin in {(s.call, s.origin) for s in missed if s.call not in self._taken}:
+            stored = printable(call[0]), printable(call[1]), call[2]
+            namespace = self._environment.namespace
+            self._database.run(lifecycle.release_parked, namespace, origin, stored)
+            self._taken[call], self._next_place = monotonic(), -inf
+
+
+def patience_left(header: Header, now: int) -> float:
+    """The seconds until a parked message that is sent now, and every REQUEUE_DELAY, would fail."""
+    delay, requeues = conf.settings().requeue_delay, conf.settings().max_requeues
+    waited = (now - (header.patient_since or now)) / SECOND
+    return max(delay * requeues - waited, delay * (requeues - (header.requeues or 0)))
+
+
+def _call(message: Message) -> Call:
+    return message.task, message.queue, table.shape_of(message)
+
+
+def _back_in_table(connection: Connection, task_ids: Collection[str]) -> set[str]:
+    found = StoredMessage.objects.using(connection.alias).exclude(
+        state__in=[State.QUEUED, State.PASSED]
+    )
+    return {
+        task_id
+        for some in sql.chunks(task_ids)
+        for task_id in found.filter(task_id__in=some).values_list("task_id", flat=True)
+    }
