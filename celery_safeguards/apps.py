@@ -4,7 +4,9 @@ from django.apps import AppConfig
 from django.core.checks import register
 
 from celery_safeguards import checks
+from celery_safeguards.compat import patches
 from celery_safeguards.producer import hooks
+from celery_safeguards.revocation import by_id
 
 
 class SafeguardsConfig(AppConfig):
@@ -18,4 +20,5 @@ class SafeguardsConfig(AppConfig):
         register(checks.check_hooks)
         hooks.install()
         hooks.install_if_all_tasks()
+        patches.REVOKE.install(by_id.revoke)
         import_module("celery_safeguards.tasks")

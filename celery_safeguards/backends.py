@@ -9,6 +9,7 @@ from celery import states
 from celery.backends.base import DisabledBackend
 from celery.exceptions import WorkerLostError
 from celery.utils.time import maybe_iso8601, maybe_make_aware
+from django.db import Error, connections
 from kombu.exceptions import ContentDisallowed
 
 from celery_safeguards.policy import backend_of
@@ -59,7 +60,16 @@ def takes_results(backend: Backend) -> bool:
             raise_if_interrupt(error)
             template = "Cannot end tasks until the result backend is back (%s)."
             log.once(logging.ERROR, "backend", template, describe(error))
+            _drop_lost_connections()
             return False
         with suppress(Exception):
             backend.forget(_PROBE_ID)
     return True
+
+
+def _drop_lost_connections() -> None:
+    """A backend may use Django's, which replaces a lost connection only between requests."""
+    for each in connections.all(initialized_only=True):
+        if each.connection is not None and not each.in_atomic_block and not each.is_usable():
+            with suppress(Error):
+                each.close()

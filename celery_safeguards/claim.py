@@ -37,8 +37,10 @@ class Claim:
     was_rejected: bool = False
     #: Whether it is to wait, since another copy may have run that is not on record yet.
     is_too_early: bool = False
-    #: Set once it is won: the row, and when its scopes were seen to have no cutoff, if they were.
+    #: Set once it is won: the row, and whether its id was revoked through Celery.
     row_id: int | None = None
+    is_revoked: bool = False
+    #: When its scopes were seen to have no cutoff and no pause, if they were.
     unrevoked_at: float = -inf
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -89,6 +91,8 @@ class Ending(NamedTuple):
     #: For those two: whether it counts towards MAX_RESTARTS, and what is to become of the task.
     is_restart: bool = False
     if_lost: str | None = None
+    #: For `errored`: the error's text, which may quote arguments.
+    error: str = ""
 
 
 RELEASED = Ending(State.QUEUED)
@@ -122,6 +126,10 @@ def countdown() -> float:
 
 class SentBack(Ignore):  # type: ignore[misc]
     """The task has not begun, and is on its queue again."""
+
+
+class Paused(Ignore):  # type: ignore[misc]
+    """The task has not begun, and waits in the table for a `resume`."""
 
 
 #: In a pool process, while it runs a tracked task.

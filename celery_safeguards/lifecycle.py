@@ -3,12 +3,14 @@
      held ──► waiting ──► queued ──► running ──► succeeded
                  ▲  sent    │  claim    │  end   errored   the body raised, with no retry left
                  ├─ parked ◄┤ keep      │        revoked   skipped on purpose
-                 ├──────────┘ resend    │        failed    given up on, or lost: needs a person
+                 ├─ paused ◄┤ keep      │        failed    given up on, or lost: needs a person
+                 ├──────────┘ resend    │
                  └──────────────────────┘ unclaim
 
 `waiting`: committed, and not yet with the broker. `held`: not due for a long time. `parked`: a
-worker received it and could not run it. A try that has a next one ends as `passed`, which users do
-not see. `replay` takes a row that still has its message back to `waiting`.
+worker received it and could not run it. `paused`: a worker received it while its scope was paused.
+A try that has a next one ends as `passed`, which users do not see. `replay` takes a row that still
+has its message back to `waiting`.
 
 That is a tracked task. Any other row is deleted where this one becomes `queued` or `revoked`.
 
@@ -40,7 +42,7 @@ from django.db import Error, OperationalError
 from celery_safeguards import backends, canvas, conf, signals
 from celery_safeguards.claim import Claim, Ending
 from celery_safeguards.contrib import locks
-from celery_safeguards.db import revocations, sql, starts
+from celery_safeguards.db import pauses, revocations, scope_index, sql, starts
 from celery_safeguards.db import rows as table
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import IS_READABLE, IS_SENDABLE, Holder, Row, State
@@ -63,6 +65,7 @@ _HAS_ENDED = f"state IN {State.ENDED}"
 _IS_AT_REST = f"state IN {(State.FAILED, *State.ENDED)}"
 _IS_RUNNING = f"state = '{State.RUNNING}'"
 _IS_QUEUED = f"state = '{State.QUEUED}' AND claim IS NULL AND owner IS NULL"
+_IS_PAUSED = f"state = '{State.PAUSED}' AND owner IS NULL"
 _NOBODYS = f"owner = NULL, due_at = NULL, worker = {Holder.NOBODY}"
 
 
@@ -90,15 +93,17 @@ def store(
         before_commit()
 
 
-def lease_due(connection: Connection, namespace: str, origin: str, owner: int) -> list[Row]:
-    """Lease one batch of the rows that are due, oldest first."""
+def lease_due(
+    connection: Connection, namespace: str, origins: Sequence[str], owner: int
+) -> list[Row]:
+    """Lease one batch of the rows that are due, oldest first, whichever process wrote them."""
     is_due = f"{IS_SENDABLE} AND due_at <= {sql.now(connection)}"
-    due = sql.fetch(
-        connection,
-        f"SELECT id, size FROM {table.table(connection)} WHERE namespace = %s AND origin = %s "
-        f"AND {is_due} ORDER BY due_at, id LIMIT {sql.BATCH_ROWS}",
-        [namespace, origin],
+    statement = (
+        f"SELECT due_at, id, size FROM {table.table(connection)} WHERE namespace = %s "
+        f"AND origin = %s AND {is_due} ORDER BY due_at, id LIMIT {sql.BATCH_ROWS}"
     )
+    found = [row for each in origins for row in sql.fetch(connection, statement, [namespace, each])]
+    due = [(row_id, size) for _, row_id, size in sorted(found)]
     # A claim on a row that is due is that of a process that died before it had ended it.
     return _lease(connection, next(sql.batches(due), []), is_due, owner, ", claim = NULL")
 
@@ -168,7 +173,7 @@ def release(connection: Connection, ids: Sequence[int], owner: int, delay: float
     So is a queued one whose claim was taken, since its message may have been dropped meanwhile.
     """
     was_taken = f"state = '{State.QUEUED}' AND claim IS NOT NULL"
-    is_due = f"({was_taken}) OR NOT ({_IS_AT_REST} OR state = '{State.QUEUED}')"
+    is_due = f"({was_taken}) OR NOT ({_IS_AT_REST} OR state IN {(State.QUEUED, State.PAUSED)})"
     # In this order, since MySQL assigns one by one.
     changes = (
         f"owner = NULL, due_at = CASE WHEN {is_due} THEN {_after(connection, delay)} END, "
@@ -196,10 +201,13 @@ def fail(connection: Connection, row_id: int, owner: int, reason: str) -> bool:
     return bool(_update(connection, changes, _owned(connection, [row_id], owner), reason))
 
 
-def delete(connection: Connection, ids: Sequence[int]) -> None:
+def delete(connection: Connection, rows: Sequence[Row]) -> None:
     """Untracked rows that were sent or skipped. Whoever owns them now must not send them."""
     # If a crash undoes this, the task is sent twice, not lost.
-    _delete(connection, ids, sql.without_waiting_for_disk(connection))
+    unsynced = sql.without_waiting_for_disk(connection)
+    # A paused map is indexed by the scopes of its items.
+    are_indexed = any(row.message.header.scopes or row.message.task in canvas.MAPS for row in rows)
+    _delete(connection, [row.id for row in rows], unsynced, are_indexed)
 
 
 def supersede(connection: Connection, newest: Row, ids: range) -> list[str]:
@@ -266,6 +274,8 @@ def claim(connection: Connection, namespace: str, origin: Callable[[], str], ask
     """Start a task. False if this delivery is a copy. Asking again gives the same answer."""
     header, now = asked.message.header, sql.now(connection)
     changes = (
+        # First, since MySQL assigns in order. The note that it is queued may still be on its way.
+        f"queued_at = COALESCE(CASE WHEN state = '{State.QUEUED}' THEN aged_from END, {now}), "
         f"state = '{State.RUNNING}', worker = %s, hostname = %s, if_lost = %s, owner = NULL, "
         f"due_at = NULL, reason = '', started_at = {now}, aged_from = {now}"
     )
@@ -279,20 +289,24 @@ def claim(connection: Connection, namespace: str, origin: Callable[[], str], ask
         (changes, params),
         # If a crash undoes this, the rules for a database that has restarted apply.
         may_skip_disk=header.once is None,
-        scopes=header.scopes if is_main else None,
+        scopes=(header.scopes or ()) if is_main else (),
     )
 
 
 def keep(connection: Connection, namespace: str, origin: str, asked: Claim, row: Row) -> bool:
-    """A worker puts a message that it has received back in its row, as parked, held or failed.
+    """A worker puts a message that it has received in its row, as parked, held, paused or failed.
 
     False if this delivery is a copy of a task that has started.
     """
     due_at = "NULL" if row.delay is None else _after(connection, row.delay)
     changes = (
-        f"state = %s, worker = {Holder.NOBODY}, owner = NULL, due_at = {due_at}, aged_from = NULL, "
-        "attempts = 0, reason = %s, shape = %s, size = %s, envelope = %s, body = %s"
+        f"state = %s, worker = {Holder.NOBODY}, owner = NULL, due_at = {due_at}, "
+        "attempts = 0, reason = %s, shape = %s, size = %s, envelope = %s, body = %s, "
     )
+    if row.state == State.PAUSED:  # It keeps its place in the order of the calls.
+        changes += f"aged_from = created_at, paused_at = {sql.now(connection)}, started_at = NULL"
+    else:
+        changes += "aged_from = NULL"
     message = row.message
     params = [row.state, row.reason, table.shape_of(message), row.size, row.envelope]
     if not _take(
@@ -302,8 +316,18 @@ def keep(connection: Connection, namespace: str, origin: str, asked: Claim, row:
     # Only now is it known which row it is, and its header has to name that.
     header = replace(message.header, token=asked.row_id, resent=None)
     changes = "marks = %s" + ", claim = NULL" * (row.state != State.FAILED)
+    if asked.is_revoked and row.state != State.FAILED:  # A relay ends it.
+        changes += f", state = '{State.WAITING}', due_at = {sql.now(connection)}"
     _update(connection, changes, "id = %s AND claim = %s", header.dump(), asked.row_id, asked.id)
     return True
+
+
+def paused_row(row_id: int, message: Message, scope: str) -> Row:
+    """For `keep`, or for `store` if the message is not tracked."""
+    header = replace(message.header)
+    header.renew_patience()
+    reason, message = pauses.reason(scope), replace(message, header=header)
+    return Row(row_id, State.PAUSED, message, message.envelope(), None, age=0, reason=reason)
 
 
 def _take(
@@ -314,7 +338,7 @@ def _take(
     change: tuple[str, Sequence[object]],
     *,
     may_skip_disk: bool = False,
-    scopes: Sequence[str] | None = None,
+    scopes: Sequence[str] = (),
 ) -> bool:
     """Give a delivery the claim on its row, and change the row. One that has no row gets one.
 
@@ -326,41 +350,48 @@ def _take(
     is_free = "claim IS NULL"
     if asked.was_rejected:
         is_free += f" OR state = '{State.ERRORED}'"
-    copy = [] if message.header.copy is None else [message.header.copy]
-    if copy:  # A worker with no bootstep cannot give its claim back.
-        is_free += " OR claim = %s"
+    # Its own claims: one that it has won already, and that of a worker with no bootstep.
+    won = None if asked.row_id is None else asked.id
+    own = [each for each in (won, message.header.copy) if each is not None]
     update = (
         f"UPDATE {name} SET {change[0]}, claim = %s, namespace = %s, queue = %s, pinned = TRUE, "
-        "copies = 0, in_doubt = FALSE "
-        f"WHERE id = %s AND ({is_free}) AND task_id = %s AND (queue = %s OR NOT pinned)"
+        f"copies = 0, in_doubt = FALSE WHERE id = %s AND ({is_free}{' OR claim = %s' * len(own)}) "
+        "AND task_id = %s AND (queue = %s OR NOT pinned) AND is_revoked = %s"
     )
     if may_skip_disk:
         update += f" AND {sql.without_waiting_for_disk(connection)}"
 
     def take(row_id: int) -> bool:
-        params = [*change[1], asked.id, namespace, names[1], row_id, *copy, *names]
-        if scopes is None or connection.vendor != "postgresql":
+        params = [*change[1], asked.id, namespace, names[1], row_id, *own, *names, asked.is_revoked]
+        if not scopes or connection.vendor != "postgresql":
             return bool(sql.execute(connection, update, params))
         is_revoked, keys = revocations.any_revoked(connection, namespace, scopes)
-        asked_at = time.monotonic()
-        won = sql.fetch(connection, f"{update} RETURNING {is_revoked}", [*params, *keys])
-        if won and not won[0][0]:
+        is_paused, more = pauses.any_recorded(connection, namespace, scopes)
+        statement, asked_at = f"{update} RETURNING {is_revoked} OR {is_paused}", time.monotonic()
+        taken = sql.fetch(connection, statement, [*params, *keys, *more])
+        if taken and not taken[0][0]:
             asked.unrevoked_at = asked_at
-        return bool(won)
+        return bool(taken)
 
     row_id = message.header.token
     assert row_id is not None
+    select = f"SELECT claim, state, task_id, queue, pinned, is_revoked FROM {name} WHERE id = %s"
     for _ in range(MAX_CLAIM_TRIES):
         if take(row_id):
             break
-        select = f"SELECT claim, state, task_id, queue, pinned FROM {name} WHERE id = %s"
         if not (found := sql.fetch(connection, select, [row_id])):
-            new = replace(message, header=replace(message.header, token=row_id))
-            table.write(connection, namespace, origin(), [Row.of_sent(new)], once=True)
+            new = [Row.of_sent(replace(message, header=replace(message.header, token=row_id)))]
+            table.write(
+                connection, namespace, origin(), new, once=True, may_skip_disk=may_skip_disk
+            )
+            asked.is_revoked = False
             continue
-        [(holder, state, task_id, queue, is_pinned)] = found
+        [(holder, state, task_id, queue, is_pinned, is_revoked)] = found
+        was_expected, asked.is_revoked = asked.is_revoked == is_revoked, bool(is_revoked)
         if task_id != names[0] or (is_pinned and queue != names[1]):
             row_id = table.derived_id(row_id, *names)
+        elif not was_expected:
+            continue
         elif holder == asked.id:
             break
         elif holder is not None and (
@@ -406,16 +437,17 @@ def end(
     reason: str,
     is_hidden: bool,
     *,
+    error: str = "",
     may_skip_disk: bool = False,
 ) -> int:
     """End rows, each given with its claim. One keeps its message if anyone may want a replay."""
     longer = span(max(starts.REMEMBERED_FOR.total_seconds() - conf.settings().keep_for, 0))
     now = sql.now(connection)
     changes = (
-        f"state = %s, reason = %s, {_NOBODYS}, in_doubt = FALSE, ended_at = {now}, "
+        f"state = %s, reason = %s, error = %s, {_NOBODYS}, in_doubt = FALSE, ended_at = {now}, "
         f"aged_from = {now} + CASE WHEN once THEN {longer:d} ELSE 0 END"
     )
-    params: list[object] = [state, reason]
+    params: list[object] = [state, reason, error]
     if state in (State.SUCCEEDED, State.PASSED) or is_hidden:
         changes += ", size = 0, envelope = '', body = %s"
         params.append(b"")
@@ -454,9 +486,16 @@ def report(
     may_skip_disk: bool = False,
 ) -> bool:
     """Take whichever arrow these deliveries have ended with. False if some had no claim."""
-    state, reason, is_restart, if_lost = ending
+    state, reason, is_restart, if_lost, error = ending
+    if state == State.PASSED:  # Its id may have been revoked while it ran. That covers its retry.
+        revoked = f"{_claimed(connection, claims)} AND is_revoked"
+        statement = f"SELECT namespace, task_id FROM {table.table(connection)} WHERE {revoked}"
+        for namespace, task_id in sql.fetch(connection, statement):
+            revoke_ids(connection, namespace, [task_id])
     if state in State.ENDED:
-        count = end(connection, claims, state, reason, is_hidden, may_skip_disk=may_skip_disk)
+        count = end(
+            connection, claims, state, reason, is_hidden, error=error, may_skip_disk=may_skip_disk
+        )
     else:
         count = (
             unclaim(connection, claims, Holder.NOBODY, is_restart) if state == State.QUEUED else 0
@@ -464,6 +503,38 @@ def report(
         if count < len(claims) and (is_restart or state == State.RUNNING):
             count += abandon(connection, claims, reason, is_restart=is_restart, if_lost=if_lost)
     return count == len(claims)
+
+
+# Pauses, and Celery's own `revoke`.
+
+
+def change_pause(connection: Connection, ids: Sequence[int], holder: int) -> None:
+    """Note which scope these paused rows wait for: see `revocation.resuming`."""
+    among = sql.id_among(connection, ids)
+    _update(connection, f"worker = {holder:d}", f"{among} AND state = '{State.PAUSED}'")
+
+
+def resume(connection: Connection, ids: Sequence[int]) -> None:
+    """A relay sends them in this order."""
+    changes = f"{_due_in_order(connection, ids)}, reason = ''"
+    _update(connection, changes, f"{sql.id_among(connection, ids)} AND {_IS_PAUSED}")
+
+
+def revoke_ids(connection: Connection, namespace: str, task_ids: Sequence[str]) -> None:
+    """Whoever next has one of these tasks skips it: a relay, at once, if it is in the table."""
+    named = f"task_id IN ({sql.placeholders(len(task_ids))}) AND state IN {State.PENDING}"
+    if not (ids := _ids(connection, f"{named} AND namespace = %s", *task_ids, namespace)):
+        return
+    is_here = (
+        f"state IN {(State.WAITING, State.HELD, State.PARKED, State.PAUSED)} AND owner IS NULL"
+    )
+    changes = (
+        "is_revoked = TRUE, "
+        f"due_at = CASE WHEN {is_here} THEN {sql.now(connection)} ELSE due_at END, "
+        f"worker = CASE WHEN {is_here} THEN {Holder.NOBODY} ELSE worker END, "
+        f"state = CASE WHEN {is_here} THEN '{State.WAITING}' ELSE state END"
+    )
+    _update(connection, changes, f"{sql.id_among(connection, ids)} AND {IS_READABLE}")
 
 
 # After a fault.
@@ -509,12 +580,8 @@ def fail_abandoned(
 
 def resend(connection: Connection, ids: Sequence[int], holder: int, sent_before: int) -> int:
     """The broker has lost these. A relay sends them in this order."""
-    places = " ".join([f"WHEN {row_id:d} THEN {place}" for place, row_id in enumerate(ids)])
-    changes = (
-        f"state = '{State.WAITING}', worker = {Holder.NOBODY}, "
-        f"due_at = {sql.now(connection)} + CASE id {places} END"
-    )
-    return _update(connection, changes, _unaccounted(connection, ids, holder, sent_before))
+    condition = _unaccounted(connection, ids, holder, sent_before)
+    return _update(connection, _due_in_order(connection, ids), condition)
 
 
 def fail_missing(
@@ -551,6 +618,7 @@ def replay(connection: Connection, headers: Mapping[int, str], owner: int) -> in
     if_parked = f"CASE WHEN state = '{State.PARKED}' THEN"
     changes = (
         f"owner = NULL, claim = NULL, worker = {Holder.NOBODY}, attempts = 0, restarts = 0, "
+        "is_revoked = FALSE, error = '', "
         f"due_at = {sql.now(connection)}, marks = CASE id {cases} END, "
         f"reason = {if_parked} reason ELSE '' END, "
         f"state = {if_parked} state ELSE '{State.WAITING}' END"
@@ -567,7 +635,7 @@ def discard_ended(connection: Connection, row_id: int) -> int:
     """Its message goes. Its row stays, since the broker may still have a copy."""
     changes = (
         f"reason = CASE WHEN state = '{State.ERRORED}' THEN %s ELSE reason END, "
-        f"state = '{State.REVOKED}', size = 0, envelope = '', body = %s"
+        f"state = '{State.REVOKED}', error = '', size = 0, envelope = '', body = %s"
     )
     condition = f"id = {row_id:d} AND {_HAS_ENDED} AND size > 0 AND owner IS NULL"
     return _update(connection, changes, condition, "it raised, and was discarded", b"")
@@ -586,8 +654,9 @@ def adopt(connection: Connection, namespace: str, origin: str, ours: str) -> int
 
 def delete_foreign(connection: Connection, namespace: str, origin: str, until: int) -> int:
     """Another environment's rows, as in a restored dump. Their tasks are not ours to end."""
-    statement = f"DELETE FROM {table.table(connection)} WHERE namespace = %s AND origin = %s"
-    return sql.execute(connection, f"{statement} AND created_at <= %s", [namespace, origin, until])
+    condition = "namespace = %s AND origin = %s AND created_at <= %s"
+    found = _ids(connection, condition, namespace, origin, until)
+    return sum(_delete(connection, ids, "TRUE") for ids in sql.chunks(found))
 
 
 def _update(connection: Connection, changes: str, condition: str, *params: object) -> int:
@@ -595,11 +664,15 @@ def _update(connection: Connection, changes: str, condition: str, *params: objec
     return sql.execute(connection, statement, params)
 
 
-def _delete(connection: Connection, ids: Sequence[int], condition: str) -> int:
-    among = sql.id_among(connection, ids)
-    return sql.execute(
-        connection, f"DELETE FROM {table.table(connection)} WHERE {among} AND {condition}"
-    )
+def _delete(
+    connection: Connection, ids: Sequence[int], condition: str, are_indexed: bool = True
+) -> int:
+    name, among = table.table(connection), sql.id_among(connection, ids)
+    count = sql.execute(connection, f"DELETE FROM {name} WHERE {among} AND {condition}")
+    if count and are_indexed:
+        gone = ids if count == len(ids) else {*ids}.difference(_ids(connection, among))
+        scope_index.remove(connection, gone)
+    return count
 
 
 def _ids(connection: Connection, condition: str, *params: object) -> list[int]:
@@ -619,6 +692,14 @@ def _unaccounted(connection: Connection, ids: Sequence[int], holder: int, sent_b
     return f"{among} AND {_IS_QUEUED} AND worker = {holder:d} AND aged_from < {sent_before:d}"
 
 
+def _due_in_order(connection: Connection, ids: Sequence[int]) -> str:
+    places = " ".join([f"WHEN {row_id:d} THEN {place}" for place, row_id in enumerate(ids)])
+    return (
+        f"state = '{State.WAITING}', worker = {Holder.NOBODY}, "
+        f"due_at = {sql.now(connection)} + CASE id {places} END"
+    )
+
+
 def _owned(connection: Connection, ids: Sequence[int], owner: int) -> str:
     return f"{sql.id_among(connection, ids)} AND owner = {owner:d}"
 
@@ -631,7 +712,7 @@ def _after(connection: Connection, seconds: float) -> str:
 
 
 @dataclass(frozen=True)
-class Skip:
+class Skipped:
     """A task ends as REVOKED. `cause` and `reason` are those of `signals.skipped`."""
 
     cause: str
@@ -647,8 +728,9 @@ class Failure:
 
 
 #: Another copy of the message has started, and the result is that one's.
-DUPLICATE = Skip("duplicate", "another copy of it has started")
-EXPIRED = Skip("expired", "it expired before it could run")
+DUPLICATE = Skipped("duplicate", "another copy of it has started")
+EXPIRED = Skipped("expired", "it expired before it could run")
+REVOKED_BY_ID = Skipped("revoked", "its id was revoked through Celery")
 
 
 def finalize_rows(
@@ -656,7 +738,7 @@ def finalize_rows(
     database: Database,
     owner: int,
     rows: Sequence[Row],
-    ending_of: Callable[[Row], tuple[Request, Skip | Failure]],
+    ending_of: Callable[[Row], tuple[Request, Skipped | Failure]],
     events: Dispatcher | None = None,
 ) -> int:
     """End the tasks of leased rows, one by one. Returns how many were still ours.
@@ -704,7 +786,7 @@ def _finalize_row(
     lease: _Lease,
     row: Row,
     request: Request,
-    ending: Skip | Failure,
+    ending: Skipped | Failure,
     events: Dispatcher | None,
 ) -> None:
     """End one row's task, unless the row is in doubt and another copy may have that to do."""
@@ -713,12 +795,12 @@ def _finalize_row(
     result = None
     if row.in_doubt or row.state == State.QUEUED:
         result = backends.result_of(app, row.message.task, row.message.task_id).state
-    is_on_purpose = isinstance(ending, Skip) and ending != EXPIRED
+    is_on_purpose = isinstance(ending, Skipped) and ending != EXPIRED
     # FAILURE may be an earlier try's, or our own. That is enough only where a person has looked.
     is_discarded = is_on_purpose and row.state == State.FAILED
     has_ended = result == states.SUCCESS or (result == states.FAILURE and is_discarded)
-    if has_ended and isinstance(ending, Skip):
-        ending = Skip(ending.cause, f"{ending.reason}, and its id has a result already")
+    if has_ended and isinstance(ending, Skipped):
+        ending = Skipped(ending.cause, f"{ending.reason}, and its id has a result already")
         database.run(_skip, row, owner, ending)
         announce(request, ending)
     elif result not in (None, states.REVOKED) and not is_on_purpose:
@@ -728,7 +810,7 @@ def _finalize_row(
         if database.run(fail, row.id, owner, reason):
             database.run(release, [row.id], owner)
             announce(request, Failure(RuntimeError(reason), reason))
-    elif isinstance(ending, Skip):
+    elif isinstance(ending, Skipped):
         end_task()
         database.run(_skip, row, owner, ending)
     elif database.run(fail, row.id, owner, ending.reason or ""):
@@ -736,18 +818,18 @@ def _finalize_row(
         database.run(release, [row.id], owner)
 
 
-def _skip(connection: Connection, row: Row, owner: int, skip: Skip) -> None:
+def _skip(connection: Connection, row: Row, owner: int, skip: Skipped) -> None:
     if row.is_tracked:
         is_hidden = bool(row.message.header.hidden)
         end(connection, {row.id: owner}, State.REVOKED, printable(skip.reason, 2000), is_hidden)
     else:
-        delete(connection, [row.id])
+        delete(connection, [row])
 
 
 def finalize(
     app: App,
     request: Request,
-    ending: Skip | Failure,
+    ending: Skipped | Failure,
     events: Dispatcher | None = None,
     while_waiting: Callable[[], None] = lambda: None,
 ) -> None:
@@ -761,7 +843,7 @@ def finalize(
         return announce(request, DUPLICATE)
     task, backend = find_task(app, request.task), backend_of(app, request.task)
     error = ending.error if isinstance(ending, Failure) else TaskRevokedError(ending.reason)
-    state = states.REVOKED if isinstance(ending, Skip) else states.FAILURE
+    state = states.REVOKED if isinstance(ending, Skipped) else states.FAILURE
     until_done = partial(_until_done, backend, request, while_waiting)
     if stores_errors(task, request):
         until_done(
@@ -771,7 +853,7 @@ def finalize(
     with logging_errors(request, "read the workflow"):
         canvas.end_workflow(app, request, error, state, partial(until_done, "end the workflow"))
     facts: dict[str, object]
-    if isinstance(ending, Skip):
+    if isinstance(ending, Skipped):
         event = "task-revoked"
         facts = {"terminated": False, "signum": None, "expired": ending.cause == "expired"}
         task_revoked.send(sender=task, request=request, **facts)
@@ -789,17 +871,17 @@ def finalize(
     return None
 
 
-def announce(request: Request, ending: Skip | Failure) -> None:
+def announce(request: Request, ending: Skipped | Failure) -> None:
     """Send our signal, which also writes the line in the log."""
     about = {"task_id": request.id, "queue": (request.delivery_info or {}).get("routing_key") or ""}
-    if isinstance(ending, Skip):
+    if isinstance(ending, Skipped):
         signals.skipped.emit(request.task, cause=ending.cause, reason=ending.reason, **about)
     elif ending.reason is not None:
         signals.given_up.emit(request.task, reason=ending.reason, **about)
 
 
-def _store_result(backend: Backend, request: Request, ending: Skip | Failure) -> None:
-    if isinstance(ending, Skip):
+def _store_result(backend: Backend, request: Request, ending: Skipped | Failure) -> None:
+    if isinstance(ending, Skipped):
         backend.mark_as_revoked(request.id, ending.reason, request=request)
     else:
         backend.mark_as_failure(request.id, ending.error, request=request)

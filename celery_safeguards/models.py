@@ -22,7 +22,12 @@ class StoredMessage(models.Model):
     queue = models.CharField(max_length=255)
     shape = models.CharField(max_length=255)
     reason = models.TextField()
+    # What an errored task raised. It may quote arguments.
+    error = models.CharField(max_length=1000, db_default="")
+    parent_id = models.CharField(max_length=255, db_default="")
     attempts = models.IntegerField()
+    # How long before `created_at`, its commit, the task was called.
+    called_ago = models.BigIntegerField(db_default=0)
     created_at = models.BigIntegerField()
     # When a relay may take the row: never, if null. While it has an owner, the end of the lease.
     due_at = models.BigIntegerField(null=True)
@@ -31,16 +36,21 @@ class StoredMessage(models.Model):
     in_doubt = models.BooleanField(db_default=False)
     # The delivery that has started the task, or whoever has ended it. Any other is a copy.
     claim = models.BigIntegerField(null=True)
-    # The worker that holds or runs it, or one of `Holder`.
+    # The worker that holds or runs it, or one of `Holder`. Or the key of the scope that pauses it.
     worker = models.BigIntegerField(db_default=0)
     hostname = models.CharField(max_length=255, db_default="")
     if_lost = models.CharField(max_length=7, db_default="")
     # Whether a worker has had it from `queue`. Its copies in other queues then get other rows.
     pinned = models.BooleanField(db_default=False)
     once = models.BooleanField(db_default=False)
+    # Whether its id was revoked through Celery.
+    is_revoked = models.BooleanField(db_default=False)
     restarts = models.IntegerField(db_default=0)
     # How many were dropped since the claim. The broker may then have no message left.
     copies = models.IntegerField(db_default=0)
+    # When it was last paused, and when the message that started was queued.
+    paused_at = models.BigIntegerField(null=True)
+    queued_at = models.BigIntegerField(null=True)
     started_at = models.BigIntegerField(null=True)
     # On a row that is to start again, it is a sign that the task's result may be an old one.
     ended_at = models.BigIntegerField(null=True)
@@ -70,7 +80,8 @@ class StoredMessage(models.Model):
             ),
             models.Index(fields=["task_id"], name="safeguards_task_id"),
             models.Index(
-                fields=["state", "namespace", "worker", "queue", "aged_from"], name="safeguards_age"
+                fields=["state", "namespace", "worker", "queue", "aged_from", "id"],
+                name="safeguards_age",
             ),
         ]
 
@@ -105,6 +116,43 @@ class Revocation(models.Model):
 
     def __str__(self) -> str:
         return self.scope
+
+
+class Pause(models.Model):
+    """A `pause` or a `resume`. A scope's last row counts: see `db.pauses`."""
+
+    id = models.BigAutoField(primary_key=True)
+    scope_key = models.BigIntegerField(db_index=True)
+    namespace = models.CharField(max_length=100)
+    scope = models.TextField()
+    is_paused = models.BooleanField()
+    made_at = models.BigIntegerField()
+
+    class Meta:
+        db_table = "celery_safeguards_pause"
+        default_permissions = ("view",)
+        permissions = (("pause_scope", "Can pause and resume a scope"),)
+        indexes: ClassVar = [
+            models.Index(fields=["namespace", "is_paused", "made_at"], name="safeguards_paused")
+        ]
+
+    def __str__(self) -> str:
+        return self.scope
+
+
+class ScopeEntry(models.Model):
+    """That a message is in a scope: see `db.scope_index`."""
+
+    id = models.BigIntegerField(primary_key=True)
+    scope_key = models.BigIntegerField(db_index=True)
+    row_id = models.BigIntegerField(db_index=True)
+
+    class Meta:
+        db_table = "celery_safeguards_scope"
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return str(self.id)
 
 
 class Heartbeat(models.Model):

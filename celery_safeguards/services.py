@@ -15,6 +15,7 @@ from celery_safeguards.relay import publisher
 from celery_safeguards.relay.loop import Relay
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.revocation.clock import ClockCheck
+from celery_safeguards.revocation.resuming import Resuming
 from celery_safeguards.revocation.sweep.recovery import Recovery
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.threads import MAX_BACK_OFF, Background, Job
@@ -147,9 +148,11 @@ class _OfDatabase:
         self.ending: Background = thread("ending of lost tasks", self.rescue.end_lost)
         self._unparking = Unparking(alias, environment, services.capabilities, self.relaying.wake)
         self._unparker = thread("unparking", self._unparking.step)
+        resuming = Resuming(alias, environment, lambda: watch.rank == 0, self.relaying.wake)
         self.others = [
             self._unparker,
             thread("audit", Audit(*shared).step),
+            thread("resuming", resuming.step),
             thread("pruning", Retention(alias, environment.namespace, watch).step),
         ]
 

@@ -68,6 +68,13 @@ given_up = Event()
 #: A cutoff was committed. The sender is `None`; it carries only `scope` and `cutoff`.
 revoked = Event()
 
-#: A task will not run, on purpose. Also carries `cause` ("revoked", "retired", "expired",
+#: A `pause` or a `resume` was committed. The sender is `None`; they carry only `scope`.
+paused = Event()
+resumed = Event()
+
+#: A task of a paused scope has not started, and waits in the table. Also carries `reason`.
+suspended = Event()
+
+#: A task will not run, on purpose. Also carries `cause` ("revoked", "guard", "retired", "expired",
 #: "discarded", "duplicate" or "superseded") and `reason`, a sentence.
 skipped = Event()

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from asgiref.sync import AsyncToSync
 from celery import Celery, Task, canvas
+from celery.app.control import Control
 from celery.contrib.django.task import DjangoTask
 from celery.result import AsyncResult, EagerResult, ResultSet
 from django.db.transaction import Atomic
@@ -81,6 +82,8 @@ def by_name(method: Method, skipped: int, values: tuple[object, ...]) -> Options
 SEND_TASK = Patch((Celery, "send_task"))
 #: Nothing else tells a task's replacement from its child.
 REPLACE = Patch((Task, "replace"))
+#: Only live workers hear of a revoked id, and no signal tells its sender.
+REVOKE = Patch((Control, "revoke"))
 #: Its coroutine runs in another thread, which does not see the caller's transactions.
 ASYNC_TO_SYNC = Patch((AsyncToSync, "__call__"))
 

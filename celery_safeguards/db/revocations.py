@@ -9,10 +9,12 @@ from celery_safeguards.db import schema, sql
 from celery_safeguards.db.schema import REVOCATIONS
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Header
-from celery_safeguards.utils.timestamps import span, to_datetime
+from celery_safeguards.utils.timestamps import END_OF_TIME, span, to_datetime
 
 #: Seconds by which a cutoff must be ahead of the clock to show that the clock was set back.
 AHEAD_BY = 1
+#: The cutoff of `forever=True`. Release 0.1 honours it too.
+FOREVER = END_OF_TIME
 # An extra row of a scope has an id that begins with this many digits of the scope's key.
 _SHARED_DIGITS = 20
 
@@ -25,6 +27,8 @@ class Cutoff(NamedTuple):
     clock: int | None = None
 
     def covers(self, stamp: int | None) -> bool:
+        if self.instant == FOREVER:
+            return True
         if stamp is None:
             return bool(self.covers_unstamped)
         return stamp < self.instant and (self.clock is None or stamp > self.clock)
@@ -39,6 +43,8 @@ def reason_to_skip(header: Header, cutoffs: Mapping[str, Cutoff]) -> str | None:
     for scope in header.scopes or ():
         stamp = header.stamp_for(scope)
         if (cutoff := cutoffs.get(scope)) and cutoff.covers(stamp):
+            if cutoff.instant == FOREVER:
+                return f"scope {scope!r} was revoked forever"
             created = "it has no stamp" if stamp is None else f"it was created at {_text(stamp)}"
             return f"{created}, and scope {scope!r} was revoked with cutoff {_text(cutoff.instant)}"
     return None
@@ -120,8 +126,6 @@ def any_revoked(
     connection: Connection, namespace: str, scopes: Sequence[str]
 ) -> tuple[str, list[str]]:
     """An SQL expression, and its parameters: whether one of these scopes has a cutoff."""
-    if not scopes:
-        return "FALSE", []
     condition, params = _with_keys(connection, [key(namespace, scope) for scope in scopes])
     return f"EXISTS (SELECT FROM {schema.table(connection, REVOCATIONS)} WHERE {condition})", params
 
@@ -142,7 +146,7 @@ def _rows(connection: Connection, keys: list[str]) -> Sequence[tuple[str, int, b
 
 
 def _is_ahead(instant: int, now: int) -> bool:
-    return instant > now + span(AHEAD_BY)
+    return FOREVER > instant > now + span(AHEAD_BY)
 
 
 def ahead_of_clock(connection: Connection, namespace: str) -> list[tuple[str, int]]:
@@ -150,7 +154,7 @@ def ahead_of_clock(connection: Connection, namespace: str) -> list[tuple[str, in
     found = sql.fetch(
         connection,
         f"SELECT scope, cutoff FROM {schema.table(connection, REVOCATIONS)} "
-        f"WHERE namespace = %s AND cutoff > %s",
+        f"WHERE namespace = %s AND cutoff > %s AND cutoff < {FOREVER}",
         [namespace, sql.clock(connection)],
     )
     now = sql.clock(connection) if found else 0
@@ -158,9 +162,16 @@ def ahead_of_clock(connection: Connection, namespace: str) -> list[tuple[str, in
 
 
 def set_back(connection: Connection, namespace: str, scope: str, ahead: int, instant: int) -> None:
-    """The one way in which a cutoff moves back: in place of one that is ahead of the clock."""
+    """In place of a cutoff that is ahead of the clock."""
     statement = f"UPDATE {schema.table(connection, REVOCATIONS)} SET cutoff = %s WHERE id = %s"
     sql.execute(connection, f"{statement} AND cutoff = %s", [instant, key(namespace, scope), ahead])
+
+
+def remove(connection: Connection, namespace: str, scope: str) -> bool:
+    """False if the scope had no cutoff."""
+    condition, params = _with_keys(connection, [key(namespace, scope)])
+    statement = f"DELETE FROM {schema.table(connection, REVOCATIONS)} WHERE {condition}"
+    return bool(sql.execute(connection, statement, params))
 
 
 def prune(connection: Connection, keys: Sequence[str], until: int) -> int:

@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
+from itertools import chain
 from os import urandom
 from typing import Any, Final
 
-from celery_safeguards.db import schema, sql
+from celery_safeguards.db import schema, scope_index, sql
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Header, Message
 from celery_safeguards.utils.text import printable
@@ -23,7 +24,7 @@ MAX_RECORDED_BODY = 256 * 2**10
 #: What `Row.load` takes. The header's column is `marks`.
 READ_COLUMNS = (
     *("id", "state", "task", "task_id", "queue", "reason", "attempts", "in_doubt", "created_at"),
-    *("pinned", "aged_from", "marks", "envelope", "body"),
+    *("pinned", "is_revoked", "aged_from", "marks", "envelope", "body"),
 )
 # With their types on PostgreSQL, for COPY. The three times come last.
 _WRITTEN = {
@@ -32,6 +33,8 @@ _WRITTEN = {
     "namespace": "text",
     "origin": "text",
     **dict.fromkeys(["state", "task", "task_id", "queue", "shape", "reason"], "text"),
+    "parent_id": "text",
+    "called_ago": "int8",
     "attempts": "int4",
     "in_doubt": "bool",
     "once": "bool",
@@ -54,6 +57,7 @@ class State:
     WAITING: Final = "waiting"
     HELD: Final = "held"
     PARKED: Final = "parked"
+    PAUSED: Final = "paused"
     FAILED: Final = "failed"
     QUEUED: Final = "queued"
     RUNNING: Final = "running"
@@ -65,8 +69,10 @@ class State:
     #: Only the table has these tasks. Counts and actions cover them, unless others are named.
     STORED: Final = (WAITING, HELD, PARKED, FAILED)
     ENDED: Final = (SUCCEEDED, ERRORED, REVOKED, PASSED)
+    #: These will run, with nobody's help but a `resume`.
+    PENDING: Final = (WAITING, HELD, PARKED, PAUSED, QUEUED, RUNNING)
     #: Those that users see.
-    ALL: Final = (*STORED, QUEUED, RUNNING, SUCCEEDED, ERRORED, REVOKED)
+    ALL: Final = (*STORED, PAUSED, QUEUED, RUNNING, SUCCEEDED, ERRORED, REVOKED)
 
 
 #: Of the rows that are due. One in another state is so only if its owner has vanished.
@@ -107,6 +113,10 @@ class Row:
     #: Whether the broker may have had it already, so that it may have run.
     in_doubt: bool = False
     created_at: int | None = None
+    #: For a new row: the seconds since its task was called.
+    called_ago: float = 0
+    #: Whether its id was revoked through Celery.
+    is_revoked: bool = False
     #: If the row is damaged: the kind of error. Its message then has its names, and no body.
     damage: str | None = None
     #: Whether the table has it, and whether a signal has said that the broker has it.
@@ -116,7 +126,7 @@ class Row:
     @classmethod
     def load(cls, values: Sequence[Any]) -> "Row":
         row_id, state, task, task_id, queue, reason, attempts, in_doubt, *content = values
-        created_at, is_pinned, aged_from, text, envelope, body = content
+        created_at, is_pinned, is_revoked, aged_from, text, envelope, body = content
         header, damage = stored_header(text, created_at), None
         try:
             message = Message.load(envelope, bytes(body), header)
@@ -125,7 +135,7 @@ class Row:
         if is_pinned and (message.exchange or message.routing_key != queue):
             message.pin_to(queue)
         row = cls(row_id, state, message, envelope, reason=reason, attempts=attempts, damage=damage)
-        row.in_doubt, row.created_at = bool(in_doubt), created_at
+        row.in_doubt, row.is_revoked, row.created_at = bool(in_doubt), bool(is_revoked), created_at
         if row.is_tracked and (in_doubt or aged_from is not None):
             header.resent = True
         return row
@@ -183,7 +193,13 @@ def fits(connection: Connection, row: Row) -> bool:
 
 
 def write(
-    connection: Connection, namespace: str, origin: str, rows: Sequence[Row], *, once: bool = False
+    connection: Connection,
+    namespace: str,
+    origin: str,
+    rows: Sequence[Row],
+    *,
+    once: bool = False,
+    may_skip_disk: bool = False,
 ) -> int:
     """INSERT, in the quickest way. Returns the instant of writing.
 
@@ -191,6 +207,7 @@ def write(
     """
     target = f"{table(connection)} ({_WRITTEN_COLUMNS})"
     ending = sql.unless_present(connection) if once else ""
+    scopes = {row.id: row.message.header.scopes for row in rows if row.message.header.scopes}
     if connection.vendor == "postgresql" and len(rows) == 1:
         clock, times = sql.now(connection), _times(rows[0], 0)
         is_dated = rows[0].created_at is not None
@@ -199,8 +216,18 @@ def write(
             f"{0 if is_dated else clock} + %s::int8, {clock} + %s::int8, {clock} + %s::int8) "
             f"{ending} RETURNING {clock}"
         )
-        written = sql.fetch(connection, statement, [*_untimed(namespace, origin, rows[0]), *times])
+        if may_skip_disk:
+            statement += f", {sql.without_waiting_for_disk(connection)}"
+        params = [*_untimed(namespace, origin, rows[0]), *times]
+        if entries := scopes and scope_index.entries(namespace, scopes):  # In one round trip.
+            indexing = scope_index.insertion(connection, ", ".join(["(%s, %s, %s)"] * len(entries)))
+            statement, params = (
+                f"WITH scopes AS ({indexing}) {statement}",
+                [*chain(*entries), *params],
+            )
+        written = sql.fetch(connection, statement, params)
         return int(written[0][0]) if written else 0
+    scope_index.add(connection, namespace, scopes)
     now = sql.clock(connection)
     if sql.has_psycopg3(connection) and not sql.in_pipeline(connection) and not once:
         statement = f"COPY {target} FROM STDIN (FORMAT BINARY)"
@@ -214,7 +241,7 @@ def write(
         if connection.vendor == "postgresql":  # The drivers are slow with many parameters.
             source = f"SELECT * FROM json_to_recordset(%s) AS new ({_RECORD_TYPE})"
             records = [dict(zip(_WRITTEN, each, strict=True)) for each in values]
-            params: list[object] = [json.dumps(records, default=lambda body: f"\\x{body.hex()}")]
+            params = [json.dumps(records, default=lambda body: f"\\x{body.hex()}")]
         else:
             source = "VALUES " + ", ".join([f"({sql.placeholders(len(_WRITTEN))})"] * len(batch))
             params = [value for each in values for value in each]
@@ -235,6 +262,8 @@ def _untimed(namespace: str, origin: str, row: Row) -> list[object]:
         printable(message.queue),
         shape_of(message),
         row.reason,
+        printable(str(message.headers.get("parent_id") or "")),
+        span(row.called_ago),
         row.attempts,
         row.in_doubt,
         message.header.once is not None,
@@ -318,13 +347,15 @@ def any_newer(connection: Connection, namespace: str, origin: str, instant: int)
     return bool(sql.fetch(connection, statement, [namespace, origin, instant]))
 
 
-def queues_with(connection: Connection, namespace: str, state: str) -> list[str]:
-    """The queues of the rows in this state that no worker has. One step in the index for each."""
+def queues_with(
+    connection: Connection, namespace: str, state: str, holder: int = Holder.NOBODY
+) -> list[str]:
+    """The queues of the rows in this state and with this holder. One step in the index for each."""
     found: list[str] = []
     while step := sql.fetch(
         connection,
         f"SELECT queue FROM {table(connection)} WHERE state = %s AND namespace = %s "
-        f"AND worker = {Holder.NOBODY} AND queue {'>' if found else '>='} %s "
+        f"AND worker = {holder:d} AND queue {'>' if found else '>='} %s "
         "ORDER BY queue LIMIT 1",
         [state, namespace, found[-1] if found else ""],
     ):
@@ -341,10 +372,10 @@ def with_worker(
     return dict(sql.fetch(connection, statement, [state, namespace]))
 
 
-def workers_with_rows(connection: Connection, namespace: str) -> dict[int, str]:
-    """Each worker that holds or runs a task, with the origin of one of those."""
+def holders(connection: Connection, namespace: str, *states: str) -> dict[int, str]:
+    """Each worker or paused scope that has rows in these states, with the origin of one."""
     found: dict[int, str] = {}
-    for state in (State.QUEUED, State.RUNNING):
+    for state in states:
         last: int = Holder.NOBODY
         while step := sql.fetch(
             connection,
@@ -354,6 +385,23 @@ def workers_with_rows(connection: Connection, namespace: str) -> dict[int, str]:
         ):
             [(last, found[last])] = step
     return found
+
+
+def count_pending(connection: Connection, namespace: str, scope: str) -> int:
+    statement = (
+        f"SELECT COUNT(*) FROM {scope_index.qualified_name(connection)} AS entry "
+        f"JOIN {table(connection)} AS message ON message.id = entry.row_id "
+        f"WHERE scope_key = {scope_index.key(namespace, scope):d} AND namespace = %s "
+        f"AND state IN {State.PENDING} AND format > 1"
+    )
+    return int(sql.fetch(connection, statement, [namespace])[0][0])
+
+
+def created_at(connection: Connection, row_id: int) -> int | None:
+    found = sql.fetch(
+        connection, f"SELECT created_at FROM {table(connection)} WHERE id = {row_id:d}"
+    )
+    return found[0][0] if found else None
 
 
 def succeeded_at(connection: Connection, namespace: str, queue: str, *, last: bool) -> int | None:

@@ -20,6 +20,8 @@ HEARTBEATS = "celery_safeguards_heartbeat"
 WORKERS = "celery_safeguards_worker"
 OBSERVATIONS = "celery_safeguards_observation"
 STARTS = "celery_safeguards_start"
+PAUSES = "celery_safeguards_pause"
+SCOPE_INDEX = "celery_safeguards_scope"
 
 # Each gives the schema's prefix, whether statements are stricter than READ COMMITTED, whether the
 # database is read-only, and whether the table has a column. The table of messages is changed last.

@@ -14,6 +14,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from django.core.signals import request_finished
 from django.db import DEFAULT_DB_ALIAS, Error
 
+from celery_safeguards import conf
 from celery_safeguards.compat import django as compat
 from celery_safeguards.db import schema, sql
 from celery_safeguards.db.callers import connections_in_use
@@ -277,6 +278,14 @@ def watched() -> list[Transaction]:
 
 def watch(connection: Connection) -> Transaction:
     return vars(connection).get(_ATTRIBUTE) or Transaction(connection)
+
+
+def wait_in_main(hook: CommitHook) -> bool:
+    """Wait for the main database's transaction, or else for any. False if none will commit."""
+    if not (opened := open_connections()) or under_test_case(opened):
+        return False
+    wait(hook, [each for each in opened if each.alias == conf.settings().database] or opened)
+    return True
 
 
 def wait(hook: CommitHook, opened: Sequence[Connection]) -> None:

@@ -2,7 +2,7 @@ from typing import Any
 
 from django.db import migrations, models
 
-STATES = "waiting held parked failed queued running succeeded errored revoked passed".split()  # noqa: SIM905
+STATES = "waiting held parked failed paused queued running succeeded errored revoked passed"
 FIELDS: dict[str, Any] = {
     "origin": models.CharField(max_length=100, db_default=""),
     "claim": models.BigIntegerField(null=True),
@@ -11,6 +11,12 @@ FIELDS: dict[str, Any] = {
     "if_lost": models.CharField(max_length=7, db_default=""),
     "pinned": models.BooleanField(db_default=False),
     "once": models.BooleanField(db_default=False),
+    "is_revoked": models.BooleanField(db_default=False),
+    "error": models.CharField(max_length=1000, db_default=""),
+    "parent_id": models.CharField(max_length=255, db_default=""),
+    "called_ago": models.BigIntegerField(db_default=0),
+    "paused_at": models.BigIntegerField(null=True),
+    "queued_at": models.BigIntegerField(null=True),
     "restarts": models.IntegerField(db_default=0),
     "copies": models.IntegerField(db_default=0),
     "started_at": models.BigIntegerField(null=True),
@@ -49,11 +55,40 @@ class Migration(migrations.Migration):
             ],
             {"db_table": "celery_safeguards_observation", "default_permissions": ()},
         ),
+        migrations.CreateModel(
+            "Pause",
+            [
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("scope_key", models.BigIntegerField(db_index=True)),
+                ("namespace", models.CharField(max_length=100)),
+                ("scope", models.TextField()),
+                ("is_paused", models.BooleanField()),
+                ("made_at", models.BigIntegerField()),
+            ],
+            {
+                "db_table": "celery_safeguards_pause",
+                "default_permissions": ("view",),
+                "permissions": (("pause_scope", "Can pause and resume a scope"),),
+            },
+        ),
+        migrations.AddIndex(
+            "pause",
+            models.Index(fields=["namespace", "is_paused", "made_at"], name="safeguards_paused"),
+        ),
+        migrations.CreateModel(
+            "ScopeEntry",
+            [
+                ("id", models.BigIntegerField(primary_key=True, serialize=False)),
+                ("scope_key", models.BigIntegerField(db_index=True)),
+                ("row_id", models.BigIntegerField(db_index=True)),
+            ],
+            {"db_table": "celery_safeguards_scope", "default_permissions": ()},
+        ),
         migrations.AddField("heartbeat", "origin", models.CharField(max_length=100, db_default="")),
         migrations.AlterField(
             "storedmessage",
             "state",
-            models.CharField(max_length=9, choices=[(state, state) for state in STATES]),
+            models.CharField(max_length=9, choices=[(state, state) for state in STATES.split()]),
         ),
         *(migrations.AddField("storedmessage", name, field) for name, field in FIELDS.items()),
         migrations.AddIndex(
@@ -66,7 +101,8 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             "storedmessage",
             models.Index(
-                fields=["state", "namespace", "worker", "queue", "aged_from"], name="safeguards_age"
+                fields=["state", "namespace", "worker", "queue", "aged_from", "id"],
+                name="safeguards_age",
             ),
         ),
         # Last: `db.schema` looks for it, and MySQL commits each step by itself.

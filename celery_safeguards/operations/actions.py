@@ -13,7 +13,7 @@ from celery_safeguards.compat.serializers import non_data_backends, refusing_to_
 from celery_safeguards.db import sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import FORMAT, Row, State, random_id
-from celery_safeguards.lifecycle import Skip
+from celery_safeguards.lifecycle import Skipped
 from celery_safeguards.message import Header
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.operations import queries, search
@@ -33,7 +33,7 @@ from celery_safeguards.utils.text import describe
 Listener: TypeAlias = Callable[[Sequence[StoredMessage]], bool]
 
 MAX_PASSES = 3
-DISCARDED = Skip("discarded", "it was discarded")
+DISCARDED = Skipped("discarded", "it was discarded")
 
 
 @dataclass

@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from time import monotonic
+from time import monotonic, perf_counter
 
 import kombu
 from celery import states
@@ -167,9 +167,9 @@ def _lease(connection: Connection, messages: Sequence[PendingMessage]) -> float:
     first_id, relay_after = random_id(), conf.settings().relay_after
     for position, pending in enumerate(messages):
         row = pending.row
-        pending.number(
-            first_id + position, connection.alias
-        )  # The relay then keeps the order of the calls.
+        row.called_ago = perf_counter() - pending.made_at
+        # In sequence, so that a relay keeps the order of the calls.
+        pending.number(first_id + position, connection.alias)
         if (delay := _hold_delay(pending)) is not None:
             row.state, row.delay = State.HELD, delay
         else:

@@ -11,6 +11,7 @@ from celery_safeguards import canvas, conf, lineage
 from celery_safeguards.compat.celery import current_worker_task
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import connections, transactions
+from celery_safeguards.db.capabilities import call_signature
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import random_id
 from celery_safeguards.db.sql import Connection
@@ -84,6 +85,8 @@ def plan(
     if policy is None and not successors and header == Header():
         return None
 
+    if options.get("kwargsrepr") is not None:  # Then only this tells the caller's keywords.
+        header.hidden, header.call_signature = True, call_signature(args or (), kwargs or {})
     needs_stamp = _stamp_added_scopes(app, header, relation, successors)
     awaited = awaitable if waits else []
     may_be_held = own is not None and (bool(awaited) or not opened)

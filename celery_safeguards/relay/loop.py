@@ -2,12 +2,13 @@
 
 import logging
 from collections import defaultdict
+from itertools import product
 from time import monotonic, time
 
 from celery_safeguards import conf, lifecycle
 from celery_safeguards.db import connections, rows, schema
 from celery_safeguards.db.rows import Row, State, random_id
-from celery_safeguards.lifecycle import EXPIRED, LEASE, Failure
+from celery_safeguards.lifecycle import EXPIRED, LEASE, REVOKED_BY_ID, Failure
 from celery_safeguards.message import Message
 from celery_safeguards.relay.outbox import OutboxPublisher, Role
 from celery_safeguards.relay.ownership import Environment
@@ -57,24 +58,24 @@ class Relay:
         if is_main:
             self._unread.note_if_due()
         self._throttle.follow_up()
-        due_in, origin = self._first_due()
+        due_in, origins = self._first_due()
         if due_in > 0:
             return min(max(due_in, MIN_PAUSE), POLL_EVERY)
         if self._publisher.markers.is_synced:
-            self._send_batch(origin)
+            self._send_batch(origins)
         else:  # The rows may be for another broker at this address. The next step can tell.
             self._publisher.require_markers()
         return 0
 
-    def _first_due(self) -> tuple[float, str]:
-        """The seconds until the first of our rows is due, and its origin."""
+    def _first_due(self) -> tuple[float, list[str]]:
+        """The seconds until the first of our rows is due, and the origins that soon have one."""
         self._database.run(self._environment.origin)  # Tells the broker of this database.
-        first: tuple[float, str] = (POLL_EVERY, "")
+        soon: dict[str, float] = {}
         for origin, due_in in self._database.run(rows.origins, self._namespace).items():
-            if due_in is None or due_in >= first[0]:
+            if due_in is None or due_in >= POLL_EVERY:
                 continue
             if is_ours := self._environment.owns(self._database, origin):
-                first = due_in, origin
+                soon[origin] = due_in
             elif is_ours is False and due_in < -ORPHANED_AFTER:
                 template = (
                     "Leaving overdue tasks in database %r that are for another broker or "
@@ -83,9 +84,9 @@ class Relay:
                 alias = self._database.alias
                 log.once(logging.WARNING, (alias, origin), template, alias)
         self._publisher.sync_markers(wait=0)
-        return first
+        return min(soon.values(), default=POLL_EVERY), list(soon)
 
-    def _send_batch(self, origin: str) -> None:
+    def _send_batch(self, origins: list[str]) -> None:
         owner, lease_ends = random_id(), monotonic() + LEASE
 
         def through(publisher: Publisher) -> OutboxPublisher:
@@ -93,24 +94,27 @@ class Relay:
             return OutboxPublisher(self._app, publisher, self._database, owner, lease_ends, role)
 
         live: dict[Publisher, list[Row]] = defaultdict(list)
-        damaged, expired, bodiless = [], [], []
-        for row in self._database.run(lifecycle.lease_due, self._namespace, origin, owner):
+        damaged, expired, revoked, bodiless = [], [], [], []
+        for row in self._database.run(lifecycle.lease_due, self._namespace, origins, owner):
             row.damage = row.damage or _shorten_time_to_live(row.message)
             if row.damage:
                 damaged.append(row)
             elif row.message.has_expired():
                 expired.append(row)
+            elif row.is_revoked:
+                revoked.append(row)
             elif row.is_tracked and not row.message.body:
                 bodiless.append(row)
             else:
                 was_parked = row.message.header.kept_at is not None
                 live[self._for_parked if was_parked else self._publisher].append(row)
         for publisher, its_own in live.items():
-            if admitted := self._throttle.admit(its_own, origin, owner):
+            if admitted := self._throttle.admit(its_own, owner):
                 through(publisher).send(admitted)
         for row in damaged:
             through(self._publisher).postpone_or_fail([row], f"could not be read ({row.damage})")
         through(self._publisher).finalize(expired, EXPIRED)
+        through(self._publisher).finalize(revoked, REVOKED_BY_ID)
         through(self._publisher).finalize(bodiless, Failure(RuntimeError(NO_BODY), NO_BODY))
 
     def leave_wake_ups(self) -> None:
@@ -118,10 +122,10 @@ class Relay:
         if not self._database.run(schema.is_ready):
             return
         queues = self._database.run(rows.queues_with, self._namespace, State.HELD)
-        for origin in self._environment.own_origins(self._database) if queues else ():
-            for queue in queues:
+        if origins := queues and self._environment.own_origins(self._database):
+            for origin, queue in product(origins, queues):
                 self._database.run(lifecycle.hasten, self._namespace, origin, queue)
-            self._send_batch(origin)
+            self._send_batch(origins)
 
     def _watch_clock(self) -> None:
         if monotonic() < self._next_clock_check:

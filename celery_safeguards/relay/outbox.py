@@ -15,7 +15,7 @@ from kombu import Connection
 from celery_safeguards import backends, conf, lifecycle, lineage, signals
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Row, State, in_batches
-from celery_safeguards.lifecycle import LEASE, Failure, Skip
+from celery_safeguards.lifecycle import LEASE, Failure, Skipped
 from celery_safeguards.policy import backend_of
 from celery_safeguards.relay import records
 from celery_safeguards.relay.publisher import Attempt, Publisher
@@ -162,7 +162,7 @@ class OutboxPublisher:
         return [row for row in rows if row.id in owned or not row.is_stored]
 
     def note_sent(self, rows: list[Row]) -> None:
-        if untracked := _ids([row for row in rows if not row.is_tracked]):
+        if untracked := [row for row in rows if row.is_stored and not row.is_tracked]:
             self.database.run(lifecycle.delete, untracked)
         if owners := dict.fromkeys(_ids([row for row in rows if row.is_tracked]), self.owner):
             if self.is_relay:
@@ -199,7 +199,7 @@ class OutboxPublisher:
         for row in rows:
             log.will_retry(row.message.task, reason)
 
-    def finalize(self, rows: list[Row], ending: Skip | Failure) -> None:
+    def finalize(self, rows: list[Row], ending: Skipped | Failure) -> None:
         """While the result backend is away they are put off, so that other rows are still sent."""
         needed = {backend_of(self.app, row.message.task) for row in rows}
         if not all(map(backends.takes_results, needed)):
@@ -207,7 +207,7 @@ class OutboxPublisher:
             return
         data_only = not (self._role is Role.WORKERS_RELAY or lineage.in_worker())
 
-        def ending_of(row: Row) -> tuple[Request, Skip | Failure]:
+        def ending_of(row: Row) -> tuple[Request, Skipped | Failure]:
             return row.message.request(self.app, data_only=data_only), ending
 
         lifecycle.finalize_rows(self.app, self.database, self.owner, rows, ending_of)

@@ -13,8 +13,8 @@ from time import monotonic, time
 from typing import TypeAlias
 
 from celery_safeguards import conf, lifecycle
+from celery_safeguards.db import pauses, sql
 from celery_safeguards.db import rows as table
-from celery_safeguards.db import sql
 from celery_safeguards.db.capabilities import WorkerRegistry
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Row, State
@@ -44,7 +44,6 @@ Call: TypeAlias = tuple[str, str, str]
 @dataclass
 class _Sent:
     call: Call
-    origin: str
     at: float = field(default_factory=monotonic)
     quiet_since: float = field(default_factory=monotonic)
 
@@ -60,9 +59,11 @@ class ParkedThrottle:
         #: The calls that a worker with no heartbeat takes, each with when that was seen.
         self._taken: dict[Call, float] = {}
         self._samples: Counter[Call] = Counter()
+        #: A worker pauses the rows of these scopes, which would spend their patience here.
+        self._paused: set[str] = set()
         self._next_round = self._next_place = -inf
 
-    def admit(self, leased: list[Row], origin: str, owner: int) -> list[Row]:
+    def admit(self, leased: list[Row], owner: int) -> list[Row]:
         """Returns the rows to send. The lease of the others ends."""
         # One that was replayed, or had a worker or an ETA when it was parked, has no such time.
         parked = [r for r in leased if r.state == State.PARKED and r.message.header.patient_since]
@@ -70,28 +71,31 @@ class ParkedThrottle:
             return leased
         self._main.run(self._workers.refresh, self._environment.live_workers(self._main))
         now = self._main.clock()
+        scopes = {scope for row in parked for scope in row.message.header.scopes or ()}
+        self._paused = set(self._main.run(pauses.paused, self._environment.namespace, scopes))
         if monotonic() >= self._next_round:
             self._samples, self._next_round = Counter(), monotonic() + conf.settings().requeue_delay
         left = [
             staying
             for row in parked
             if not self._workers.can_run(*_call(row.message))
-            and (staying := self._leave_or_send(row, origin, now))
+            and (staying := self._leave_or_send(row, now))
         ]
         for some in sql.batches((row, len(row.message.header.dump())) for row in left):
             self._database.run(lifecycle.leave_parked, some, owner)
         ids = {row.id for row in left}
         return [row for row in leased if row.id not in ids]
 
-    def _leave_or_send(self, row: Row, origin: str, now: int) -> Row | None:
+    def _leave_or_send(self, row: Row, now: int) -> Row | None:
         """The row as it is to stay, or None if it may go."""
         message, call = row.message, _call(row.message)
         patience = patience_left(message.header, now)
-        has_to_go = patience <= 0 or call in self._taken
+        is_paused = not self._paused.isdisjoint(message.header.scopes or ())
+        has_to_go = patience <= 0 or call in self._taken or is_paused
         in_flight = self._in_flight.setdefault(message.queue, {})
         if len(in_flight) < MAX_IN_FLIGHT and (has_to_go or self._samples[call] < SAMPLES):
             self._samples[call] += 1
-            in_flight[printable(str(message.task_id))] = _Sent(call, origin)
+            in_flight[printable(str(message.task_id))] = _Sent(call)
             return None
         if has_to_go:
             self._next_place = max(self._next_place, monotonic() + 0.5) + 1 / RATE
@@ -123,10 +127,11 @@ class ParkedThrottle:
     def _release_taken(self, gone: Collection[_Sent]) -> None:
         overdue = monotonic() - RETURNS_WITHIN
         missed = [each for each in gone if each.quiet_since < overdue]
-        for call, origin in {(s.call, s.origin) for s in missed if s.call not in self._taken}:
+        for call in {each.call for each in missed} - self._taken.keys():
             stored = printable(call[0]), printable(call[1]), call[2]
             namespace = self._environment.namespace
-            self._database.run(lifecycle.release_parked, namespace, origin, stored)
+            for origin in self._environment.own_origins(self._database):
+                self._database.run(lifecycle.release_parked, namespace, origin, stored)
             self._taken[call], self._next_place = monotonic(), -inf
 
 

@@ -4,7 +4,6 @@ import logging
 import os
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from time import sleep
 from typing import Any
 
@@ -19,15 +18,17 @@ from celery_safeguards.claim import Claim, Ending, SentBack
 from celery_safeguards.compat import patches
 from celery_safeguards.compat.celery import current_task, current_worker_task
 from celery_safeguards.compat.patches import Method
-from celery_safeguards.db import connections, revocations, sql
+from celery_safeguards.db import connections, pauses, revocations, rows, scope_index, sql
 from celery_safeguards.db.revocations import reason_to_skip
 from celery_safeguards.db.rows import State
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.lifecycle import DUPLICATE, Skip
+from celery_safeguards.lifecycle import DUPLICATE, Skipped
 from celery_safeguards.message import Header, Message
 from celery_safeguards.policy import Policy, scopes_of
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.revocation.sending_back import send_back
+from celery_safeguards.revocation.skipping import Skip
+from celery_safeguards.revocation.suspending import suspend
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import Args, Kwargs, Task
 from celery_safeguards.utils.text import describe
@@ -36,8 +37,8 @@ from celery_safeguards.utils.timestamps import END_OF_TIME
 
 def install(task_class: Any, policy: Policy) -> None:
     own = vars(task_class).get("before_start")
-    # Celery stores STARTED before our check, where a duplicate would overwrite the final state.
-    is_tracked_by_us = policy.once and task_class.track_started
+    # Celery stores STARTED before our check: over a copy's final state, or for a paused task.
+    is_tracked_by_us = bool(policy.once or policy.scopes) and task_class.track_started
 
     def before_start(task: Task, task_id: str, args: Args, kwargs: Kwargs) -> None:
         _admit(task, args, kwargs)
@@ -46,7 +47,7 @@ def install(task_class: Any, policy: Policy) -> None:
         (own or task_class.__base__.before_start)(task, task_id, args, kwargs)
 
     task_class.before_start = before_start
-    if policy.once:
+    if is_tracked_by_us:
         task_class.track_started = False
     # Its own `__call__` may never call Celery's.
     if policy.scopes and task_class.__call__ is not celery.Task.__call__:
@@ -62,48 +63,61 @@ def _store_started(task: Task) -> None:
 
 def unless_item_is_revoked(stock: Method, task: Task, /, *args: object, **kwargs: object) -> object:
     """A task's `__call__`, which passes over the revoked items of `map`, `starmap` and `chunks`."""
-    return None if _skips_item(task, args, kwargs) else stock(task, *args, **kwargs)
-
-
-def _skips_item(task: Task, args: Args, kwargs: Kwargs) -> bool:
     mapper = current_task()
     if mapper is None or mapper.name not in canvas.MAPS or not scopes_of(task):
-        return False
-    if lineage.is_inline(request := mapper.request):
-        return False
-    # While it runs, the item's scopes are the message's, for its children and `is_revoked`.
-    header = lineage.as_parent(request).header
-    header.scopes = _scopes_from_arguments(task, args, kwargs)
+        return stock(task, *args, **kwargs)
+    if lineage.is_inline(mapper.request):
+        return stock(task, *args, **kwargs)
+    if (skip := _why_skip_item(mapper, task, args, kwargs)) is None:
+        try:
+            return stock(task, *args, **kwargs)
+        except Skip as raised:
+            skip = raised.ending
+    lifecycle.announce(Context(vars(mapper.request), task=task.name), skip)
+    return None
+
+
+def _why_skip_item(mapper: Task, task: Task, args: Args, kwargs: Kwargs) -> Skipped | None:
+    header, namespace = lineage.as_parent(mapper.request).header, conf.namespace(task.app)
+    database = connections.Database(timeout=connections.CALL_TIMEOUT)
     while True:
         try:
-            reason = connections.Database(timeout=connections.CALL_TIMEOUT).run(
-                _why_revoked, conf.namespace(task.app), header
-            )
+            if header.scopes is None:  # Once an item has run, the message cannot wait any more.
+                scopes = _scopes_of_items(mapper, task)
+                if paused := database.run(pauses.paused, namespace, scopes):
+                    suspend(mapper, header, scopes, paused[0])
+            # While it runs, the item's scopes are the message's, for its children and `is_revoked`.
+            header.scopes = _scopes_from_arguments(task, args, kwargs)
+            reason = database.run(_why_revoked, namespace, header)
+            return Skipped("revoked", reason) if reason else None
         except Error as error:
             _log_outage(error)
             sleep(1)  # Sent back, the message would repeat its earlier items.
-        else:
-            if reason:
-                lifecycle.announce(Context(vars(request), task=task.name), Skip("revoked", reason))
-            return bool(reason)
+
+
+def _scopes_of_items(mapper: Task, task: Task) -> list[str]:
+    items = (mapper.request.kwargs or {}).get("it") or ()
+    calls = ([item] for item in items) if mapper.name == "celery.map" else items
+    return list({scope for args in calls for scope in _scopes_from_arguments(task, args, {})})
 
 
 def _admit(task: Task, args: Args, kwargs: Kwargs) -> None:
-    """Return if the task may run. Otherwise end it, or send it again, and raise `Ignore`."""
+    """Return if the task may run. Otherwise end it, or let it wait, and raise `Ignore`."""
     request = task.request
     if lineage.is_inline(request):
         return
-    header = lineage.as_parent(request).header
-    if header.scopes is None:
-        header.scopes = _scopes_from_arguments(task, args, kwargs)
-    claimed = claim.current.get()
-    if claimed and claimed.is_unrevoked and all(map(partial(_is_dated, header), header.scopes)):
+    header, claimed = lineage.as_parent(request).header, claim.current.get()
+    sent_with = header.scopes or []
+    # This release may give it scopes that its producer's did not.
+    header.scopes = list(dict.fromkeys([*sent_with, *_scopes_from_arguments(task, args, kwargs)]))
+    is_known = header.scopes == sent_with and all(_is_dated(header, each) for each in sent_with)
+    if claimed and claimed.is_unrevoked and is_known:
         return
     # A worker with the bootstep has seen to the copies already.
     needs_claim = header.once is not None and claimed is None and not request.is_eager
     if not header.scopes and not needs_claim:
         return
-    if skip := _why_not_run(task, header, needs_claim):
+    if skip := _why_not_run(task, header, needs_claim, None if is_known else claimed):
         lifecycle.finalize(task.app, Context(vars(request), task=task.name), skip)
         raise Ignore(TaskRevokedError(skip.reason))  # An eager call makes its result from this.
 
@@ -133,20 +147,30 @@ def _scopes_from_arguments(task: Task, args: Args, kwargs: Kwargs) -> list[str]:
     try:
         return rules.of(args, kwargs) if (rules := scopes_of(task)) else []
     except Exception as error:
-        template = "A %s task runs with no scope, since its arguments make none (%s)."
+        template = (
+            "A %s task has only the scopes that it was sent with: its arguments make none (%s)."
+        )
         log.once(logging.WARNING, (task.name, "scope"), template, task.name, type(error).__name__)
         return []
 
 
-def _why_not_run(task: Task, header: Header, needs_claim: bool) -> Skip | None:
-    """Why the task is not to run, if so."""
-    database = connections.Database()
+def _why_not_run(
+    task: Task, header: Header, needs_claim: bool, unindexed: Claim | None
+) -> Skipped | None:
+    """Why the task is not to run, if so. A paused one does not return."""
+    database, namespace = connections.Database(), conf.namespace(task.app)
     database.timeout = claim.timeout(task, task.request.timelimit, database.connect_time)
     # Sent back, it would be another copy, and one that this copy's claim shuts out.
     may_hold_claim = needs_claim and task.acks_late
     while True:
         try:
-            reason = database.run(_why_revoked, conf.namespace(task.app), header)
+            created_at = None
+            if unindexed and unindexed.row_id is not None:
+                its_own = connections.Database(unindexed.alias, timeout=database.timeout)
+                created_at = its_own.run(_index, namespace, header, unindexed.row_id)
+            reason, paused = database.run(_read_scopes, namespace, header, created_at)
+            if paused and not reason:
+                suspend(task, header, header.scopes or (), paused[0])
             if reason and not task.request.is_eager:
                 backends.require(task.app, task.name)
             # Even if revoked: a late copy must not overwrite the result of one that ran.
@@ -154,7 +178,9 @@ def _why_not_run(task: Task, header: Header, needs_claim: bool) -> Skip | None:
                 may_hold_claim = True
                 if not _claim_for_good(task, header, database.timeout):
                     return DUPLICATE
-            return Skip("revoked", reason) if reason else None
+            return Skipped("revoked", reason) if reason else None
+        except Ignore:
+            raise
         except Exception as error:  # The soft time limit too, if the database hangs.
             if task.request.is_eager:
                 if isinstance(error, connections.BANS_ON_QUERIES):
@@ -187,17 +213,34 @@ def _log_outage(error: Exception) -> None:
     log.once(logging.ERROR, "cutoffs", template, describe(error))
 
 
-def _why_revoked(connection: Connection, namespace: str, header: Header) -> str | None:
+def _index(connection: Connection, namespace: str, header: Header, row_id: int) -> int | None:
+    """Add the scopes that its row may lack. Returns when that row was created."""
+    scope_index.add(connection, namespace, {row_id: header.scopes or ()})
+    return rows.created_at(connection, row_id)
+
+
+def _read_scopes(
+    connection: Connection, namespace: str, header: Header, existed_at: int | None
+) -> tuple[str | None, list[str]]:
+    """Why it is revoked, if it is, and which of its scopes are paused."""
+    reason = _why_revoked(connection, namespace, header, existed_at)
+    return reason, pauses.paused(connection, namespace, header.scopes or ())
+
+
+def _why_revoked(
+    connection: Connection, namespace: str, header: Header, existed_at: int | None = None
+) -> str | None:
     scopes = header.scopes or []
     undated = [scope for scope in scopes if not _is_dated(header, scope)]
     # With no scope too: an outage should fail a read, and not leave a claim in doubt.
-    started_at = sql.clock(connection) if undated or not scopes else 0
-    if reason := reason_to_skip(header, revocations.cutoffs(connection, namespace, scopes)):
+    existed_at = existed_at or (sql.clock(connection) if undated or not scopes else 0)
+    cutoffs = revocations.cutoffs(connection, namespace, scopes)
+    if reason := reason_to_skip(header, cutoffs):
         return reason
-    # It existed by now, so a later cutoff stops it and what it sends.
+    # A later cutoff stops it, and what it sends.
     for scope in undated:
-        header.inherit(scope, started_at)
-    return None
+        header.inherit(scope, existed_at)
+    return reason_to_skip(header, cutoffs)
 
 
 def _try_again_later(task: Task) -> None:

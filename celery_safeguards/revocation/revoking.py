@@ -22,7 +22,7 @@ from celery_safeguards.compat.celery import current_worker_task
 from celery_safeguards.db import connections, revocations, schema, sql, transactions
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.hooks import Call, CommitHook
-from celery_safeguards.db.revocations import Cutoff
+from celery_safeguards.db.revocations import FOREVER, Cutoff
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.db.transactions import Transaction
 from celery_safeguards.lineage import Parent
@@ -46,18 +46,32 @@ def now() -> datetime:
     return to_datetime(_read_clock())
 
 
-def revoke(*scopes: str, created_before: CutoffLike | _Default | None = _Default.NOW) -> datetime:
+def revoke(
+    *scopes: str,
+    created_before: CutoffLike | _Default | None = _Default.NOW,
+    forever: bool = False,
+) -> datetime:
     """Skip the scopes' tasks that were created before a cutoff, and return that cutoff.
 
     It is part of the caller's transaction. `created_before` is an aware datetime, an ISO 8601
     string with an offset, or epoch seconds. `None` means now, and also covers the messages that
-    have no stamp: use it to cancel or destroy.
+    have no stamp. `forever` skips every task of the scopes, later ones too, and returns now.
     """
-    return revoke_before(scopes, created_before, covers_unstamped=created_before is None)
+    if not isinstance(forever, bool):
+        raise TypeError(f"forever must be True or False, not {forever!r}.")
+    if forever and created_before not in (None, _Default.NOW):
+        raise TypeError("revoke() takes created_before or forever, and not both.")
+    return revoke_before(
+        scopes, created_before, covers_unstamped=created_before is None, forever=forever
+    )
 
 
 def revoke_before(
-    scopes: Sequence[str], created_before: CutoffLike | _Default | None, *, covers_unstamped: bool
+    scopes: Sequence[str],
+    created_before: CutoffLike | _Default | None,
+    *,
+    covers_unstamped: bool,
+    forever: bool = False,
 ) -> datetime:
     """`revoke`, where an earlier cutoff can cover the messages with no stamp too."""
     if not scopes:
@@ -67,17 +81,16 @@ def revoke_before(
     instant = clock = _read_clock()
     if created_before is not None and created_before is not _Default.NOW:
         instant = instant_of(created_before, clock)
-    revocation = _Revocation(conf.namespace(current_app), scopes, Cutoff(instant, covers_unstamped))
-    if task := current_worker_task():
+    cutoff = Cutoff(FOREVER, True) if forever else Cutoff(instant, covers_unstamped)
+    revocation = _Revocation(conf.namespace(current_app), scopes, cutoff)
+    if not forever and (task := current_worker_task()):
         revocation.spare_later_work_of(lineage.as_parent(task.request))
 
-    alias = conf.settings().database
-    if (awaited := transactions.open_connections()) and not transactions.under_test_case(awaited):
-        transactions.wait(revocation, [c for c in awaited if c.alias == alias] or awaited)
+    if not transactions.wait_in_main(revocation):
+        _finish(Database(outlives_rollback=True), [revocation])
+    elif not forever:
         for transaction in transactions.watched():
             revocation.apply_within(transaction, clock)
-    else:
-        _finish(Database(outlives_rollback=True), [revocation])
     return to_datetime(instant)
 
 

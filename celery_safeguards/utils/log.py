@@ -10,6 +10,7 @@ from django.dispatch import receiver
 
 from celery_safeguards import signals
 from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.timestamps import END_OF_TIME, from_datetime
 
 logger = logging.getLogger("celery_safeguards")
 
@@ -88,4 +89,22 @@ def _skipped(sender: str, task_id: str, reason: str, **_: object) -> None:
 
 @receiver(signals.revoked)
 def _revoked(scope: str, cutoff: datetime, **_: object) -> None:
-    logger.info("Revoked the tasks of scope %r created before %s.", scope, cutoff.isoformat())
+    if from_datetime(cutoff) == END_OF_TIME:
+        logger.info("Revoked the tasks of scope %r forever.", scope)
+    else:
+        logger.info("Revoked the tasks of scope %r created before %s.", scope, cutoff.isoformat())
+
+
+@receiver(signals.paused)
+def _paused(scope: str, **_: object) -> None:
+    logger.info("Paused scope %r.", scope)
+
+
+@receiver(signals.resumed)
+def _resumed(scope: str, **_: object) -> None:
+    logger.info("Resumed scope %r.", scope)
+
+
+@receiver(signals.suspended)
+def _suspended(sender: str, task_id: str, reason: str, **_: object) -> None:
+    logger.info("Task %s waits for a resume: %s.", label(sender, task_id), reason)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 import kombu
 
-from celery_safeguards.lifecycle import Skip
+from celery_safeguards.lifecycle import Skipped
 from celery_safeguards.message import Message
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.threads import Background
@@ -29,7 +29,7 @@ class FarOff:
 
 
 #: `NotRegistered`, a `DecodeError`, its arguments' `TypeError`, or a reason not to run it now.
-Problem: TypeAlias = Exception | Skip | FarOff
+Problem: TypeAlias = Exception | Skipped | FarOff
 
 
 @dataclass(slots=True)

@@ -1,14 +1,14 @@
-"""What becomes of each message that a worker could not run: parked, held, failed or skipped."""
+"""What becomes of a message that a worker cannot run: parked, held, paused, failed or skipped."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 from kombu.exceptions import DecodeError
 
-from celery_safeguards.db import connections, revocations, rows
+from celery_safeguards.db import connections, pauses, revocations, rows
 from celery_safeguards.db.capabilities import Capabilities, WorkerRegistry, is_undecoded
 from celery_safeguards.db.revocations import Cutoff, reason_to_skip
 from celery_safeguards.db.rows import Row
-from celery_safeguards.lifecycle import Skip
+from celery_safeguards.lifecycle import Skipped
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils.text import describe
 from celery_safeguards.worker import patience
@@ -36,17 +36,20 @@ class Classifier:
         self._now = self._database.run(rows.clock_once_unlocked)
         self._database.run(self._workers.refresh, self._environment.live_workers(self._database))
 
-    def classify(self, batch: Sequence[KeptMessage]) -> list[Row | Skip]:
+    def classify(self, batch: Sequence[KeptMessage]) -> list[Row | Skipped]:
         """For each message, its parked or failed row, or why to skip it. Call `refresh` first."""
         scopes = {scope for kept in batch for scope in kept.message.header.scopes or ()}
         cutoffs = self._database.run(revocations.cutoffs, self._namespace, scopes)
+        paused = set(self._database.run(pauses.paused, self._namespace, scopes))
         own = self._own_capabilities()
-        return [_skip(kept, cutoffs) or self._row(kept, own) for kept in batch]
+        return [_skip(kept, cutoffs) or self._row(kept, own, paused) for kept in batch]
 
-    def _row(self, kept: KeptMessage, own: Capabilities) -> Row:
+    def _row(self, kept: KeptMessage, own: Capabilities, paused: set[str]) -> Row:
         message = kept.message
         if isinstance(kept.problem, FarOff):
             return patience.held_row(message, self._now)
+        if waits_for := paused.intersection(message.header.scopes or ()):
+            return patience.paused_row(message, min(waits_for))
         call = (message.task, message.queue, message.header.call_signature)
         is_runnable = self._workers.can_run(*call)
         if isinstance(kept.problem, TypeError):
@@ -62,8 +65,8 @@ class Classifier:
         return patience.next_row(message, reason, self._now, is_runnable)
 
 
-def _skip(kept: KeptMessage, cutoffs: Mapping[str, Cutoff]) -> Skip | None:
+def _skip(kept: KeptMessage, cutoffs: Mapping[str, Cutoff]) -> Skipped | None:
     if kept.message.has_expired():
-        return Skip("expired", "it expired before a worker could run it")
+        return Skipped("expired", "it expired before a worker could run it")
     reason = reason_to_skip(kept.message.header, cutoffs)
-    return Skip("revoked", reason) if reason else None
+    return Skipped("revoked", reason) if reason else None

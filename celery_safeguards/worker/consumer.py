@@ -15,13 +15,12 @@ from celery_safeguards.claim import Ending, give_token
 from celery_safeguards.compat import consumer as compat
 from celery_safeguards.db.capabilities import call_signature, is_undecoded, undecoded_call
 from celery_safeguards.db.rows import State
-from celery_safeguards.lifecycle import EXPIRED, Skip
+from celery_safeguards.lifecycle import EXPIRED, REVOKED_BY_ID, Skipped
 from celery_safeguards.message import HEADER, JSON, PICKLE, Message, accepted_content, epoch_seconds
 from celery_safeguards.policy import policy_of
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App, Args, Consumer, Kwargs
 from celery_safeguards.utils.text import describe, printable
-from celery_safeguards.worker import deliveries
 from celery_safeguards.worker.backlog import FarOff, KeptMessage, Problem
 from celery_safeguards.worker.capabilities import OwnCapabilities, argument_check, has_own_hooks
 from celery_safeguards.worker.deliveries import Delivery
@@ -29,8 +28,7 @@ from celery_safeguards.worker.keywords import callers_keywords
 from celery_safeguards.worker.parking import Parker
 from celery_safeguards.worker.tracking import Tracker
 
-RETIRED = Skip("retired", "its name is listed in RETIRED")
-REVOKED_BY_ID = Skip("revoked", deliveries.REVOKED_BY_ID)
+RETIRED = Skipped("retired", "its name is listed in RETIRED")
 UNFOLLOWED = Ending(State.PASSED, "it is a broadcast, or its task reads its own messages")
 
 #: A task's name, id and options: a message's headers, or under protocol 1 its body.
@@ -84,7 +82,7 @@ class ConsumerHook:
             return
         self._run(delivery)
 
-    def _problem_with(self, delivery: kombu.Message, fields: Fields) -> Exception | Skip | None:
+    def _problem_with(self, delivery: kombu.Message, fields: Fields) -> Exception | Skipped | None:
         """Why this worker cannot run the task. If it can, a renamed task is given its new name."""
         sent_as = fields["task"]
         newest = self._renamed.get(sent_as, sent_as)
@@ -202,7 +200,7 @@ class ConsumerHook:
         return not self._is_amqp and getattr(queue.exchange, "type", None) == "fanout"
 
 
-def _ended_copy(tracked: Delivery | None) -> Skip | None:
+def _ended_copy(tracked: Delivery | None) -> Skipped | None:
     """Celery would end it at once, and store REVOKED over the result of another copy."""
     if tracked is None or not tracked.claim.may_be_copy:
         return None

@@ -15,12 +15,11 @@ from celery_safeguards.claim import RELEASED, Claim, Ending
 from celery_safeguards.compat import pool as compat
 from celery_safeguards.compat.patches import Method
 from celery_safeguards.db.rows import IfLost, State
-from celery_safeguards.lifecycle import EXPIRED
+from celery_safeguards.lifecycle import EXPIRED, REVOKED_BY_ID
 from celery_safeguards.utils.protocols import Args, Kwargs, Request, WorkerRequest
 from celery_safeguards.worker import start
 
 CUT_OFF = Ending(State.RUNNING, "its worker cut it off, at a shutdown or for a lost connection")
-REVOKED_BY_ID = "its id was revoked through Celery"
 POOL_DIED = "its pool process died"
 TIMED_OUT = Ending(State.ERRORED, "it passed its hard time limit")
 
@@ -147,7 +146,7 @@ class Deliveries:
         try:
             return stock(*args, **kw)
         except NotImplementedError:  # It was to be terminated, which this pool does by failing.
-            self.end(delivery, Ending(State.REVOKED, REVOKED_BY_ID))
+            self.end(delivery, Ending(State.REVOKED, REVOKED_BY_ID.reason))
             raise
 
     def _on_return(
@@ -185,7 +184,7 @@ class Deliveries:
     def _on_revoked(self, request: Request, terminated: bool, expired: bool, **_: object) -> None:
         delivery = self._open.get(id(request.get("properties")))
         if delivery and (terminated or not delivery.is_in_pool):
-            reason = EXPIRED.reason if expired else REVOKED_BY_ID
+            reason = (EXPIRED if expired else REVOKED_BY_ID).reason
             self.end(delivery, Ending(State.REVOKED, reason))
 
     def _leave_expiry_to_pool(self, request: WorkerRequest, **_: object) -> None:

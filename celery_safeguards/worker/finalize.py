@@ -7,18 +7,18 @@ from kombu.exceptions import DecodeError
 from celery_safeguards import conf, lifecycle
 from celery_safeguards.compat.celery import running_as
 from celery_safeguards.db.rows import Row
-from celery_safeguards.lifecycle import Failure, Skip
+from celery_safeguards.lifecycle import Failure, Skipped
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import Consumer, Request, Task
 from celery_safeguards.worker.backlog import KeptMessage
 
 
-def finalize(consumer: Consumer, kept: KeptMessage, outcome: Row | Skip | Exception) -> None:
+def finalize(consumer: Consumer, kept: KeptMessage, outcome: Row | Skipped | Exception) -> None:
     """`outcome` is its failed row, the reason to skip it, or why it can have no row."""
     app, message, error = consumer.app, kept.message, kept.problem
     request = message.request(app, data_only=False)
     request.hostname = consumer.hostname
-    if isinstance(outcome, Skip):
+    if isinstance(outcome, Skipped):
         lifecycle.finalize(app, request, outcome)
         return
     if not isinstance(error, Exception):  # It was only far off, and its row was refused.

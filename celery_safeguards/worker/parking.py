@@ -20,7 +20,7 @@ from celery_safeguards.db import connections, sql
 from celery_safeguards.db.capabilities import Capabilities
 from celery_safeguards.db.rows import Row, State, derived_id
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.lifecycle import DUPLICATE, Skip
+from celery_safeguards.lifecycle import DUPLICATE, Skipped
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.utils import log
@@ -76,7 +76,7 @@ class Parker:
         # One that comes during a shutdown stays unacked, and the broker takes it back.
         if not self._is_stopping:
             self._acks.hold(kept.delivery)
-            (self._to_end if isinstance(kept.problem, Skip) else self._to_park).add([kept])
+            (self._to_end if isinstance(kept.problem, Skipped) else self._to_park).add([kept])
 
     def can_store(self) -> bool:
         return not self._to_park.is_stalled()
@@ -115,6 +115,9 @@ class Parker:
                 finalize(self._consumer, kept, DUPLICATE)
             elif row.state == State.PARKED:
                 _announce_parked(kept, row)
+            elif row.state == State.PAUSED:
+                about = {"task_id": row.message.task_id, "queue": row.message.queue}
+                signals.suspended.emit(row.message.task, reason=row.reason, **about)
 
     def _end_one(self) -> None:
         """Skip or fail the next message, unless it can be parked after all."""
@@ -138,22 +141,22 @@ class Parker:
                 self._deliveries.end(kept.tracked, ending)
         self._acks.ack_soon(kept.delivery for kept in batch)
 
-    def _final_outcome(self, kept: KeptMessage) -> Row | Skip | Exception:
+    def _final_outcome(self, kept: KeptMessage) -> Row | Skipped | Exception:
         """Classify a message once more, and store its row if it has failed."""
-        if isinstance(kept.problem, Skip):
+        if isinstance(kept.problem, Skipped):
             return self._unless_copy(kept, kept.problem)
         if kept.storage_error:
             return kept.storage_error
         # A worker that can run it may have started while it stood in line.
         self._end_classifier.refresh()
         [outcome] = self._end_classifier.classify([kept])
-        if isinstance(outcome, Skip):
+        if isinstance(outcome, Skipped):
             return self._unless_copy(kept, outcome)
         if outcome.state == State.FAILED and self._store([(kept, outcome)], self._to_end):
             return DUPLICATE
         return outcome
 
-    def _unless_copy(self, kept: KeptMessage, skip: Skip) -> Skip:
+    def _unless_copy(self, kept: KeptMessage, skip: Skipped) -> Skipped:
         """A first copy needs no database now, and is recorded later."""
         if kept.tracked and (claim := kept.tracked.claim).may_be_copy:
             database = connections.Database(claim.alias, background=True)
@@ -239,15 +242,15 @@ class Parker:
         return len(sent)
 
 
-def _is_parked(outcome: Row | Skip | Exception) -> TypeGuard[Row]:
+def _is_parked(outcome: Row | Skipped | Exception) -> TypeGuard[Row]:
     return isinstance(outcome, Row) and outcome.state != State.FAILED
 
 
-def _ending(outcome: Row | Skip | Exception) -> Ending | None:
+def _ending(outcome: Row | Skipped | Exception) -> Ending | None:
     """None if its row is as it should be already."""
     if isinstance(outcome, Row) or outcome == DUPLICATE:
         return None
-    if isinstance(outcome, Skip):
+    if isinstance(outcome, Skipped):
         return Ending(State.REVOKED, printable(outcome.reason, 2000))
     return Ending(State.ERRORED, "no worker could run it, and it could not be stored")
 

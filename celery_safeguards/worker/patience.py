@@ -5,7 +5,7 @@ from hashlib import blake2b
 from math import inf
 from time import time
 
-from celery_safeguards import conf
+from celery_safeguards import conf, lifecycle
 from celery_safeguards.db.rows import Row, State
 from celery_safeguards.message import Header, Message
 from celery_safeguards.utils.timestamps import span
@@ -58,6 +58,11 @@ def held_row(received: Message, now: int) -> Row:
     due = min((received.eta or 0) - conf.HOLD_LEAD, received.expires or inf)
     message, delay = replace(received, header=header), max(due - time(), MIN_DELAY)
     return Row(header.row or 0, State.HELD, message, received.envelope(), delay)
+
+
+def paused_row(received: Message, scope: str) -> Row:
+    header = replace(received.header, row=_digest(received))
+    return lifecycle.paused_row(header.row or 0, replace(received, header=header), scope)
 
 
 def _count_miss(header: Header) -> float:

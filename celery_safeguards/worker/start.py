@@ -14,12 +14,12 @@ from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded, Task
 
 from celery_safeguards import claim as claims
 from celery_safeguards import lifecycle
-from celery_safeguards.claim import RELEASED, Claim, Ending, SentBack
+from celery_safeguards.claim import RELEASED, Claim, Ending, Paused, SentBack
 from celery_safeguards.compat.celery import current_app
 from celery_safeguards.compat.pool import TraceResult, error_in
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import IfLost, State
-from celery_safeguards.lifecycle import DUPLICATE, EXPIRED
+from celery_safeguards.lifecycle import DUPLICATE, EXPIRED, REVOKED_BY_ID
 from celery_safeguards.relay import publisher, records
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils import log, threads
@@ -28,6 +28,7 @@ from celery_safeguards.utils.text import describe, printable
 from celery_safeguards.utils.threads import PerProcess
 
 SUCCEEDED = Ending(State.SUCCEEDED)
+MAX_ERROR_LENGTH = 1000
 
 #: The claims whose tasks are running in this very process.
 running_here: set[int] = set()
@@ -69,9 +70,11 @@ def run(trace: Callable[..., TraceResult], claim: Claim, name: str, *args: Any) 
         lifecycle.announce(claim.message.request(app, data_only=True), DUPLICATE)
         return Outcome(None, None)
     # Celery checks this itself, unless it could end another copy's task by that.
-    if claim.may_be_copy and claim.message.has_expired():
-        lifecycle.finalize(app, claim.message.request(app, data_only=False), EXPIRED)
-        return Outcome(None, Ending(State.REVOKED, EXPIRED.reason), claim.row_id)
+    has_expired = claim.may_be_copy and claim.message.has_expired()
+    if claim.is_revoked or has_expired:
+        skip = EXPIRED if has_expired else REVOKED_BY_ID
+        lifecycle.finalize(app, claim.message.request(app, data_only=False), skip)
+        return Outcome(None, Ending(State.REVOKED, skip.reason), claim.row_id)
 
     has_ended = None if is_won else _claim_later(app, claim)
     token = claims.current.set(claim)
@@ -87,14 +90,16 @@ def run(trace: Callable[..., TraceResult], claim: Claim, name: str, *args: Any) 
         if has_ended:
             has_ended.set()
         records.flush_all()  # Its retry, or its next step, is on record before its end is.
-    ending = ending_of(error_in(result), claim)
+    if isinstance(raised := error_in(result), Paused):
+        return Outcome(result, None, claim.row_id)
+    ending = ending_of(raised, claim)
     # Before the ack: whatever brings the message back then finds its row as it should be.
     is_recorded = claim.if_lost == IfLost.RESTART and _record(database, claim, ending)
     return Outcome(result, None if is_recorded else ending, claim.row_id)
 
 
 def ending_of(error: BaseException | None, claim: Claim) -> Ending:
-    """By what the task raised. Only the error's type is kept: its text may quote arguments."""
+    """By what the task raised. A reason has only the error's type: its text may quote arguments."""
     if error is None:
         return SUCCEEDED
     if isinstance(error, Retry):
@@ -109,7 +114,14 @@ def ending_of(error: BaseException | None, claim: Claim) -> Ending:
     # With no `acks_late` the message is gone already, and Celery cannot requeue it.
     if isinstance(error, Reject) and error.requeue and claim.if_lost == IfLost.RESTART:
         return RELEASED
-    return Ending(State.ERRORED, f"it raised {_name_of(error)}")
+    text = "" if claim.is_hidden else _text_of(error)
+    return Ending(State.ERRORED, f"it raised {_name_of(error)}", error=text)
+
+
+def _text_of(error: BaseException) -> str:
+    with suppress(Exception):  # Its `__str__` is the user's code.
+        return printable(str(error), MAX_ERROR_LENGTH)
+    return ""
 
 
 def _name_of(error: object) -> str:

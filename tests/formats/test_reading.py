@@ -6,6 +6,7 @@ from base64 import b64decode
 
 import pytest
 
+from celery_safeguards import resume
 from celery_safeguards.db.rows import State
 from tests.formats import frozen
 from tests.formats.writing import ARGUMENTS, ETA, OPTIONS, QUEUES
@@ -42,8 +43,10 @@ def load_records(site, samples):
     site.run(frozen.insert, "revocation", samples["revocation"])
     recent = [row | {"started_at": microseconds_now()} for row in samples.get("start", ())]
     site.run(frozen.insert, "start", recent)
-    for table in ("worker", "observation"):
+    for table in ("worker", "observation", "scope"):
         site.run(frozen.insert, table, samples.get(table, ()))
+    unnumbered = [{k: v for k, v in row.items() if k != "id"} for row in samples.get("pause", ())]
+    site.run(frozen.insert, "pause", unnumbered)
 
 
 def assert_ran(site, runs):
@@ -84,7 +87,11 @@ def test_rows(site, version, database):
         assert json.loads(b64decode(event["body"]))["uuid"] == "announced"
 
     site.manage("safeguards", "replay", "failed")
-    assert_ran(site, runs | {"failed": ("failed", True)})
+    runs["failed"] = ("failed", True)
+    assert_ran(site, runs)
+    if tracked:
+        site.run(lambda: resume("campaign:3"))
+        assert_ran(site, runs | {"is-paused": 3})
     left = f"SELECT 1 FROM {STORED} WHERE task <> 'eventful'"
     wait_until(lambda: not site.database.execute(left), "nothing to be left")
 

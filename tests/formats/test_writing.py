@@ -42,6 +42,7 @@ def outline(samples):
     found["abilities"] = (kinds(abilities), abilities["tasks"]["novelty"])
     found["facts"] = kinds(json.loads(samples["worker"][0]["facts"]))
     found["revocation ids"] = {row["scope"]: row["id"] for row in samples["revocation"]}
+    found["scope keys"] = sorted(row["scope_key"] for row in samples["scope"])
     return found
 
 

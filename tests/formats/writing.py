@@ -11,7 +11,7 @@ from celery.utils import nodenames
 from django.db import transaction
 from django.utils.functional import SimpleLazyObject
 
-from celery_safeguards import revoke
+from celery_safeguards import pause, revoke
 from tests.formats import frozen
 from tests.support.waiting import wait_until
 
@@ -104,6 +104,11 @@ def write(site):
 
     rows += meet("errored") + meet("revoked", expires=ETA) + meet("passed")
     rows += stored("is-passed", "queued")
+    producer.run(lambda: pause("campaign:3"))
+    producer.run(lambda: tasks.scoped.apply_async([3], task_id="is-paused", queue="started"))
+    wait_until(lambda: stored("is-paused", "paused")[0]["worker"], "its scope to hold it")
+    rows += (paused := stored("is-paused", "paused"))
+    index = [r for r in producer.run(frozen.select, "scope") if r["row_id"] == paused[0]["id"]]
     observations = wait_until(
         lambda: [r for r in producer.run(frozen.select, "observation") if r["kind"] == "served"]
     )
@@ -140,5 +145,7 @@ def write(site):
         "heartbeat": heartbeats,
         "worker": records,
         "observation": observations[:1],
+        "pause": producer.run(frozen.select, "pause"),
+        "scope": index,
         "queued": entries,
     }

@@ -14,7 +14,7 @@ from celery_safeguards.compat import patches
 {code}
 print(*(name for name, patch in vars(patches).items() if getattr(patch, "_installed", None)))
 """
-ALWAYS = {"SEND_TASK", "REPLACE", "ASYNC_TO_SYNC"}
+ALWAYS = {"SEND_TASK", "REPLACE", "REVOKE", "ASYNC_TO_SYNC"}
 FOR_WAITING = {"APPLY_ASYNC", "APPLY", "WORKFLOWS", "ON_COMMIT"}
 
 

@@ -14,7 +14,7 @@ from celery_safeguards.compat.redis import RedisChannel
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.revocations import Cutoff, reason_to_skip
 from celery_safeguards.db.rows import Row, State
-from celery_safeguards.lifecycle import DUPLICATE, Skip
+from celery_safeguards.lifecycle import DUPLICATE, Skipped
 from celery_safeguards.message import HEADER, Message, accepted_content
 from celery_safeguards.policy import find_task, scopes_of
 from celery_safeguards.relay.ownership import Environment
@@ -140,9 +140,9 @@ class Finalizer:
             self._events,
         )
 
-    def _ending(self, message: RevokedMessage) -> tuple[Request, Skip]:
+    def _ending(self, message: RevokedMessage) -> tuple[Request, Skipped]:
         message.request.hostname = self._hostname
-        return message.request, Skip("revoked", message.reason)
+        return message.request, Skipped("revoked", message.reason)
 
     @cached_property
     def _events(self) -> Dispatcher:

@@ -1,4 +1,4 @@
-"""Sweeping one database's waiting, held and parked rows."""
+"""Sweeping one database's waiting, held, parked and paused rows."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -15,7 +15,7 @@ from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.revocation.sweep.messages import Finalizer, Matcher, RevokedMessage
 
 PAGE = 5000
-UNSENT = (State.WAITING, State.HELD, State.PARKED)
+UNSENT = (State.WAITING, State.HELD, State.PARKED, State.PAUSED)
 
 
 def sweep_rows(database: Database, matcher: Matcher, finalizer: Finalizer) -> None:

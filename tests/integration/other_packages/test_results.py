@@ -58,3 +58,11 @@ def test_each_ending_is_a_row_of_its_table(site):
     expected["lost"] = ("job", "FAILURE")
     wait_until(lambda: results(site) == expected, show=lambda: results(site))
     assert rows(site) == ["failed"]
+
+
+def test_an_ending_outlives_the_loss_of_its_connection(site):
+    site.start_worker(tasks=[tasks, "tests.integration.other_packages.cut_connection"])
+    site.run(lambda: tasks.job.app.send_task("retired", task_id="retired"))
+    site.ledger.wait_for("cut")
+    expected = {"retired": ("retired", "REVOKED")}
+    wait_until(lambda: results(site) == expected, show=lambda: results(site))

@@ -27,8 +27,8 @@ from celery_safeguards.testing import capture_tasks
 with capture_tasks() as captured:
     schedule.delay(campaign.pk)
     captured.run(schedule)
-    pause(campaign.pk)
-    resume(campaign.pk)
+    stop(campaign.pk)
+    start(campaign.pk)
     captured.run()
     assert campaign.sent == [1, 2], campaign.sent
     schedule.delay(campaign.pk)
@@ -36,6 +36,15 @@ with capture_tasks() as captured:
     assert [task.state for task in captured.run()] == ["REVOKED", "SUCCESS"]
     export.delay(1, 2)
     assert [task.state for task in captured.run()] == ["SUCCESS"]
+""",
+    "pausing.md": """
+from celery_safeguards.testing import capture_tasks
+
+with capture_tasks() as captured:
+    send_message.delay(campaign.pk + 1, 1)
+    send_message.delay(campaign.pk, 1)
+    assert [task.state for task in captured.run()] == ["REVOKED", "SUCCESS"]
+    assert stalled_campaigns() == [campaign]
 """,
     "monitoring.md": """
 page_billing("billing.send_invoice", task_id="7", reason="why", queue="celery")

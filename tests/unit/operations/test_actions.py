@@ -51,7 +51,7 @@ def test_replay_makes_rows_due_with_fresh_patience_and_the_same_stamp():
     assert json.loads(column("marks")[unstamped]) == {"v": 1, "kept_at": 5, "later": 1}
     due = {
         row.message.task_id: row
-        for row in lifecycle.lease_due(connections["default"], "project", "", 1)
+        for row in lifecycle.lease_due(connections["default"], "project", [""], 1)
     }
     assert due.keys() == {unstamped, stamped_by_row, broken}
     assert (due[unstamped].attempts, due[unstamped].message.header.stamp) == (0, None)

@@ -1,0 +1,86 @@
+"""`pause`, `resume` and `pending`. A worker's `check` and its `resuming` thread do the rest."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from celery import current_app
+
+from celery_safeguards import conf, signals
+from celery_safeguards.db import pauses, rows, schema, transactions
+from celery_safeguards.db.connections import Database
+from celery_safeguards.db.hooks import CommitHook
+from celery_safeguards.db.sql import Connection
+from celery_safeguards.scopes import validated
+from celery_safeguards.utils.calls import call_each
+
+#: With `task_always_eager` no relay runs, so paused tasks wait here for the next `resume`.
+eager_calls: list[Callable[[], object]] = []
+
+
+def pause(*scopes: str) -> None:
+    """Start none of these scopes' tasks, old or new, until `resume`. They wait, and lose nothing.
+
+    It is part of the caller's transaction.
+    """
+    _change("pause", scopes, is_paused=True)
+
+
+def resume(*scopes: str) -> None:
+    """Let the tasks go that wait for these scopes. It is part of the caller's transaction."""
+    _change("resume", scopes, is_paused=False)
+
+
+def pending(scope: str) -> int:
+    """How many tracked tasks of the scope have not ended. A `failed` one has."""
+    scope, namespace = validated(scope), conf.namespace(current_app)
+    main, *others = map(Database, schema.aliases())
+    databases = [main, *(each for each in others if each.run(schema.is_ready))]
+    return sum(each.run(rows.count_pending, namespace, scope) for each in databases)
+
+
+def _change(verb: str, scopes: Sequence[str], is_paused: bool) -> None:
+    if not scopes:
+        raise TypeError(f"{verb}() needs at least one scope, like 'campaign:7'.")
+    change = _Change(conf.namespace(current_app), tuple(map(validated, scopes)), is_paused)
+    Database().run(schema.require)
+    if not transactions.wait_in_main(change):
+        _Change.after_commit("", [change])
+
+
+@dataclass(eq=False)
+class _Change(CommitHook):
+    """Written at the commit, so that the last transaction to commit wins."""
+
+    namespace: str
+    scopes: Sequence[str]
+    is_paused: bool
+    is_written: bool = False
+
+    goes_first = True
+
+    @classmethod
+    def before_commit(cls, connection: Connection, hooks: Sequence["_Change"]) -> None:
+        if connection.alias == conf.settings().database:
+            with suppress(transactions.NotWritten):  # Then just after the commit.
+                transactions.write_before_commit(connection, _write, hooks)
+
+    @classmethod
+    def after_commit(cls, alias: str, hooks: Sequence["_Change"]) -> None:
+        if not hooks[0].is_written:
+            Database(outlives_rollback=True).run(_write, hooks)
+        for (_, scope), is_paused in _last(hooks).items():
+            (signals.paused if is_paused else signals.resumed).emit(None, scope=scope)
+        if not all(change.is_paused for change in hooks):
+            calls, eager_calls[:] = eager_calls[:], []
+            call_each(calls)
+
+
+def _last(changes: Sequence[_Change]) -> dict[tuple[str, str], bool]:
+    return {(each.namespace, scope): each.is_paused for each in changes for scope in each.scopes}
+
+
+def _write(connection: Connection, changes: Sequence[_Change]) -> None:
+    pauses.record(connection, _last(changes))
+    for change in changes:
+        change.is_written = True

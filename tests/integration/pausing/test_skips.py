@@ -1,0 +1,108 @@
+"""`forever`, scopes that a release adds, `Skip`, and Celery's own `revoke`."""
+
+import pytest
+from celery import chain
+from celery.result import AsyncResult
+from django.db import transaction
+
+from celery_safeguards import pause, revoke
+from tests.integration.pausing import tasks
+from tests.integration.tracking.helpers import column, drain, wait_for_states
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.deployment(tasks=[tasks])
+
+
+def test_forever_also_skips_what_is_sent_later(site):
+    @site.run
+    def ids():
+        revoke("campaign:1", forever=True)
+        revoke("campaign:1")
+        tasks.send.delay(2, "another")
+        return [tasks.send.delay(1, "later").id, tasks.untracked.delay(1, "untracked").id]
+
+    ids.append(site.client.send_task("pausing.send", 1, "unstamped"))
+    site.manage("safeguards", "prune", "--older-than", "0s", "--no-input")
+    site.start_worker()
+    for task_id in ids:
+        site.client.wait_for_state(task_id, "REVOKED")
+    assert site.ledger.values("sent") == ["another"]
+    wait_for_states(site, succeeded=1, revoked=1)
+    assert column(site, "reason", ids[0]) == "scope 'campaign:1' was revoked forever"
+
+
+def test_a_scope_that_a_release_adds_covers_what_is_queued(site):
+    old = site.start_producer(release="old")
+
+    def queue(customer):
+        return [tasks.rescoped.delay(1, customer).id, tasks.newly_scoped.delay(customer).id]
+
+    old.run(queue, 77), old.run(queue, 78)
+    wait_for_states(site, queued=4)
+    site.run(lambda: (revoke("customer:77"), pause("customer:78")))
+    old.run(queue, 77)
+    site.start_worker()
+    wait_for_states(site, revoked=2, paused=2, succeeded=2)
+    assert site.ledger.values("sent") == [77, 77]
+
+
+def test_skip_ends_a_task_as_a_cutoff_does(site):
+    worker = site.start_worker()
+
+    @site.run
+    def ids():
+        last = chain(tasks.guarded.si(-1), tasks.other.si("next step")).delay()
+        mapped = tasks.guarded.map([-2, 3]).delay()
+        return last.parent.id, last.id, tasks.undecorated_guard.delay().id, mapped.id
+
+    for task_id in ids[:3]:
+        site.client.wait_for_state(task_id, "REVOKED")
+    site.client.wait_for_state(ids[3], "SUCCESS")
+    assert site.client.app.AsyncResult(ids[3]).result == [None, 3]
+    wait_for_states(site, revoked=1)
+    assert column(site, "reason", ids[0]) == "the campaign is gone"
+    assert site.ledger.values("guarded") == [-1, -2, 3] and not site.ledger.values("sent")
+    assert f"Skipped task pausing.guarded[{ids[0]}]: the campaign is gone." in worker.logs()
+
+
+@pytest.mark.parametrize(("broker", "database"), [("redis", "mysql"), ("sqs", "postgres")])
+def test_celerys_own_revoke_holds_with_no_worker_up(site, broker, database):
+    @site.run
+    def ids():
+        with transaction.atomic():
+            uncommitted = tasks.other.delay("uncommitted")
+            uncommitted.revoke()
+        queued, far_off = (
+            tasks.other.delay("queued"),
+            tasks.other.apply_async(["held"], countdown=9000),
+        )
+        tasks.other.delay("spared")
+        queued.revoke()
+        AsyncResult(far_off.id).revoke()
+        return uncommitted, queued, far_off
+
+    site.start_worker(celery={"worker_enable_remote_control": False})
+    for task_id in ids:
+        site.client.wait_for_state(task_id, "REVOKED")
+
+    @site.run
+    def _():
+        pause("campaign:1")
+        tasks.send.apply_async([1, "paused"], task_id="paused")
+        tasks.other.apply_async(["held"], task_id="held", countdown=9000)
+
+    wait_for_states(site, revoked=3, succeeded=1, held=1, paused=1)
+    site.run(lambda: tasks.other.app.control.revoke(["held", "paused"]))
+    wait_for_states(site, revoked=5, succeeded=1)
+    assert site.ledger.values("sent") == ["spared"]
+
+
+def test_celerys_own_revoke_covers_the_retry_of_a_running_task(site):
+    site.start_worker(celery={"worker_enable_remote_control": False})
+    with site.hold("retry") as gate:
+        task_id = site.run(lambda: tasks.retries.delay(1))
+        gate.wait_for_arrival()
+        site.run(lambda: AsyncResult(task_id).revoke())
+    wait_until(lambda: site.client.state(task_id) == "REVOKED")
+    drain(site)
+    assert site.ledger.values("tried") == [0]
