@@ -155,6 +155,32 @@ class ScopeEntry(models.Model):
         return str(self.id)
 
 
+class HistoryEntry(models.Model):
+    """What a person did to a task or a scope: see `operations.history`."""
+
+    id = models.BigAutoField(primary_key=True)
+    namespace = models.CharField(max_length=100)
+    action = models.CharField(max_length=8)
+    # A task's id or a scope, and the number that it is looked up by.
+    subject = models.TextField()
+    subject_key = models.BigIntegerField(db_index=True)
+    # The task's name, or the cutoff in words.
+    detail = models.CharField(max_length=255)
+    actor = models.CharField(max_length=255)
+    made_at = models.BigIntegerField()
+
+    class Meta:
+        db_table = "celery_safeguards_history"
+        verbose_name_plural = "history"
+        default_permissions = ()
+        indexes: ClassVar = [
+            models.Index(fields=["namespace", "action", "made_at"], name="safeguards_history_age")
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.action} {self.subject}"
+
+
 class Heartbeat(models.Model):
     """A worker, or a dedicated relay, and what it can run."""
 

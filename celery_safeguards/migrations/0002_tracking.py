@@ -84,6 +84,28 @@ class Migration(migrations.Migration):
             ],
             {"db_table": "celery_safeguards_scope", "default_permissions": ()},
         ),
+        migrations.CreateModel(
+            "HistoryEntry",
+            [
+                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("namespace", models.CharField(max_length=100)),
+                ("action", models.CharField(max_length=8)),
+                ("subject", models.TextField()),
+                ("subject_key", models.BigIntegerField(db_index=True)),
+                ("detail", models.CharField(max_length=255)),
+                ("actor", models.CharField(max_length=255)),
+                ("made_at", models.BigIntegerField()),
+            ],
+            {
+                "db_table": "celery_safeguards_history",
+                "verbose_name_plural": "history",
+                "default_permissions": (),
+            },
+        ),
+        migrations.AddIndex(
+            "historyentry",
+            models.Index(fields=["namespace", "action", "made_at"], name="safeguards_history_age"),
+        ),
         migrations.AddField("heartbeat", "origin", models.CharField(max_length=100, db_default="")),
         migrations.AlterField(
             "storedmessage",

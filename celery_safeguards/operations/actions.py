@@ -16,7 +16,7 @@ from celery_safeguards.db.rows import FORMAT, Row, State, random_id
 from celery_safeguards.lifecycle import Skipped
 from celery_safeguards.message import Header
 from celery_safeguards.models import StoredMessage
-from celery_safeguards.operations import queries, search
+from celery_safeguards.operations import history, queries, search
 from celery_safeguards.operations.formatting import counted
 from celery_safeguards.operations.queries import Group, Selection, Target
 from celery_safeguards.operations.snapshot import Snapshot, current_rows, target_of
@@ -106,7 +106,9 @@ def replay(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome:
             if leased := _lease(database, [row.id for row in batch], snapshot.states, outcome):
                 headers = {row.id: _with_requeues_reset(row.message.header) for row in leased}
                 outcome.done += database.run(lifecycle.replay, headers, outcome.owner)
-                if not listener([row for row in batch if row.id in headers]):
+                done = [row for row in batch if row.id in headers]
+                history.record_tasks(storage, "replay", done)
+                if not listener(done):
                     return replace(outcome, is_cut_short=True)
     return outcome
 
@@ -144,9 +146,11 @@ def discard(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome
                         outcome.done += is_done
                         outcome.bodiless += not is_done
                         remaining[target_of(row)] -= 1
+                        history.record_tasks(storage, "discard", [row] * is_done)
                         continue
                     for leased in _lease(database, [row.id], snapshot.states, outcome):
-                        _end(storage.app, database, leased, outcome, events)
+                        if _end(storage.app, database, leased, outcome, events):
+                            history.record_tasks(storage, "discard", [row])
                         remaining[target_of(row)] -= 1
                         if not listener([row]):
                             return replace(outcome, is_cut_short=True)
@@ -187,17 +191,19 @@ def _require_result_backend(app: App, tasks: set[str], outcome: Outcome) -> None
         ) from error
 
 
-def _end(app: App, database: Database, row: Row, outcome: Outcome, events: Dispatcher) -> None:
+def _end(app: App, database: Database, row: Row, outcome: Outcome, events: Dispatcher) -> bool:
     request = row.message.request(app, data_only=True)
     if row.state == State.FAILED and not row.in_doubt:
         # Its workflow and lock were ended when it failed. Twice would count a chord's part twice.
         request = Context(vars(request), args=None, chain=None, chord=None, callbacks=None)
     elif request.args is None:
         outcome.unread += 1
-    outcome.done += lifecycle.finalize_rows(
+    done = lifecycle.finalize_rows(
         app, database, outcome.owner, [row], lambda _: (request, DISCARDED), events
     )
+    outcome.done += done
     outcome.was_parked |= row.state == State.PARKED
+    return bool(done)
 
 
 def _batches(

@@ -10,12 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from django.db.models import Count, Max, Min, Q, QuerySet
+from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet
 
-from celery_safeguards.db.rows import FORMAT, Holder, State, origins
+from celery_safeguards.db.revocations import Cutoff
+from celery_safeguards.db.rows import FORMAT, Holder, State, origins, stored_header
+from celery_safeguards.db.scope_index import key
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.models import Heartbeat, Revocation, StoredMessage
+from celery_safeguards.models import Heartbeat, Pause, Revocation, ScopeEntry, StoredMessage
 from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.timestamps import END_OF_TIME
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ class Selection:
     #: The first and the last instant of storing.
     since: int | None = None
     until: int | None = None
+    #: A message must have been stored, started or ended between these instants.
+    active_since: int | None = None
+    active_until: int | None = None
     origin: str | None = None
     #: Whether to leave out those that a worker or the broker has lost.
     without_lost: bool = False
@@ -115,13 +121,60 @@ def _matching(connection: Connection, selection: Selection) -> QuerySet[StoredMe
         found = found.filter(created_at__gte=selection.since)
     if selection.until is not None:
         found = found.filter(created_at__lte=selection.until)
+    if selection.active_since is not None or selection.active_until is not None:
+        window = (selection.active_since or 0, selection.active_until or END_OF_TIME)
+        found = found.filter(
+            Q(created_at__range=window) | Q(started_at__range=window) | Q(ended_at__range=window)
+        )
     if selection.scope is not None:
-        # As text: a cast to JSON would fail the whole query for one unreadable row.
-        quoted = json.dumps(selection.scope)
-        in_scopes = rf'"scopes":\[("([^"\\]|\\.)*",)*{re.escape(quoted)}'
-        # The plain search is much quicker, and leaves few rows for the pattern.
-        found = found.filter(marks__contains=quoted).filter(marks__regex=in_scopes)
+        found = found.filter(_in_scope(connection, selection.namespace, selection.scope))
     return found
+
+
+def _in_scope(connection: Connection, namespace: str | None, scope: str) -> Q:
+    names = namespaces(connection) if namespace is None else [printable(namespace)]
+    entries = ScopeEntry.objects.filter(scope_key__in=[key(name, scope) for name in names])
+    has_entry = Q(Exists(entries.filter(row_id=OuterRef("id"))))
+    # Release 0.1 wrote no origin and no entries, so its headers are searched. As text: a cast to
+    # JSON would fail the whole query for one unreadable row.
+    quoted = json.dumps(scope)
+    in_scopes = rf'"scopes":\[("([^"\\]|\\.)*",)*{re.escape(quoted)}'
+    # The plain search is much quicker, and leaves few rows for the pattern.
+    is_old = Q(namespace__in=names, origin="", marks__contains=quoted) & Q(marks__regex=in_scopes)
+    if _table(connection).filter(is_old).exists():  # Only then: with an OR, every row is read.
+        return has_entry | is_old
+    return Q(id__in=entries.values("row_id"))
+
+
+def namespaces(connection: Connection) -> list[str]:
+    """One step through the index for each. DISTINCT would read every row."""
+    names = _table(connection).order_by("namespace").values_list("namespace", flat=True)
+    found = list(names[:1])
+    while found and (following := names.filter(namespace__gt=found[-1])[:1]):
+        found += following
+    return found
+
+
+def ids_from(connection: Connection, start: str, limit: int) -> list[str]:
+    """The first task ids in the index from here on. On PostgreSQL, LIKE could not use it."""
+    found = _table(connection).filter(task_id__gte=start).order_by("task_id")
+    return list(found.values_list("task_id", flat=True).distinct()[:limit])
+
+
+def count_by_state(connection: Connection, selection: Selection) -> dict[str, int]:
+    return dict(_matching(connection, selection).values_list("state").annotate(total=Count("*")))
+
+
+def count_covered(connection: Connection, selection: Selection, cutoff: Cutoff) -> int:
+    """How many of a scope's messages a cutoff covers."""
+    assert selection.scope is not None
+    found = _matching(connection, selection)
+    # A task is created before it is stored, so only the other rows' headers need to be read.
+    has_stamp = Q(marks__contains='"stamp":') | ~Q(marks__contains='"kept_at":')
+    is_older = Q(created_at__lt=cutoff.instant) & has_stamp & ~Q(marks__contains=str(END_OF_TIME))
+    others = found.exclude(is_older).values_list("marks", "created_at")
+    stamps = (stored_header(*each).stamp_for(selection.scope) for each in others)
+    return found.filter(is_older).count() + sum(map(cutoff.covers, stamps))
 
 
 def groups(connection: Connection, selection: Selection) -> list[Group]:
@@ -246,3 +299,12 @@ def revocations(
     if until is not None:
         found = found.filter(cutoff__lte=until)
     return list(found.order_by("-cutoff", "id")[:limit])
+
+
+def pauses(connection: Connection, namespace: str | None) -> list[Pause]:
+    """The last row of each scope that is paused, the oldest first."""
+    later = Pause.objects.filter(scope_key=OuterRef("scope_key"), id__gt=OuterRef("id"))
+    found = Pause.objects.using(connection.alias).filter(~Exists(later), is_paused=True)
+    if namespace is not None:
+        found = found.filter(namespace=printable(namespace))
+    return list(found.order_by("made_at", "id"))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from celery_safeguards.db.capabilities import Capabilities, of_workers
 from celery_safeguards.db.heartbeats import ALIVE_FOR
+from celery_safeguards.db.rows import State
 from celery_safeguards.db.sql import chunks
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.operations import queries
@@ -15,6 +16,8 @@ from celery_safeguards.utils.text import printable, suggest
 from celery_safeguards.utils.timestamps import span
 
 MAX_NAMES_COMPARED = 5000
+MIN_ID_PREFIX = 8
+MAX_IDS_RESOLVED = 20
 
 
 class Relay(NamedTuple):
@@ -52,6 +55,10 @@ def first_keys(
     No index orders the whole table, so this merges the oldest rows of each group.
     """
     best: list[Key] = []
+    if selection.scope is not None:  # Each query reads the whole scope, so one does for all groups.
+        for database in storage.databases.values():
+            best += database.run(queries.first_keys, selection, after, limit)
+        return sorted(best)[:limit]
     for group in sorted(found, key=lambda group: group.oldest):
         horizon = best[-1].created_at if len(best) == limit else group.newest
         if group.oldest > horizon:
@@ -96,6 +103,38 @@ def task_id_in(typed: str) -> str:
     """An id, also from `name[id]` as logs have it."""
     text = typed.strip()
     return text[text.index("[") + 1 : -1] if "[" in text[1:] and text.endswith("]") else text
+
+
+def resolve_ids(storage: Storage, typed: str) -> list[str]:
+    """The stored ids that someone may mean: in any case, or by their first eight characters.
+
+    An exact match stands alone. Of several, it gives the first few: see `ambiguity`.
+    """
+    text = printable(task_id_in(typed))
+    near = {
+        task_id
+        for database in storage.databases.values()
+        for start in {text, text.lower(), text.upper()}
+        for task_id in database.run(queries.ids_from, start, MAX_IDS_RESOLVED)
+        if task_id.lower().startswith(text.lower())
+    }
+    if text in near:
+        return [text]
+    whole = [task_id for task_id in near if len(task_id) == len(text)]
+    return sorted(whole if whole or len(text) < MIN_ID_PREFIX else near)[:MAX_IDS_RESOLVED]
+
+
+def ambiguity(typed: str, task_ids: Sequence[str]) -> str:
+    named = ", ".join(task_ids[:5]) + (", and more" if len(task_ids) > 5 else "")
+    return f"Several ids match {task_id_in(typed)[:255]!r}: {named}. Give the whole of one."
+
+
+def widened(selection: Selection) -> Selection:
+    """For a list, and never for an action: a scope or a period stands for every state."""
+    period = (selection.active_since, selection.active_until)
+    if selection.states or (selection.scope is None and period == (None, None)):
+        return selection
+    return replace(selection, states=State.ALL)
 
 
 def require_known_names(storage: Storage, selection: Selection, found: Sequence[Group]) -> None:

@@ -1,5 +1,7 @@
 """The databases that can hold messages, and the app that they are read for."""
 
+import getpass
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
@@ -30,10 +32,12 @@ class OperationError(Exception):
 class Storage:
     """The databases that have our tables.
 
-    A database that is down is left out, unless it is the main one.
+    A database that is down is left out, unless it is the main one. `actor` is who the history
+    names for what is done: by default, the shell's user.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, actor: str | None = None) -> None:
+        self.actor = actor or _shell_user()
         self.app = current_app()
         self.namespace = conf.namespace(self.app)
         self.main_alias = conf.settings().database
@@ -102,6 +106,13 @@ class Storage:
             f"Database {alias!r} cannot be read, so its messages are left out ({error})."
             for alias, error in self.unreachable.items()
         ]
+
+
+def _shell_user() -> str:
+    try:
+        return f"{os.environ.get('SUDO_USER') or getpass.getuser()} (shell)"
+    except (ImportError, KeyError, OSError):  # A container's user may have no name.
+        return "someone (shell)"
 
 
 @contextmanager

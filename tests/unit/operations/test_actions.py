@@ -199,7 +199,7 @@ def test_revoke_takes_times_as_typed_and_only_moves_forward():
     assert (now() - cutoffs("a")["a"].instant) / SECOND == pytest.approx(3600, abs=60)
     assert "keeps its later cutoff" in safeguards("revoke", "a", "--before", "2h ago").out
     assert not cutoffs("a")["a"].covers_unstamped
-    assert "those with no stamp" in safeguards("revoke", "a", "--everything").out
+    assert "time of creation is not known" in safeguards("revoke", "a", "--everything").out
     assert cutoffs("a")["a"].covers_unstamped
 
 

@@ -1,0 +1,127 @@
+"""A scope's tasks, and pausing, resuming and unrevoking it, with what came of it in words."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from celery_safeguards.db import pauses, revocations
+from celery_safeguards.db.revocations import FOREVER, Cutoff
+from celery_safeguards.db.rows import State
+from celery_safeguards.models import Pause
+from celery_safeguards.operations import history, queries
+from celery_safeguards.operations.formatting import counted, iso
+from celery_safeguards.operations.queries import Selection
+from celery_safeguards.operations.storage import OperationError, Storage
+from celery_safeguards.revocation import pausing
+from celery_safeguards.scopes import validated
+
+
+def checked(scopes: Sequence[str]) -> list[str]:
+    """Each scope once. Refuses what `revoke` and `pause` would."""
+    try:
+        return list(dict.fromkeys(map(validated, scopes)))
+    except ValueError as error:
+        raise OperationError(str(error)) from None
+
+
+def count_by_state(storage: Storage, scope: str, namespace: str | None = None) -> dict[str, int]:
+    """Every state that users see, with 0 where it has no task."""
+    selection = Selection(namespace or storage.namespace, State.ALL, scope=scope)
+    totals = Counter(dict.fromkeys(State.ALL, 0))
+    for database in storage.databases.values():
+        totals.update(database.run(queries.count_by_state, selection))
+    return dict(totals)
+
+
+def covered(
+    storage: Storage, scope: str, cutoff: int | None = None, everything: bool = False
+) -> int:
+    """How many tasks that have yet to start a cutoff covers. None is a pause, or forever."""
+    if cutoff is None:
+        totals = count_by_state(storage, scope)
+        return sum(totals[state] for state in _NOT_STARTED)
+    selection = Selection(storage.namespace, _NOT_STARTED, scope=scope)
+    return sum(
+        database.run(queries.count_covered, selection, Cutoff(cutoff, everything))
+        for database in storage.databases.values()
+    )
+
+
+#: With `failed`, since a replay would meet the cutoff or the pause.
+_NOT_STARTED = (*State.STORED, State.PAUSED, State.QUEUED)
+
+
+def describe_coverage(count: int) -> str:
+    if count:
+        return f"That covers {counted(count, 'task')} now."
+    return "That covers no task now. If you expected some, check the scope's spelling."
+
+
+def paused_scopes(storage: Storage) -> list[Pause]:
+    """This app's, the oldest first. Each has its `scope`, and `made_at`."""
+    return storage.main.run(queries.pauses, storage.namespace)
+
+
+def is_paused(storage: Storage, scope: str, namespace: str | None = None) -> bool:
+    return bool(storage.main.run(pauses.paused, namespace or storage.namespace, [scope]))
+
+
+def cutoff_of(storage: Storage, scope: str, namespace: str | None = None) -> Cutoff | None:
+    return storage.main.run(revocations.cutoffs, namespace or storage.namespace, [scope]).get(scope)
+
+
+def pause_scopes(storage: Storage, scopes: Sequence[str], *, dry_run: bool = False) -> list[str]:
+    """Returns a sentence for each scope, as do the next two."""
+    scopes = checked(scopes)
+    already = set(storage.main.run(pauses.paused, storage.namespace, scopes))
+    if not dry_run and (new := [scope for scope in scopes if scope not in already]):
+        pausing.pause(*new)
+        history.record_scopes(storage, "pause", new)
+    return [
+        (
+            f"Scope {scope!r} is paused already. "
+            if scope in already
+            else f"{'Would pause' if dry_run else 'Paused'} scope {scope!r}: "
+            "none of its tasks starts until it is resumed. "
+        )
+        + describe_coverage(covered(storage, scope))
+        for scope in scopes
+    ]
+
+
+def resume_scopes(storage: Storage, scopes: Sequence[str], *, dry_run: bool = False) -> list[str]:
+    scopes = checked(scopes)
+    paused = storage.main.run(pauses.paused, storage.namespace, scopes)
+    # Before the resume, after which the count falls at once.
+    waiting = {scope: count_by_state(storage, scope)[State.PAUSED] for scope in paused}
+    if paused and not dry_run:
+        pausing.resume(*paused)
+        history.record_scopes(storage, "resume", paused)
+    return [
+        f"{'Would resume' if dry_run else 'Resumed'} scope {scope!r}, "
+        f"with {counted(waiting[scope], 'paused task')}."
+        if scope in waiting
+        else f"Scope {scope!r} is not paused, so there is nothing to resume."
+        for scope in scopes
+    ]
+
+
+def unrevoke_scopes(storage: Storage, scopes: Sequence[str], *, dry_run: bool = False) -> list[str]:
+    sentences = []
+    for scope in checked(scopes):
+        if not (cutoff := cutoff_of(storage, scope)):
+            sentences.append(f"Scope {scope!r} is not revoked, so there is nothing to undo.")
+            continue
+        was = "forever" if cutoff.instant == FOREVER else f"up to {iso(cutoff.instant)}"
+        if not dry_run and storage.main.run(revocations.remove, storage.namespace, scope):
+            history.record_scopes(storage, "unrevoke", [scope])
+        text = (
+            f"{'Would unrevoke' if dry_run else 'Unrevoked'} scope {scope!r}, which was revoked "
+            f"{was}: its tasks are no longer skipped."
+        )
+        if skipped := count_by_state(storage, scope)[State.REVOKED]:
+            text += (
+                f" It has {counted(skipped, 'task')} in state revoked, which only a replay "
+                "brings back."
+            )
+        sentences.append(text)
+    return sentences
