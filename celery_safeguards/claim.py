@@ -9,7 +9,7 @@ from operator import attrgetter
 from time import monotonic
 from typing import Any, NamedTuple
 
-from celery.exceptions import Ignore
+from celery.exceptions import Ignore, TaskRevokedError
 
 from celery_safeguards import conf
 from celery_safeguards.db.connections import CALL_TIMEOUT
@@ -130,6 +130,12 @@ class SentBack(Ignore):  # type: ignore[misc]
 
 class Paused(Ignore):  # type: ignore[misc]
     """The task has not begun, and waits in the table for a `resume`."""
+
+
+def cause_of_skip(raised: object) -> TaskRevokedError | None:
+    """A task that is skipped raises `Ignore`, with the cause inside."""
+    cause = next(iter(raised.args), None) if isinstance(raised, Ignore) else None
+    return cause if isinstance(cause, TaskRevokedError) else None
 
 
 #: In a pool process, while it runs a tracked task.

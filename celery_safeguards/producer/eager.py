@@ -6,11 +6,11 @@ from typing import Any, NoReturn, cast
 
 from celery import canvas as celery_canvas
 from celery import states
-from celery.exceptions import TaskRevokedError
 from celery.result import EagerResult, denied_join_result
 from kombu.utils.uuid import uuid
 
 from celery_safeguards import canvas
+from celery_safeguards.claim import cause_of_skip
 from celery_safeguards.compat.celery import Chain, Chord
 from celery_safeguards.compat.patches import Method
 from celery_safeguards.contrib import locks
@@ -126,10 +126,8 @@ def apply_task(
 
 
 def _revoked_if_skipped(result: EagerResult) -> Result:
-    """The cutoff check raises `Ignore`, with the cause inside."""
-    for cause in getattr(result.result, "args", ()) if result.state == states.IGNORED else ():
-        if isinstance(cause, TaskRevokedError):
-            result = EagerResult(result.id, cause, states.REVOKED)
+    if cause := cause_of_skip(result.result):
+        result = EagerResult(result.id, cause, states.REVOKED)
     return cast(Result, result)
 
 

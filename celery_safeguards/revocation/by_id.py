@@ -26,7 +26,7 @@ def revoke(
     if not destination and not control.app.conf.task_always_eager:
         given = task_id if isinstance(task_id, list | tuple | set | frozenset) else [task_id]
         ids = [str(each) for each in given]
-        note = partial(_note, conf.namespace(control.app), ids)
+        note = partial(note_ids, conf.namespace(control.app), ids)
         unwritten = [each for each in transactions.watched() if any(map(each.holds, ids))]
         for transaction in unwritten:
             transaction.afterwards.append(note)
@@ -34,7 +34,7 @@ def revoke(
     return stock(control, task_id, destination, *a, **kw)
 
 
-def _note(namespace: str, task_ids: Sequence[str]) -> None:
+def note_ids(namespace: str, task_ids: Sequence[str]) -> None:
     records.flush_all()
     for alias in schema.aliases():
         if is_banned_by_test(connections[alias]):

@@ -33,7 +33,10 @@ def resume(*scopes: str) -> None:
 
 def pending(scope: str) -> int:
     """How many tracked tasks of the scope have not ended. A `failed` one has."""
-    scope, namespace = validated(scope), conf.namespace(current_app)
+    return count_pending(conf.namespace(current_app), validated(scope))
+
+
+def count_pending(namespace: str, scope: str) -> int:
     main, *others = map(Database, schema.aliases())
     databases = [main, *(each for each in others if each.run(schema.is_ready))]
     return sum(each.run(rows.count_pending, namespace, scope) for each in databases)

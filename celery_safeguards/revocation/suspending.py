@@ -28,7 +28,7 @@ def suspend(task: Task, header: Header, scopes: Sequence[str], paused_scope: str
         again = task.signature_from_request(headers=headers)
         pausing.eager_calls.append(again.apply)
     else:
-        _store(task, header, scopes, paused_scope)
+        store(task, header, scopes, paused_scope)
     queue = (request.delivery_info or {}).get("routing_key") or ""
     signals.suspended.emit(
         task.name, task_id=request.id, queue=queue, reason=pauses.reason(paused_scope)
@@ -36,7 +36,7 @@ def suspend(task: Task, header: Header, scopes: Sequence[str], paused_scope: str
     raise Paused
 
 
-def _store(task: Task, header: Header, scopes: Sequence[str], paused_scope: str) -> None:
+def store(task: Task, header: Header, scopes: Sequence[str], paused_scope: str) -> None:
     asked = claim.current.get()
     if (received := asked.message if asked else message_of(task)) is None:
         raise SentBack

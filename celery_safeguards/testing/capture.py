@@ -1,17 +1,19 @@
 """What a test sees: the tasks that reached the broker, to assert on and to run."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from heapq import heappop, heappush
+from unittest.mock import patch
 
 from celery import Celery, states
 from kombu import Message
 
 from celery_safeguards import signals
 from celery_safeguards.compat.testing import EarlySetUp
+from celery_safeguards.revocation import by_id, pausing
 from celery_safeguards.testing import worker
 from celery_safeguards.testing.commits import real_looking_commits, refuse_later_test_transaction
-from celery_safeguards.testing.enqueued import EnqueuedTask, Pattern
+from celery_safeguards.testing.enqueued import PAUSED, EnqueuedTask, Pattern
 from celery_safeguards.testing.offline import offline
 
 __unittest = True  # Keeps these frames out of a failure's traceback.
@@ -25,6 +27,9 @@ class CapturedTasks:
     def __init__(self) -> None:
         #: The tasks that `run` has taken off their queues, in that order.
         self.history: list[EnqueuedTask] = []
+        #: The tasks that `run` has found paused. A `resume` or a `revoke` enqueues them again.
+        self.paused: list[EnqueuedTask] = []
+        self._revoked_ids: set[str] = set()
         self._arrivals: list[EnqueuedTask] = []
         #: Each waiting task, with its place among the arrivals.
         self._queued: dict[EnqueuedTask, int] = {}
@@ -68,7 +73,7 @@ class CapturedTasks:
         propagate: bool = True,
         limit: int = 1000,
     ) -> list[EnqueuedTask]:
-        """Run the enqueued tasks as a worker would, cutoffs included. Returns them.
+        """Run the enqueued tasks as a worker would, cutoffs and pauses included. Returns them.
 
         Tasks with an ETA go last, in its order, and nothing waits for it.
 
@@ -105,15 +110,21 @@ class CapturedTasks:
         return self.history[start:]
 
     def clear(self) -> None:
-        """Throw the enqueued tasks away."""
+        """Throw the enqueued and the paused tasks away."""
         self._queued.clear()
+        self.paused.clear()
 
     def _run_one(self, enqueued: EnqueuedTask, propagate: bool) -> None:
         __tracebackhide__ = True
         task = worker.task_of(enqueued)
         del self._queued[enqueued]
         self.history.append(enqueued)
-        worker.run(task, enqueued)
+        if enqueued.id in self._revoked_ids:
+            worker.skip_revoked_id(enqueued)
+        else:
+            worker.run(task, enqueued)
+        if enqueued.state == PAUSED:
+            self.paused.append(enqueued)
         if propagate and enqueued.state == states.FAILURE:
             raise enqueued.result
 
@@ -123,10 +134,28 @@ class CapturedTasks:
         if "task" in message.headers or (
             app.conf.task_protocol == 1 and "correlation_id" in message.properties
         ):
-            enqueued = EnqueuedTask(app, queue, message)
-            self._queued[enqueued] = len(self._arrivals)
-            self._arrivals.append(enqueued)
-            self._uncommitted.pop(enqueued.id, None)
+            self._enqueue(EnqueuedTask(app, queue, message))
+
+    def _enqueue(self, enqueued: EnqueuedTask) -> None:
+        self._queued[enqueued] = len(self._arrivals)
+        self._arrivals.append(enqueued)
+        self._uncommitted.pop(enqueued.id, None)
+
+    def _let_go(self, is_concerned: Callable[[EnqueuedTask], bool]) -> None:
+        """Each as a new delivery. One that still has to wait is paused again."""
+        for paused in list(filter(is_concerned, self.paused)):
+            self.paused.remove(paused)
+            self._enqueue(EnqueuedTask(paused.app, paused.queue, paused.message))
+
+    def _note_change(self, scope: str, **_: object) -> None:
+        self._let_go(lambda paused: scope in paused.scopes or not paused.scopes)
+
+    def _note_revoked_ids(self, namespace: str, task_ids: Sequence[str]) -> None:
+        self._revoked_ids.update(task_ids)
+        self._let_go(lambda paused: paused.id in self._revoked_ids)
+
+    def _count_pending(self, namespace: str, scope: str) -> int:
+        return sum(scope in each.scopes for each in (*self._queued, *self.paused))
 
     def _note_deferred(self, sender: str, task_id: str, **_: object) -> None:
         self._uncommitted[task_id] = sender
@@ -137,6 +166,7 @@ class CapturedTasks:
 
         sections = [
             _section("Enqueued", likeliest_first(self._queued)) or "Nothing is enqueued.",
+            _section("Paused", likeliest_first(self.paused)),
             _section("Already run", likeliest_first(self.history)),
             _section("Rolled back, or still waiting for a commit", [*self._uncommitted.values()]),
         ]
@@ -157,13 +187,24 @@ def capture_tasks() -> Iterator[CapturedTasks]:
     Under `TestCase`, the end of the code's outermost `atomic` block counts as its commit.
     """
     captured = CapturedTasks()
-    with real_looking_commits(), offline(captured._receive):
-        signals.deferred.connect(captured._note_deferred)
+    with (
+        real_looking_commits(),
+        offline(captured._receive),
+        patch.object(pausing, "count_pending", captured._count_pending),
+        patch.object(by_id, "note_ids", captured._note_revoked_ids),
+        ExitStack() as cleanup,
+    ):
+        for signal, receiver in [
+            (signals.deferred, captured._note_deferred),
+            (signals.resumed, captured._note_change),
+            (signals.revoked, captured._note_change),
+        ]:
+            signal.connect(receiver)
+            cleanup.callback(signal.disconnect, receiver)
         try:
             yield captured
         finally:
             captured._is_active = False
-            signals.deferred.disconnect(captured._note_deferred)
 
 
 class CaptureTasksMixin(EarlySetUp):

@@ -12,11 +12,13 @@ from celery.utils.time import maybe_iso8601
 from celery.worker.strategy import proto1_to_proto2
 from kombu import Message, serialization
 
-from celery_safeguards.message import accepted_content
+from celery_safeguards.message import HEADER, Header, accepted_content
 from celery_safeguards.policy import find_task
 from celery_safeguards.utils.protocols import Args, Kwargs
 from celery_safeguards.utils.signatures import signature
 from celery_safeguards.utils.text import suggest
+
+PAUSED = "PAUSED"
 
 _short = Repr()
 _short.maxstring = _short.maxother = 80
@@ -39,7 +41,9 @@ class EnqueuedTask:
         self.kwargs: dict[str, Any] = self.body[1]
         self.queue = queue
         self.eta: datetime | None = maybe_iso8601(self.headers.get("eta"))
-        #: Celery's name for how it ended, once it has been run; "REVOKED" if it was skipped.
+        self.scopes: list[str] = Header.load(self.headers.get(HEADER)).scopes or []
+        #: Celery's name for how it ended, once it has been run. "REVOKED" if it was skipped, and
+        #: "PAUSED" while it waits for a `resume`.
         self.state: str = states.PENDING
         #: What it returned or raised.
         self.result: Any = None

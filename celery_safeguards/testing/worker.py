@@ -7,11 +7,15 @@ from unittest.mock import patch
 
 from celery import Task, states
 from celery.app import trace
+from celery.exceptions import TaskRevokedError
 from celery.worker.request import Request
 
-from celery_safeguards import lineage, signals
+from celery_safeguards import lifecycle, lineage
+from celery_safeguards.claim import Paused, cause_of_skip
 from celery_safeguards.compat.testing import tracing
-from celery_safeguards.testing.enqueued import EnqueuedTask
+from celery_safeguards.message import Message
+from celery_safeguards.revocation import suspending
+from celery_safeguards.testing.enqueued import PAUSED, EnqueuedTask
 
 
 def task_of(enqueued: EnqueuedTask) -> Task:
@@ -37,10 +41,6 @@ def run(task: Task, enqueued: EnqueuedTask) -> None:
         decoded=True,
     )
     enqueued.state = states.REVOKED  # Unless it starts: it may have expired.
-    skipped = []
-
-    def note_skip(task_id: str, **_: object) -> None:
-        skipped.append(task_id)
 
     def traced(*args: object) -> object:
         try:
@@ -49,17 +49,29 @@ def run(task: Task, enqueued: EnqueuedTask) -> None:
             enqueued.state, enqueued.result = states.FAILURE, error
             raise
         failure = outcome.info
-        if enqueued.id not in skipped:
+        raised = failure and failure.retval
+        if isinstance(raised, Paused):
+            enqueued.state = PAUSED
+        elif cause := cause_of_skip(raised):
+            enqueued.result = cause
+        else:
             enqueued.state = failure.state if failure else states.SUCCESS
             enqueued.result = failure.retval if failure else outcome.retval
         return outcome
 
-    signals.skipped.connect(note_skip)
-    try:
-        with _as_in_a_worker(), tracing(task, traced):
-            request.execute()
-    finally:
-        signals.skipped.disconnect(note_skip)
+    with _as_in_a_worker(), tracing(task, traced):
+        request.execute()
+
+
+def skip_revoked_id(enqueued: EnqueuedTask) -> None:
+    message = Message.received(enqueued.app, enqueued.message, enqueued.queue)
+    with _as_in_a_worker():
+        request = message.request(enqueued.app, data_only=False)
+        lifecycle.finalize(enqueued.app, request, lifecycle.REVOKED_BY_ID)
+    enqueued.state, enqueued.result = (
+        states.REVOKED,
+        TaskRevokedError(lifecycle.REVOKED_BY_ID.reason),
+    )
 
 
 @contextmanager
@@ -67,6 +79,8 @@ def _as_in_a_worker() -> Iterator[None]:
     with (
         # A worker's own connections would not see the test's transaction.
         patch.object(lineage, "in_worker", lambda: False),
+        # A paused task waits among the captured ones.
+        patch.object(suspending, "store"),
         # It would look into every database, also those that the test may not use.
         patch("celery_safeguards.tasks.sweep", return_value=0),
     ):

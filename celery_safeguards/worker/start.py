@@ -10,11 +10,11 @@ from datetime import datetime, timedelta, timezone
 from time import sleep
 from typing import Any, NamedTuple
 
-from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded, TaskRevokedError
+from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 
 from celery_safeguards import claim as claims
 from celery_safeguards import lifecycle
-from celery_safeguards.claim import RELEASED, Claim, Ending, Paused, SentBack
+from celery_safeguards.claim import RELEASED, Claim, Ending, Paused, SentBack, cause_of_skip
 from celery_safeguards.compat.celery import current_app
 from celery_safeguards.compat.pool import TraceResult, error_in
 from celery_safeguards.db.connections import Database
@@ -108,7 +108,7 @@ def ending_of(error: BaseException | None, claim: Claim) -> Ending:
     if isinstance(error, SentBack):
         return RELEASED
     if isinstance(error, Ignore):
-        if isinstance(skip := next(iter(error.args), None), TaskRevokedError):
+        if skip := cause_of_skip(error):
             return Ending(State.REVOKED, printable(str(skip), 2000))
         return Ending(State.SUCCEEDED, "it was replaced, or raised Ignore")
     # With no `acks_late` the message is gone already, and Celery cannot requeue it.

@@ -1,7 +1,7 @@
 from celery import Task, shared_task
 from django.db import transaction
 
-from celery_safeguards import is_revoked, revoke, safe_task
+from celery_safeguards import Skip, is_revoked, revoke, safe_task
 from tests.project.models import Item
 
 
@@ -70,3 +70,8 @@ class Wrapping(Task):
 @safe_task(bind=True, base=Wrapping)
 def own_id(self):
     return self.request.id
+
+
+@safe_task(autoretry_for=(Exception,))
+def decline(reason):
+    raise Skip(reason)

@@ -112,7 +112,8 @@ def test_tasks_see_what_a_worker_would_show_them(captured_tasks):
     tasks.close_shop.delay(1)
     sell.delay(1)
 
-    assert [task.result for task in captured_tasks.run()] == [result.id, "ran", False, None]
+    *returned, skipped = [task.result for task in captured_tasks.run()]
+    assert returned == [result.id, "ran", False] and "was revoked" in str(skipped)
     assert not Item.objects.exists()
 
 
