@@ -7,8 +7,8 @@ import sys
 from accidents.runner import ALL_SAFEGUARDS, Outcome, play
 
 ACCIDENTS = {
-    "early_scheduler": 'The scheduler starts before the resume commits, reads "paused", and quits.',
-    "late_clean_up": "The pause's clean-up runs after the resume, and kills the resume's sends.",
+    "early_scheduler": 'The scheduler starts before the start commits, reads "stopped", and quits.',
+    "late_clean_up": "A stop's clean-up runs after the next start, and kills the new sends.",
     "old_workers": "New code enqueues a task while only old workers are up.",
     "killed_worker": "A worker is killed in the middle of a campaign, and of a send.",
 }

@@ -65,7 +65,7 @@ def _parse(arguments: list[str] | None) -> tuple[Options, bool]:
     add("tasks", "commit at least this many", type=_at_least(1))
     add("faults", "spread this many over the run", type=_at_least(0))
     add("rate", "tasks a second", type=_at_least(1))
-    add("rounds", "instead: this many pause and resume rounds, with no fault", type=_at_least(1))
+    add("rounds", "instead: this many rounds of stop and start, with no fault", type=_at_least(1))
     parser.add_argument("--keep", action="store_true", help="keep the logs of a run that passes")
     given = vars(parser.parse_args(arguments))
     keeps_logs = given.pop("keep")

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
+from math import inf
 
 from tools.chaos.evidence import CLEAN_UP, PREVIEW, Call, Evidence
 
@@ -12,8 +13,9 @@ class Violation(Enum):
     LOST = "committed, not revoked, and never ran"
     ROLLED_BACK = "ran, though rolled back"
     EARLY = "ran before its commit"
-    WRONGLY_SKIPPED = "skipped, though no pause covered it"
-    OUTLIVED_PAUSE = "started after a pause that covered it"
+    WRONGLY_SKIPPED = "skipped, though no stop covered it"
+    OUTLIVED_CUTOFF = "started after a stop that covered it"
+    STARTED_IN_PAUSE = "started while its campaign was paused"
     STRANDED = "campaigns left running with nothing queued"
     DUPLICATED = "duplicates of our making, in spite of once=True"
     UNREST = "failures to drain"
@@ -22,9 +24,10 @@ class Violation(Enum):
 class Count(Enum):
     COMMITTED = "tasks committed"
     RETRIES = "retries, and calls outside a transaction"
-    PAUSES = "pauses and cancels"
+    STOPS = "stops and cancels"
+    PAUSES = "pauses"
     FINISHED = "calls that ran to their end"
-    REVOKED = "calls that a pause or a cancel stopped"
+    REVOKED = "calls that a stop or a cancel revoked"
     OUR_DUPLICATES = "duplicates of our making"
     REPEATED_CLEAN_UPS = "the same of revoke_scope, which is safe to repeat and has no once=True"
     REDELIVERED = "duplicates that the broker redelivered"
@@ -50,13 +53,14 @@ class _Checker:
         self.verdict = Verdict()
         self._evidence, self._events = evidence, evidence.events
         self._calls = {call.call: call for call in evidence.calls}
-        self._pauses: dict[int, list[Call]] = defaultdict(list)
+        self._stops: dict[int, list[Call]] = defaultdict(list)
         for call in evidence.calls:
             self._count(Count.RETRIES if call.committed_at is None else Count.COMMITTED)
             if call.name == CLEAN_UP and call.committed_at is not None:
-                self._pauses[call.campaign].append(call)
-                self._count(Count.PAUSES)
+                self._stops[call.campaign].append(call)
+                self._count(Count.STOPS)
         self._check_starts()
+        self._check_pauses()
         self._check_skips()
         self._check_duplicates(once)
         excused_campaigns = self._check_endings()
@@ -64,8 +68,8 @@ class _Checker:
         self._report(Violation.UNREST, evidence.unrest)
 
     def _check_starts(self) -> None:
-        # Noted once the commit had returned, so every worker could see the pause by then.
-        seen_at = {entry.call: entry.time for entry in self._events["paused"]}
+        # Noted once the commit had returned, so every worker could see the stop by then.
+        seen_at = {entry.call: entry.time for entry in self._events["stopped"]}
         for start in self._events["started"]:
             call = self._calls.get(start.call)
             if call is None:
@@ -73,13 +77,31 @@ class _Checker:
                 self._report(Violation.ROLLED_BACK, [start] if start.is_atomic else [])
             elif call.committed_at and start.time < call.committed_at:
                 self._report(Violation.EARLY, [call])
-            elif self._is_covered(call, start.taken_at, lambda pause: seen_at.get(pause.call)):
-                self._report(Violation.OUTLIVED_PAUSE, [call])
+            elif self._is_covered(call, start.taken_at, lambda stop: seen_at.get(stop.call)):
+                self._report(Violation.OUTLIVED_CUTOFF, [call])
+
+    def _check_pauses(self) -> None:
+        """A pause surely holds from the return of its commit until a resume has the row's lock."""
+        resumes, spans = defaultdict(list), defaultdict(list)
+        for resume in self._events["resuming"]:
+            resumes[resume.scope].append(resume.time)
+        for pause in self._events["paused"]:
+            later = [time for time in resumes[pause.scope] if time > pause.locked_at]
+            spans[pause.scope].append((pause.time, min(later, default=inf)))
+            self._count(Count.PAUSES)
+        for start in self._events["started"]:
+            its_own = (
+                () if start.name in (CLEAN_UP, PREVIEW) else spans[f"campaign:{start.campaign}"]
+            )
+            if any(begin < start.taken_at and start.time < end for begin, end in its_own):
+                self._report(Violation.STARTED_IN_PAUSE, [start])
 
     def _check_skips(self) -> None:
         by_task_id = {call.task_id: call for call in self._calls.values()}
         for skip in self._events["skipped"]:
             call = by_task_id.get(skip.task_id)
+            if skip.cause == "guard":  # It has started.
+                continue
             if skip.cause == "duplicate":
                 self._count(Count.REFUSED_COPIES)
             elif call is None or not self._is_covered(call, skip.time):
@@ -118,7 +140,7 @@ class _Checker:
         for call in self._calls.values():
             if call.call in finished:
                 self._count(Count.FINISHED)
-            elif self._is_covered(call, float("inf")):
+            elif self._is_covered(call, inf):
                 self._count(Count.REVOKED)
             elif call.call in failed or call.task_id in given_up or call.call in dropped:
                 loss = Count.GIVEN_UP if call.task_id in given_up else Count.DROPPED
@@ -133,12 +155,12 @@ class _Checker:
         self,
         call: Call,
         moment: float,
-        time_of: Callable[[Call], float | None] = lambda pause: pause.committed_at,
+        time_of: Callable[[Call], float | None] = lambda stop: stop.committed_at,
     ) -> bool:
-        """Whether a pause that came after the call had taken effect by that moment."""
+        """Whether a stop that came after the call had taken effect by that moment."""
         if call.epoch is None or call.name == CLEAN_UP:
             return False
-        later = (pause for pause in self._pauses[call.campaign] if pause.epoch >= call.epoch)
+        later = (stop for stop in self._stops[call.campaign] if stop.epoch >= call.epoch)
         return any(time is not None and time < moment for time in map(time_of, later))
 
     def _count(self, count: Count, number: int = 1) -> None:

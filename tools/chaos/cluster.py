@@ -91,10 +91,10 @@ class Cluster:
             return {}
         status = json.loads(self._manage("safeguards", "status", "--json"))
         open_ids = self._manage(
-            "safeguards", "list", "--state=queued,running", "--ids", "--limit=0"
+            "safeguards", "list", "--state=paused,queued,running", "--ids", "--limit=0"
         )
-        status["queued or running"] = len(open_ids.split())
-        states = ("waiting", "held", "parked", "queued or running")
+        status["paused, queued or running"] = len(open_ids.split())
+        states = ("waiting", "held", "parked", "paused, queued or running")
         return {state: status[state] for state in states if status[state]}
 
     def _worker(self, number: int, pool: str, concurrency: int) -> Node:
@@ -113,9 +113,15 @@ class Cluster:
             load = ["rounds", len(range(number, self.options.rounds, PRODUCERS))]
         return Node(self, f"producer-{number}", "tools.chaos.site", *load)
 
+    def resume_all(self) -> None:
+        self._run("tools.chaos.site", "resume")
+
     def _manage(self, *arguments: str) -> str:
+        return self._run("django", *arguments)
+
+    def _run(self, *arguments: str) -> str:
         return subprocess.run(
-            [sys.executable, "-m", "django", *arguments],
+            [sys.executable, "-m", *arguments],
             env=self.environment(),
             stdout=subprocess.PIPE,
             text=True,

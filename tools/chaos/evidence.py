@@ -13,7 +13,7 @@ TABLE = "chaos_call"
 SCHEMA = f"""
     CREATE TABLE {TABLE} (call text, task_id text, name text, campaign int, epoch int);
     CREATE INDEX ON {TABLE} (campaign) WHERE name = '{CLEAN_UP}';
-    INSERT INTO campaigns_campaign (subject, body, state) VALUES ('First', '', 'paused');
+    INSERT INTO campaigns_campaign (subject, body, state) VALUES ('First', '', 'stopped');
 """
 
 

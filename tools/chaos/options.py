@@ -11,5 +11,5 @@ class Options:
     faults: int = 200
     #: Tasks a second, from all producers together.
     rate: int = 100
-    #: If given, the load is this many pause and resume rounds, and `tasks` and `rate` do not count.
+    #: If given, the load is this many rounds of stop and start, in place of `tasks` and `rate`.
     rounds: int = 0

@@ -102,6 +102,7 @@ class _Run:
         self._say("Deploying the new release everywhere, and waiting for rest")
         cluster, broker = self._cluster, self._cluster.broker
         consumers = [*cluster.workers, *cluster.relays]
+        cluster.resume_all()
         deadline = time.monotonic() + MAX_DRAIN_SECONDS
         for worker in cluster.workers:
             if worker.release == "old":

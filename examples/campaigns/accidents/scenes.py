@@ -14,20 +14,20 @@ ADDRESSES = [f"reader{number}@example.com" for number in range(20)]
 
 def early_scheduler() -> None:
     with Worker("celery", "fast") as worker:
-        _resume_slowly(_new_campaign(), worker)
+        _start_slowly(_new_campaign(), worker)
         worker.catch_up()
 
 
 def late_clean_up() -> None:
-    campaign_id = _pause_with_a_backlog()
-    actions.resume(campaign_id)
+    campaign_id = _stop_with_a_backlog()
+    actions.start(campaign_id)
     _work_off("celery", "slow", "fast")
 
 
 def both_races() -> None:
-    campaign_id = _pause_with_a_backlog()
+    campaign_id = _stop_with_a_backlog()
     with Worker("celery") as scheduler:
-        _resume_slowly(campaign_id, scheduler)
+        _start_slowly(campaign_id, scheduler)
     _work_off("celery", "slow", "fast")
 
 
@@ -44,7 +44,7 @@ def old_workers() -> None:
 
 
 def killed_worker() -> None:
-    actions.resume(_new_campaign())
+    actions.start(_new_campaign())
     _work_off("celery")
     LAST_MAIL.write_text(ADDRESSES[7])
     with Worker("fast") as doomed:
@@ -60,11 +60,11 @@ def _new_campaign() -> int:
     return campaign.pk
 
 
-def _pause_with_a_backlog() -> int:
+def _stop_with_a_backlog() -> int:
     campaign_id = _new_campaign()
-    actions.resume(campaign_id)
+    actions.start(campaign_id)
     _work_off("celery")
-    actions.pause(campaign_id)
+    actions.stop(campaign_id)
     return campaign_id
 
 
@@ -74,10 +74,10 @@ def _work_off(*queues: str) -> None:
             worker.catch_up()
 
 
-def _resume_slowly(campaign_id: int, scheduler: Worker) -> None:
+def _start_slowly(campaign_id: int, scheduler: Worker) -> None:
     scheduler.catch_up()
     with transaction.atomic():
-        actions.resume(campaign_id)
+        actions.start(campaign_id)
         scheduler.catch_up()  # The rest of the request takes longer than the worker does.
 
 

@@ -14,7 +14,7 @@ from mysite import app
 #: The safeguards that stay on: any of "commit", "cutoff" and "deploy". None is stock Celery.
 KEPT = set(os.environ["CAMPAIGNS_SAFEGUARDS"].split())
 #: It gives up after this many of other campaigns, or a long queue would hold it for minutes.
-MOST_PASSED_OVER = 20
+MAX_PASSED_OVER = 20
 
 
 def apply(installed_apps: list[str], **task_options) -> None:
@@ -50,7 +50,7 @@ def _clean_up_by_purging() -> None:
             queue = app.amqp.queues["fast"].bind(connection.default_channel)
             queue.declare()
             others = []
-            while len(others) < MOST_PASSED_OVER and (message := queue.get(accept=["json"])):
+            while len(others) < MAX_PASSED_OVER and (message := queue.get(accept=["json"])):
                 is_send = message.headers["task"] == "campaigns.tasks.send_message"
                 if is_send and scope == _scope_for(message.payload[0][0]):
                     message.ack()
@@ -62,6 +62,11 @@ def _clean_up_by_purging() -> None:
     stand_in = sys.modules["celery_safeguards.tasks"] = ModuleType("celery_safeguards.tasks")
     stand_in.revoke_scope = purge
     celery_safeguards.now = timezone.now
+    celery_safeguards.revoke = celery_safeguards.pause = celery_safeguards.resume = _do_nothing
+
+
+def _do_nothing(*_, **__) -> None:
+    pass
 
 
 def _scope_for(campaign_id: int) -> str:

@@ -2,15 +2,16 @@ from django.db import models
 
 
 class State(models.TextChoices):
-    PAUSED = "paused"
+    STOPPED = "stopped"
     RUNNING = "running"
+    PAUSED = "paused"
     CANCELLED = "cancelled"
 
 
 class Campaign(models.Model):
     subject = models.CharField(max_length=200)
     body = models.TextField(blank=True)
-    state = models.CharField(max_length=10, choices=State, default=State.PAUSED, editable=False)
+    state = models.CharField(max_length=10, choices=State, default=State.STOPPED, editable=False)
 
     def __str__(self) -> str:
         return self.subject

@@ -1,5 +1,6 @@
 from django.contrib.auth.models import User
 from django.core import mail
+from django.core.management import CommandError, call_command
 from django.db import transaction
 from django.test import TestCase
 from django.urls import reverse
@@ -16,11 +17,11 @@ class CampaignTests(CaptureTasksMixin, TestCase):
         cls.campaign = Campaign.objects.create(subject="Spring sale")
         cls.ada = cls.campaign.recipients.create(address="ada@example.com")
 
-    def test_a_late_clean_up_spares_the_sends_of_the_resume(self):
-        actions.resume(self.campaign.pk)
+    def test_a_late_clean_up_spares_the_sends_of_the_next_start(self):
+        actions.start(self.campaign.pk)
         self.captured_tasks.run(schedule_sends)
-        actions.pause(self.campaign.pk)
-        actions.resume(self.campaign.pk)
+        actions.stop(self.campaign.pk)
+        actions.start(self.campaign.pk)
         self.captured_tasks.run(schedule_sends)
         self.captured_tasks.run(queue="slow")
 
@@ -29,28 +30,47 @@ class CampaignTests(CaptureTasksMixin, TestCase):
         self.assertEqual([send.state for send in sends], ["REVOKED", "SUCCESS"])
         self.assertEqual([message.to for message in mail.outbox], [["ada@example.com"]])
 
+    def test_a_pause_keeps_the_queued_sends(self):
+        actions.start(self.campaign.pk)
+        self.captured_tasks.run(schedule_sends)
+        actions.pause(self.campaign.pk)
+
+        self.assertEqual([send.state for send in self.captured_tasks.run()], ["PAUSED"])
+        actions.resume(self.campaign.pk)
+
+        self.assertEqual([send.state for send in self.captured_tasks.run()], ["SUCCESS"])
+
+    def test_a_running_campaign_with_nothing_queued_raises_the_alarm(self):
+        actions.start(self.campaign.pk)
+        self.assertEqual(actions.stalled(), [])
+
+        self.captured_tasks.clear()
+
+        with self.assertRaisesMessage(CommandError, f"queued: campaigns {self.campaign.pk}."):
+            call_command("check_campaigns")
+
     def test_the_scheduler_waits_for_the_commit(self):
         with transaction.atomic():
-            actions.resume(self.campaign.pk)
+            actions.start(self.campaign.pk)
             self.captured_tasks.assert_not_enqueued(schedule_sends)
 
         self.captured_tasks.assert_enqueued(schedule_sends, campaign_id=self.campaign.pk)
 
-    def test_a_pause_that_rolls_back_stops_nothing(self):
-        actions.resume(self.campaign.pk)
+    def test_a_stop_that_rolls_back_stops_nothing(self):
+        actions.start(self.campaign.pk)
         with transaction.atomic():
-            actions.pause(self.campaign.pk)
+            actions.stop(self.campaign.pk)
             transaction.set_rollback(True)
 
         self.captured_tasks.run()
 
         self.assertEqual(len(mail.outbox), 1)
 
-    def test_a_cancelled_campaign_sends_nothing_and_cannot_resume(self):
-        actions.resume(self.campaign.pk)
+    def test_a_cancelled_campaign_sends_nothing_and_cannot_start(self):
+        actions.start(self.campaign.pk)
         self.captured_tasks.run(schedule_sends)
         actions.cancel(self.campaign.pk)
-        actions.resume(self.campaign.pk)
+        actions.start(self.campaign.pk)
 
         self.captured_tasks.assert_not_enqueued(schedule_sends)
         self.assertEqual(
@@ -58,7 +78,7 @@ class CampaignTests(CaptureTasksMixin, TestCase):
         )
 
     def test_a_send_that_is_delivered_twice_mails_once(self):
-        actions.resume(self.campaign.pk)
+        actions.start(self.campaign.pk)
         send_message.delay(self.campaign.pk, self.ada.pk)
 
         self.captured_tasks.run()
@@ -67,11 +87,18 @@ class CampaignTests(CaptureTasksMixin, TestCase):
 
     def test_a_preview_from_the_admin_outlives_a_pause(self):
         self.client.force_login(User.objects.create_superuser("editor", "editor@example.com"))
-        for action in ("resume", "preview", "pause"):
-            self.client.post(
+        for action, said in [
+            ("start", "“Spring sale” was started."),
+            ("preview", "is on its way to editor@example.com."),
+            ("resume", "“Spring sale” was not resumed: it is running."),
+            ("pause", "“Spring sale” was paused."),
+        ]:
+            page = self.client.post(
                 reverse("admin:campaigns_campaign_changelist"),
                 {"action": action, "_selected_action": self.campaign.pk},
+                follow=True,
             )
+            self.assertContains(page, said)
 
         self.captured_tasks.run()
 

@@ -22,7 +22,7 @@ def test_faults_cause_no_violation(tmp_path, broker, mode, seed, faults):
     assert report.verdict.violations == {}, f"The logs are in {tmp_path}"
     assert report.faults.total() == faults
     assert report.verdict.counts[Count.FINISHED] > 300
-    assert report.verdict.counts[Count.PAUSES] > 0
+    assert report.verdict.counts[Count.STOPS] > 0
 
 
 @pytest.mark.redis
@@ -33,11 +33,11 @@ def test_stock_celery_loses_tasks(tmp_path):
 
 
 @pytest.mark.redis
-def test_no_round_of_pause_and_resume_strands_a_campaign_or_outlives_its_pause(tmp_path):
+def test_no_round_of_stop_and_start_strands_a_campaign_or_outlives_its_cutoff(tmp_path):
     verdict = run(Options(rounds=150, faults=0), tmp_path).verdict
 
     assert verdict.violations == {}, f"The logs are in {tmp_path}"
-    assert verdict.counts[Count.PAUSES] == 150
+    assert verdict.counts[Count.STOPS] == 150
     assert verdict.counts[Count.REVOKED] > 50
     assert verdict.counts[Count.DROPPED] == verdict.counts[Count.FAILED] == 0
     assert verdict.counts[Count.OUR_DUPLICATES] == 0

@@ -1,4 +1,4 @@
-"""A pause, a resume that is slow to commit, and a late clean-up, on real workers."""
+"""A stop, a start that is slow to commit, and a late clean-up, on real workers."""
 
 import importlib
 

@@ -4,7 +4,7 @@
 def test_they_pass_on_sqlite_and_touch_no_broker(manage_example, tmp_path):
     output = manage_example("test")
 
-    assert "Ran 6 tests" in output
+    assert "Ran 8 tests" in output
     assert "System check identified no issues" in output
     assert list(tmp_path.iterdir()) == []
 

@@ -17,6 +17,7 @@ def delivered(publication="first"):
 
 def started(time, origin="first", publication="first"):
     fields = {"name": "send_message", "origin": origin, "publication": publication, "pid": 1}
+    fields["campaign"] = 1
     return Entry(event="started", call="send", time=time, taken_at=time, is_atomic=True, **fields)
 
 
@@ -31,13 +32,20 @@ def skipped(time):
 
 
 def judge(calls, entries, once=False, **facts):
-    """The campaign's first pause commits at 20, and its caller knows so at 21."""
-    pause = Call("pause", "pause-id", CLEAN_UP, campaign=1, epoch=0, committed_at=20)
-    evidence = Evidence([*calls, pause], **facts)
-    its_own = [Entry(event="paused", call="pause", time=21), Entry(event="finished", call="pause")]
+    """The campaign's first stop commits at 20, and its caller knows so at 21."""
+    stop = Call("stop", "stop-id", CLEAN_UP, campaign=1, epoch=0, committed_at=20)
+    evidence = Evidence([*calls, stop], **facts)
+    its_own = [Entry(event="stopped", call="stop", time=21), Entry(event="finished", call="stop")]
     for entry in [*entries, *its_own]:
         evidence.events[entry.event].append(entry)
     return check(evidence, once=once)
+
+
+def paused(locked_at, known_at, resuming_at):
+    return [
+        Entry(event="paused", scope="campaign:1", locked_at=locked_at, time=known_at),
+        Entry(event="resuming", scope="campaign:1", time=resuming_at),
+    ]
 
 
 BEFORE, AFTER = send(epoch=0), send(epoch=1)
@@ -54,7 +62,11 @@ BEFORE, AFTER = send(epoch=0), send(epoch=1)
         ([AFTER], [started(22)], {Violation.LOST}),
         ([], ran(11), {Violation.ROLLED_BACK}),
         ([BEFORE], ran(9), {Violation.EARLY}),
-        ([BEFORE], ran(22), {Violation.OUTLIVED_PAUSE}),
+        ([BEFORE], ran(22), {Violation.OUTLIVED_CUTOFF}),
+        ([AFTER], [*paused(30, 31, 40), *ran(35)], {Violation.STARTED_IN_PAUSE}),
+        ([AFTER], [*paused(30, 31, 40), *ran(30.5)], set()),
+        ([AFTER], [*paused(30, 31, 40), *ran(41)], set()),
+        ([AFTER], [*paused(30, 32, 31), *ran(35)], set()),
         ([BEFORE], skipped(19), {Violation.WRONGLY_SKIPPED}),
         ([AFTER], skipped(22), {Violation.WRONGLY_SKIPPED, Violation.LOST}),
     ],

@@ -1,4 +1,4 @@
-"""A producer: `python -m tools.chaos.site {steady,rounds} NUMBER`."""
+"""A producer: `python -m tools.chaos.site {steady NUMBER, rounds NUMBER, resume}`."""
 
 import os
 import random
@@ -10,9 +10,11 @@ django.setup()
 
 from tools.chaos.site import load  # noqa: E402
 
-kind, number = sys.argv[1:]
-random.seed(os.environ["CHAOS_SEED"])
-if kind == "rounds":
-    load.rounds(int(number))
-else:
-    load.steady(float(number))
+random.seed(os.environ.get("CHAOS_SEED"))
+match sys.argv[1:]:
+    case "rounds", count:
+        load.rounds(int(count))
+    case "steady", rate:
+        load.steady(float(rate))
+    case ["resume"]:
+        load.resume_all()

@@ -1,7 +1,7 @@
 """The evidence: each call is a row of its caller's transaction, and each run a line of the ledger.
 
-A campaign's *epoch* is the number of times that it has been paused or cancelled. Its row lock puts
-those in order, so the checker can tell what a pause covers without any stamp or cutoff.
+A campaign's *epoch* is the number of times that it has been stopped or cancelled. Its row lock puts
+those in order, so the checker can tell what a stop covers without any stamp or cutoff.
 """
 
 import os
@@ -18,7 +18,8 @@ from django.db import connection, transaction
 from kombu.transport import pyamqp, virtual
 from mysite import app
 
-from celery_safeguards import signals
+import celery_safeguards
+from celery_safeguards import Skip, signals
 from tests.support.ledger import Ledger
 from tools.chaos.evidence import CLEAN_UP, PREVIEW, TABLE
 
@@ -45,8 +46,8 @@ class Audited(Task):
             with connection.cursor() as cursor:
                 cursor.execute(f"INSERT INTO {TABLE} VALUES (%s, %s, %s, %s, %s)", [*call.values()])
         if name == CLEAN_UP and not current_task:
-            transaction.on_commit(partial(record, "paused", call=call["call"]))
-            options["countdown"] = random.choice([None, 0.1, 1])  # Often after the resume.
+            transaction.on_commit(partial(record, "stopped", call=call["call"]))
+            options["countdown"] = random.choice([None, 0.1, 1])  # Often after the next start.
         result = super().apply_async(args, kwargs, **options)
         if not is_atomic:
             record("accepted", **call)
@@ -57,6 +58,9 @@ class Audited(Task):
         record("started", **request.chaos, taken_at=request.taken_at)
         try:
             result = super().__call__(*args, **kwargs)
+        except Skip:
+            record("finished", call=request.chaos["call"])
+            raise
         except Exception as error:
             connection.close()  # It may be broken, and would be used again.
             outcome = "retried" if isinstance(error, Retry) else "failed"
@@ -68,12 +72,24 @@ class Audited(Task):
 
 def install() -> None:
     app.Task = Audited
+    celery_safeguards.pause = partial(_pause, celery_safeguards.pause)
+    celery_safeguards.resume = partial(_resume, celery_safeguards.resume)
     task_prerun.connect(_note_time)
     signals.skipped.connect(_note_skip)
     signals.given_up.connect(_note_giving_up)
     pyamqp.Channel.prepare_message = _told_apart(pyamqp.Channel.prepare_message)
     for channel in (pyamqp.Channel, virtual.Channel):
         channel.message_to_python = _noting_deliveries(channel.message_to_python)
+
+
+def _pause(pause, scope: str) -> None:
+    pause(scope)
+    transaction.on_commit(partial(record, "paused", scope=scope, locked_at=time.time()))
+
+
+def _resume(resume, scope: str) -> None:
+    record("resuming", scope=scope)
+    resume(scope)
 
 
 def _epoch(campaign: int) -> int:

@@ -18,7 +18,8 @@ MAX_CATCH_UP_SECONDS = 5
 
 
 def steady(rate: float) -> None:
-    steps = {_launch: 5, _pause: 2, _resume: 4, _pause_and_resume: 1, _previews: 4, _cancel: 0.2}
+    steps = {_launch: 5, _stop: 2, _start: 4, _stop_and_start: 1, _previews: 4, _cancel: 0.2}
+    steps |= {_pause: 2, _resume: 1.5}
     due = time.monotonic()
     while True:
         try:
@@ -36,24 +37,29 @@ def steady(rate: float) -> None:
 
 
 def rounds(count: int) -> None:
-    """Each round has a campaign of its own, so that no later resume can hide a stranding."""
+    """Each round has a campaign of its own, so that no later start can hide a stranding."""
     for _ in range(count):
         size = random.randint(3, 12)
         with _request():
             campaign_id = new_campaign(size)
-            actions.resume(campaign_id)
+            actions.start(campaign_id)
         _wait_for_sends(campaign_id, random.choice([0, 1, 1, size // 2]))
         time.sleep(random.uniform(0, 0.01))
         if random.random() < 0.2:
             with _request():
-                actions.pause(campaign_id)
-                actions.resume(campaign_id)
+                actions.stop(campaign_id)
+                actions.start(campaign_id)
             continue
         with _request():
-            actions.pause(campaign_id)
+            actions.stop(campaign_id)
         time.sleep(random.choice([0, 0, 0.03]))
         with _request():
-            actions.resume(campaign_id)
+            actions.start(campaign_id)
+
+
+def resume_all() -> None:
+    for campaign_id in _paused():
+        actions.resume(campaign_id)
 
 
 def new_campaign(size: int) -> int:
@@ -67,7 +73,7 @@ def new_campaign(size: int) -> int:
 @contextmanager
 def _request(rolls_back: bool = False) -> Iterator[None]:
     with transaction.atomic():
-        # The pauses widen the gaps that a fault has to hit: after the commit, and before it.
+        # The waits widen the gaps that a fault has to hit: after the commit, and before it.
         transaction.on_commit(_linger)
         yield
         _linger()
@@ -85,6 +91,10 @@ def _wait_for_sends(campaign_id: int, count: int) -> None:
         time.sleep(0.01)
 
 
+def _paused():
+    return Campaign.objects.filter(state="paused").values_list("pk", flat=True)
+
+
 def _contested() -> int:
     return random.choice(Campaign.objects.order_by("-pk").values_list("pk", flat=True)[:CONTESTED])
 
@@ -94,25 +104,36 @@ def _contested() -> int:
 
 def _launch() -> int:
     size = random.randint(5, 50)
-    actions.resume(new_campaign(size))
+    actions.start(new_campaign(size))
     return size + 1
+
+
+def _stop() -> int:
+    actions.stop(_contested())
+    return 1
+
+
+def _start() -> int:
+    actions.start(_contested())
+    return 1
+
+
+def _stop_and_start() -> int:
+    campaign_id = _contested()
+    actions.stop(campaign_id)
+    actions.start(campaign_id)
+    return 2
 
 
 def _pause() -> int:
     actions.pause(_contested())
-    return 1
+    return 0
 
 
 def _resume() -> int:
-    actions.resume(_contested())
-    return 1
-
-
-def _pause_and_resume() -> int:
-    campaign_id = _contested()
-    actions.pause(campaign_id)
-    actions.resume(campaign_id)
-    return 2
+    for campaign_id in _paused().order_by("?")[:1]:
+        actions.resume(campaign_id)
+    return 0
 
 
 def _cancel() -> int:

@@ -23,11 +23,12 @@ class Migration(migrations.Migration):
                     "state",
                     models.CharField(
                         choices=[
-                            ("paused", "Paused"),
+                            ("stopped", "Stopped"),
                             ("running", "Running"),
+                            ("paused", "Paused"),
                             ("cancelled", "Cancelled"),
                         ],
-                        default="paused",
+                        default="stopped",
                         editable=False,
                         max_length=10,
                     ),
