@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from threading import RLock
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from django.http import HttpRequest, HttpResponse
 
@@ -15,7 +15,8 @@ from celery_safeguards.utils import log
 from celery_safeguards.utils.text import printable
 
 if TYPE_CHECKING:
-    from celery_safeguards.operations.status import Status
+    from celery_safeguards.operations.flow import Flow
+    from celery_safeguards.operations.status import GroupLine, StateLine, Status
 
 try:
     import prometheus_client
@@ -33,6 +34,8 @@ DIRECTORY_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 #: Anyone who can publish can invent names, so pairs of task and queue past this count are "other".
 MAX_PAIRS = 500
 OTHER = ("other", "other")
+#: A value for each set of labels.
+Series: TypeAlias = dict[tuple[str, ...], float]
 
 _EVENTS = {
     "deferred": "Tasks that waited for their transaction's commit.",
@@ -43,8 +46,11 @@ _EVENTS = {
     "given_up": "Tasks that were given up on, or lost.",
     "skipped": "Tasks that were not run, on purpose.",
     "revoked": "Cutoffs that were committed.",
+    "paused": "Pauses of a scope that were committed.",
+    "resumed": "Resumes of a scope that were committed.",
+    "suspended": "Times that a worker stored a task since its scope was paused.",
 }
-_LABELS = {"skipped": ("task", "queue", "cause"), "revoked": ()}
+_LABELS = {"skipped": ("task", "queue", "cause"), "revoked": (), "paused": (), "resumed": ()}
 
 
 class _Counters(Collector):
@@ -75,7 +81,7 @@ class _Counters(Collector):
     def _count(self, signal: signals.Event, sender: str | None, **details: Any) -> None:
         counter = self._counters[signal]
         with self._lock:
-            if signal is not signals.revoked:
+            if "queue" in details:  # A scope is never a label.
                 pair = (printable(str(sender)), printable(details["queue"]))
                 cause = [details["cause"]] if signal is signals.skipped else []
                 counter = counter.labels(*_capped(pair, self._pairs), *cause)
@@ -103,6 +109,7 @@ class Backlog(Collector):
 
     def collect(self) -> list[Metric]:
         # Not at the top: these import the models, and `celery.py` runs before Django is set up.
+        from celery_safeguards.operations.flow import read_flow
         from celery_safeguards.operations.status import PROBLEMS, read_status
         from celery_safeguards.operations.storage import (
             OperationError,
@@ -115,42 +122,70 @@ class Backlog(Collector):
             with reporting_database_errors():
                 storage = Storage()
                 status = read_status(storage, storage.namespace)
+                flow = read_flow(storage)
         except OperationError as error:
             log.once(logging.WARNING, "metrics", "The backlog gauges are missing. %s", error)
             return [up({(): 0})]
         log.resolved("metrics")
-        return [up({(): 1}), *_gauges(status, PROBLEMS)]
+        return [up({(): 1}), *_gauges(status, PROBLEMS), *_flow_gauges(flow)]
 
 
-def _gauges(status: "Status", problem_kinds: Iterable[str]) -> Iterator[Metric]:
-    totals: dict[tuple[str, ...], float] = defaultdict(float)
-    ages: dict[tuple[str, ...], float] = defaultdict(float)
+def _by_state(
+    states: Iterable["StateLine"], groups: Iterable["GroupLine"]
+) -> tuple[Series, Series]:
+    """The counts, and the oldest ages."""
+    totals: Series = defaultdict(float)
+    ages: Series = defaultdict(float)
     pairs: set[tuple[str, str]] = set()
-    for group in status.groups:
+    for group in groups:
         series = (group.state, *_capped((group.task, group.queue), pairs))
         totals[series] += group.count
         ages[series] = max(ages[series], group.oldest_age)
-    for line in status.states:
+    for line in states:
         if not line.count:  # So that a sum is 0, and not absent.
             totals[line.state, "", ""] = ages[line.state, "", ""] = 0
+    return totals, ages
+
+
+def _gauges(status: "Status", problem_kinds: Iterable[str]) -> Iterator[Metric]:
     labels = ("state", "task", "queue")
+    totals, ages = _by_state(status.states, status.groups)
     yield _gauge("backlog", "Stored messages.", totals, labels)
     yield _gauge("oldest_age_seconds", "Age of the oldest stored message.", ages, labels)
+    active, _ = _by_state(status.active_states, status.active_groups)
+    yield _gauge("active", "Paused, queued and running tasks.", active, labels)
+    yield _gauge("paused_scopes", "Scopes that are paused.", {(): status.paused_scopes})
+    longest = max((each.paused_for for each in status.pauses), default=0)
+    yield _gauge("oldest_pause_seconds", "Age of the oldest pause.", {(): longest})
     yield _gauge("overdue", "Messages that should long have been sent.", {(): status.overdue})
     yield _gauge("live_relays", "Workers and dedicated relays.", {(): len(status.relays)})
-    unread: dict[tuple[str, ...], float] = {
-        (printable(queue),): age for queue, age in list(status.unread_queues.items())[:MAX_PAIRS]
-    }
     text = "How long tasks have waited on a queue that nobody reads."
-    yield _gauge("unread_queue_seconds", text, unread or {("",): 0}, ("queue",))
+    yield _by_queue("unread_queue_seconds", text, status.unread_queues)
     kinds = {problem.kind for problem in status.problems}
-    problems: dict[tuple[str, ...], float] = {(kind,): kind in kinds for kind in problem_kinds}
+    problems: Series = {(kind,): kind in kinds for kind in problem_kinds}
     yield _gauge("problem", "1 for what fails `safeguards status --check`.", problems, ("kind",))
 
 
-def _gauge(
-    name: str, text: str, values: dict[tuple[str, ...], float], labels: tuple[str, ...] = ()
-) -> Metric:
+def _flow_gauges(flow: "Flow") -> Iterator[Metric]:
+    text = "How long the oldest task that no worker has received has been queued."
+    yield _by_queue("oldest_queued_seconds", text, flow.oldest_queued)
+    text = "Time from the queue to the start, of the tasks that succeeded lately."
+    yield _by_queue("median_queued_seconds", text, flow.median_queued)
+    errored: Series = defaultdict(float)
+    pairs: set[tuple[str, str]] = set()
+    for pair, count in flow.errored.items():
+        errored[_capped(pair, pairs)] += count
+    text = "Tasks that errored in the last five minutes."
+    yield _gauge("recently_errored", text, errored or {("", ""): 0}, ("task", "queue"))
+
+
+def _by_queue(name: str, text: str, seconds: dict[str, float]) -> Metric:
+    longest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:MAX_PAIRS]
+    values: Series = {(printable(queue),): seconds[queue] for queue in longest}
+    return _gauge(name, text, values or {("",): 0}, ("queue",))
+
+
+def _gauge(name: str, text: str, values: Series, labels: tuple[str, ...] = ()) -> Metric:
     gauge = GaugeMetricFamily(PREFIX + name, text, labels=labels)
     for series, value in values.items():
         gauge.add_metric(series, value)

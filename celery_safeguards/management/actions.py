@@ -1,5 +1,6 @@
-"""`safeguards replay`, `discard`, `adopt` and `revoke`."""
+"""`safeguards replay`, `discard` and `adopt`."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,13 +13,16 @@ from celery_safeguards.management.terminal import Terminal, stop_requests
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.operations import actions, adoption, explain, search
 from celery_safeguards.operations.actions import Listener, Outcome
-from celery_safeguards.operations.formatting import counted
+from celery_safeguards.operations.formatting import counted, quoted
 from celery_safeguards.operations.queries import Selection
-from celery_safeguards.operations.revoke import checked_cutoff, describe_cutoff, revoke_scopes
 from celery_safeguards.operations.snapshot import Snapshot
 from celery_safeguards.operations.status import group_lines
 from celery_safeguards.operations.storage import Storage
-from celery_safeguards.utils.timestamps import from_datetime
+from celery_safeguards.utils.text import printable
+
+#: Of how many messages a dry run says what would stand in their way.
+MAX_FORESEEN = 10_000
+_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 
 
 def add_replay(parser: ArgumentParser) -> None:
@@ -39,9 +43,14 @@ def replay(terminal: Terminal, parsed: Namespace) -> None:
     if snapshot := _preview(terminal, storage, selection, "replay", parsed.dry_run):
         outcome = _run(terminal, "Replaying", actions.replay, storage, snapshot)
         terminal.say(f"Replayed {counted(outcome.done, 'message')}.")
-        for warning in actions.replay_warnings(storage, snapshot.groups()):
+        for warning in outcome.warnings:
             terminal.note(warning)
         _fail_if_incomplete(storage, outcome)
+    elif parsed.dry_run:
+        oldest = Snapshot.take(storage, actions.narrowed("replay", selection), MAX_FORESEEN)
+        among = f"Of the oldest {len(oldest):,}, " if len(oldest) == MAX_FORESEEN else ""
+        for warning in actions.replay_warnings(storage, oldest.groups(), oldest):
+            terminal.note(among + warning)
 
 
 def discard(terminal: Terminal, parsed: Namespace) -> None:
@@ -65,7 +74,8 @@ def _selection(storage: Storage, parsed: Namespace) -> Selection:
     if not (parsed.task_ids or parsed.all or options.has_filter(parsed)):
         raise CommandError("Give task ids, a filter such as --state failed, or --all.")
     selection = options.selection(storage, parsed)
-    for task_id in parsed.task_ids:
+    task_ids = [_whole_id(storage, typed) for typed in parsed.task_ids]
+    for task_id in task_ids:
         if not (anywhere := search.groups(storage, Selection(task_ids=[task_id]))):
             raise CommandError(f"{explain.not_found(storage, task_id)} Nothing was changed.")
         if selection.namespace not in (None, *(group.namespace for group in anywhere)):
@@ -73,7 +83,18 @@ def _selection(storage: Storage, parsed: Namespace) -> Selection:
                 f"Task {task_id!r} belongs to namespace {anywhere[0].namespace!r}. "
                 "Name that with --namespace. Nothing was changed."
             )
-    return replace(selection, task_ids=parsed.task_ids)
+    return replace(selection, task_ids=task_ids)
+
+
+def _whole_id(storage: Storage, typed: str) -> str:
+    """Only a UUID is completed: "order-123" may be a whole id, and not mean "order-1234"."""
+    task_id = options.one_id(storage, typed)
+    if task_id != printable(typed) and not _UUID.fullmatch(task_id):
+        raise CommandError(
+            f"No stored message has the id {quoted(typed)}. Did you mean {quoted(task_id)}? "
+            "Nothing was changed."
+        )
+    return task_id
 
 
 def _preview(
@@ -124,7 +145,7 @@ def add_adopt(parser: ArgumentParser) -> None:
 
 
 def adopt(terminal: Terminal, parsed: Namespace) -> None:
-    """Take over the messages that were stored for another broker, which has no live relay."""
+    """Take over the messages that were stored for another broker, which has no live worker."""
     storage = options.open_storage(terminal)
     if not (found := adoption.stranded(storage)):
         terminal.say("No message is known to be stranded.")
@@ -137,29 +158,3 @@ def adopt(terminal: Terminal, parsed: Namespace) -> None:
         terminal.confirm(f"Delete {amount}? This cannot be undone.")
     done, action = ("Deleted", adoption.delete) if parsed.delete else ("Adopted", adoption.adopt)
     terminal.say(f"{done} {counted(sum(action(storage, each) for each in found), 'message')}.")
-
-
-def add_revoke(parser: ArgumentParser) -> None:
-    parser.add_argument("scopes", nargs="+", metavar="SCOPE")
-    either = parser.add_mutually_exclusive_group()
-    either.add_argument(
-        "--before",
-        type=options.name,
-        metavar="TIME",
-        help="2030-01-31T09:30:00Z, epoch seconds or '10m ago' (default: now)",
-    )
-    either.add_argument("--everything", action="store_true", help="tasks with no stamp too")
-    options.add_dry_run(parser)
-
-
-def revoke(terminal: Terminal, parsed: Namespace) -> None:
-    """Skip a scope's tasks that were created before a cutoff."""
-    storage = Storage()
-    cutoff = checked_cutoff(storage, parsed.scopes, parsed.before or "")
-    if parsed.dry_run:
-        effect = describe_cutoff(from_datetime(cutoff), parsed.everything)
-        sentences = [f"Would revoke scope {scope!r}: {effect}" for scope in parsed.scopes]
-    else:
-        sentences = revoke_scopes(storage, parsed.scopes, cutoff, parsed.everything)
-    for sentence in sentences:
-        terminal.say(sentence)

@@ -8,7 +8,7 @@ from celery_safeguards.compat.django import alias_of
 from celery_safeguards.management import options
 from celery_safeguards.management.status import extra_columns
 from celery_safeguards.management.terminal import Terminal
-from celery_safeguards.operations import explain, search
+from celery_safeguards.operations import explain, history, search
 from celery_safeguards.operations.formatting import duration
 
 #: Above this, one sort of all matches is quicker than merging the oldest of each group.
@@ -26,7 +26,7 @@ def add_list(parser: ArgumentParser) -> None:
 def list_(terminal: Terminal, parsed: Namespace) -> None:
     """List stored messages, the oldest first."""
     storage = options.open_storage(terminal)
-    selection = options.selection(storage, parsed)
+    selection = search.widened(options.selection(storage, parsed))
     found = search.groups(storage, selection)
     search.require_known_names(storage, selection, found)
     if 0 < parsed.limit <= MAX_MERGED:
@@ -60,26 +60,36 @@ def list_(terminal: Terminal, parsed: Namespace) -> None:
 
 def add_show(parser: ArgumentParser) -> None:
     parser.add_argument("task_id", type=options.task_id, metavar="TASK_ID")
-    parser.add_argument("--arguments", action="store_true", help="also print its arguments")
+    parser.add_argument(
+        "--arguments", action="store_true", help="also its arguments and its error's text"
+    )
     parser.add_argument("--json", action="store_true", help="print a JSON array")
 
 
 def show(terminal: Terminal, parsed: Namespace) -> None:
-    """Say why a task is stored, and what happens to it next."""
+    """Tell a task's story, and what happens to it next."""
     storage = options.open_storage(terminal)
-    explanations = explain.explain(storage, parsed.task_id)
-    if not explanations:
-        raise CommandError(explain.not_found(storage, parsed.task_id))
+    task_id = options.one_id(storage, parsed.task_id)
+    if not (explanations := explain.explain(storage, task_id)):
+        raise CommandError(explain.not_found(storage, task_id))
     described = []
     for position, each in enumerate(explanations):
         words = {"why": each.why, "next": each.next_step}
         if parsed.arguments:
-            words["arguments"] = each.arguments
-        described.append({**explain.as_json(each.row), **words})
+            words |= {"arguments": each.arguments, **({"error": each.error} if each.error else {})}
+        entries = history.of_task(storage, task_id, each.row.namespace)
+        past = {"story": each.facts, "history": list(map(history.as_json, entries))}
+        described.append({**explain.as_json(each.row), **words, **past})
         if not parsed.json:
             if position:
                 terminal.say()
             for name, value in {**each.facts, **words}.items():
-                terminal.say(f"{name[0].upper() + name[1:] + ':':<14}{value}", indent=" " * 14)
+                _say_fact(terminal, name, value)
+            for entry in reversed(entries):
+                _say_fact(terminal, "History", history.describe(entry, storage.now()))
     if parsed.json:
         terminal.json(described)
+
+
+def _say_fact(terminal: Terminal, name: str, value: str) -> None:
+    terminal.say(f"{name[0].upper() + name[1:] + ':':<14}{value}", indent=" " * 14)

@@ -17,24 +17,26 @@ MAX_SCOPES_NAMED = 10
 def add_prune(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--older-than", type=options.age, required=True, metavar="AGE", help="such as 30d")
-    add("--only", choices=["failed", "cutoffs"], help="leave the other kind alone")
+    add("--only", choices=["failed", "cutoffs", "history"], help="leave the other kinds alone")
     add("--no-input", "--noinput", action="store_true", help="accepted for scripts; it never asks")
     options.add_dry_run(parser)
     options.add_namespace(parser)
 
 
 def prune(terminal: Terminal, parsed: Namespace) -> None:
-    """Delete old failed messages and old cutoffs. Never a waiting, held or parked message."""
+    """Delete old failed messages, cutoffs and history. Never a pause, or a forever cutoff."""
     storage = options.open_storage(terminal)
     now = storage.now()
     pruning = Pruning(storage, options.namespace(storage, parsed), now - parsed.older_than)
-    if parsed.only != "failed" and storage.unreachable:
+    if parsed.only in (None, "cutoffs") and storage.unreachable:
         raise CommandError("Nothing was deleted: that database's messages may need the cutoffs.")
     terminal.say(f"Pruning what dates from before {moment(pruning.until, now)}.")
-    if parsed.only != "cutoffs":
+    if parsed.only in (None, "failed"):
         _prune_failed(terminal, pruning, parsed.dry_run)
-    if parsed.only != "failed":
+    if parsed.only in (None, "cutoffs"):
         _prune_cutoffs(terminal, pruning, parsed.dry_run, parsed.dry_run and parsed.only is None)
+    if parsed.only in (None, "history"):
+        _prune_history(terminal, pruning, parsed.dry_run)
 
 
 def _prune_failed(terminal: Terminal, pruning: Pruning, is_dry_run: bool) -> None:
@@ -72,6 +74,14 @@ def _prune_cutoffs(
     terminal.say(f"{_verb(is_dry_run)} {counted(total, 'cutoff')}.{meaning if total else ''}")
     if needed:
         terminal.say(f"Kept {counted(needed, 'old cutoff')}, still needed to stop stored messages.")
+
+
+def _prune_history(terminal: Terminal, pruning: Pruning, is_dry_run: bool) -> None:
+    total = sum(pruning.old_history().values())
+    if not is_dry_run:
+        with terminal.progress("Deleting history", total) as progress:
+            total = pruning.delete_history(progress.advance)
+    terminal.say(f"{_verb(is_dry_run)} {counted(total, 'record')} of who did what.")
 
 
 def _verb(is_dry_run: bool) -> str:

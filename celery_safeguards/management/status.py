@@ -7,7 +7,7 @@ from time import monotonic, sleep
 from django.core.management.base import CommandError
 from django.db import Error, close_old_connections
 
-from celery_safeguards.management import options
+from celery_safeguards.management import options, scopes
 from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.operations import search
 from celery_safeguards.operations.deploy import DeployCheck
@@ -27,13 +27,16 @@ def add_status(parser: ArgumentParser) -> None:
     add("--check", action="store_true", help="exit with 1 if something needs a person")
     add("--wait", action="store_true", help="first wait until nothing is parked")
     add("--timeout", type=options.timeout, metavar="TIME", help="for --wait (default: 10m)")
+    add("--scope", type=options.name, help="count one scope's tasks, in every state")
     options.add_namespace(parser)
 
 
 def status(terminal: Terminal, parsed: Namespace) -> None:
-    """Show what is stored, the live relays and the recent revocations."""
+    """Show what is stored, the live workers, the pauses and the recent revocations."""
     if parsed.timeout is not None and not parsed.wait:
         raise CommandError("--timeout needs --wait.")
+    if parsed.scope is not None:
+        return scopes.status(terminal, parsed)
     storage = Storage()
     namespace = options.namespace(storage, parsed)
     search.require_known_names(storage, Selection(namespace), [])
@@ -50,6 +53,7 @@ def status(terminal: Terminal, parsed: Namespace) -> None:
         raise CommandError(failure)
     if parsed.check and found.problems:
         raise CommandError(" ".join(problem.text for problem in found.problems))
+    return None
 
 
 def _wait(terminal: Terminal, check: DeployCheck, timeout: int) -> str | None:
@@ -78,7 +82,10 @@ def _wait(terminal: Terminal, check: DeployCheck, timeout: int) -> str | None:
 def _print(terminal: Terminal, storage: Storage, found: Status) -> None:
     terminal.table(
         ["STATE", "COUNT", "OLDEST", "MEANING"],
-        ([line.state, line.count, line.age, line.meaning] for line in found.states),
+        (
+            [line.state, line.count, line.age, line.meaning]
+            for line in (*found.states, *found.active_states)
+        ),
     )
     if found.groups:
         terminal.say()
@@ -86,14 +93,27 @@ def _print(terminal: Terminal, storage: Storage, found: Status) -> None:
     if found.relays:
         terminal.say()
         terminal.table(
-            ["LIVE RELAY", "SEEN", "QUEUES"],
-            ([line.hostname, line.age, ",".join(line.queues)] for line in found.relays),
+            ["LIVE WORKER", "SEEN", "QUEUES"],
+            (
+                [line.hostname, line.age, ",".join(line.queues) or "(only sends stored messages)"]
+                for line in found.relays
+            ),
         )
+    if found.pauses:
+        terminal.say()
+        terminal.table(
+            ["PAUSED SCOPE", "SINCE"], ([line.scope, f"{line.age} ago"] for line in found.pauses)
+        )
+        if more := found.paused_scopes - len(found.pauses):
+            terminal.say(f"and {more:,} more")
     if found.revocations:
         terminal.say()
         terminal.table(
             ["REVOKED SCOPE", "CUTOFF"],
-            ([line.scope, f"{line.age} ago"] for line in found.revocations),
+            (
+                [line.scope, "forever" if line.forever else f"{line.age} ago"]
+                for line in found.revocations
+            ),
         )
     terminal.say()
     for name, total in found.other_namespaces.items():

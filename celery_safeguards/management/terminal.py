@@ -13,7 +13,7 @@ from time import monotonic
 
 from django.core.management.base import BaseCommand, CommandError, OutputWrapper
 
-from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.text import readable_stored
 
 MAX_LINE_LENGTH = 4000
 #: Column widths come from this many rows, so that a long table can stream.
@@ -32,7 +32,7 @@ class Terminal:
     def say(
         self, text: str = "", style: Callable[[str], str] | None = None, indent: str = ""
     ) -> None:
-        text = printable(text, MAX_LINE_LENGTH)
+        text = readable_stored(text, MAX_LINE_LENGTH)
         if self._width:
             text = textwrap.fill(
                 text,
@@ -44,7 +44,7 @@ class Terminal:
         self._write(text, style)
 
     def note(self, text: str, ending: str = "\n") -> None:
-        self._err.write(printable(text, MAX_LINE_LENGTH), style_func=str, ending=ending)
+        self._err.write(readable_stored(text, MAX_LINE_LENGTH), style_func=str, ending=ending)
         self._err.flush()
 
     def json(self, value: object) -> None:
@@ -60,7 +60,9 @@ class Terminal:
         self, header: Sequence[str], rows: Iterable[Sequence[object]], may_cut: bool = True
     ) -> None:
         """One line a row. Only a terminal's width cuts anything, and only the last column."""
-        cells = ([printable(str(cell), MAX_LINE_LENGTH) or "-" for cell in row] for row in rows)
+        cells = (
+            [readable_stored(str(cell), MAX_LINE_LENGTH) or "-" for cell in row] for row in rows
+        )
         measured = list(islice(cells, ROWS_MEASURED))
         widths = [max(map(len, column)) for column in zip(header, *measured, strict=True)]
         for row in chain([header], measured, cells):
@@ -115,7 +117,7 @@ class Progress:
         if self._stream is None or monotonic() < self._next:
             return
         self._next = monotonic() + self._every
-        line = printable(f"{self._doing}: {text}", MAX_LINE_LENGTH)
+        line = readable_stored(f"{self._doing}: {text}", MAX_LINE_LENGTH)
         if self._is_live:
             line, self._has_line = f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", True
         self._stream.write(line, style_func=str, ending="" if self._is_live else "\n")

@@ -18,6 +18,7 @@ from celery_safeguards.message import Header
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.operations import history, queries, search
 from celery_safeguards.operations.formatting import counted
+from celery_safeguards.operations.obstacles import Obstacles
 from celery_safeguards.operations.queries import Group, Selection, Target
 from celery_safeguards.operations.snapshot import Snapshot, current_rows, target_of
 from celery_safeguards.operations.storage import (
@@ -50,6 +51,8 @@ class Outcome:
     has_unread_results: bool = False
     was_parked: bool = False
     is_cut_short: bool = False
+    #: Why some of those that were replayed will not simply run.
+    warnings: list[str] = field(default_factory=list)
     owner: int = field(default_factory=random_id)
 
     def left_alone(self) -> list[str]:
@@ -63,7 +66,7 @@ class Outcome:
         return [f"Left {counted(n, 'message')} alone: {why}." for why, n in causes.items() if n]
 
     def caveats(self) -> list[str]:
-        notes = []
+        notes = [*self.warnings]
         if self.unread:
             notes.append(
                 f"{counted(self.unread, 'message')} had a pickled or unreadable body: only JSON "
@@ -93,12 +96,30 @@ def why_nothing_matches(storage: Storage, verb: str, selection: Selection) -> st
     text = f"No message matches, so there is nothing to {verb}."
     if search.groups(storage, selection):
         return f"{text} Held messages are replayed only by their id or their state."
+    if not (selection.states or selection.task_ids) and (
+        others := search.groups(storage, replace(selection, states=State.ALL))
+    ):
+        named = ", ".join(sorted({group.state for group in others}))
+        return f"{text} Some in other states do, and are covered if you name the state: {named}."
     return text
 
 
 def replay(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome:
     """Make messages due now, for a relay to send. Their counts of tries are reset."""
-    outcome = Outcome()
+    outcome, obstacles = Outcome(), Obstacles(storage)
+    for done in _replayed(storage, snapshot, outcome):
+        history.record_tasks(storage, "replay", done)
+        obstacles.add(done)
+        if not listener(done):
+            outcome.is_cut_short = True
+            break
+    outcome.warnings = obstacles.sentences()
+    return outcome
+
+
+def _replayed(
+    storage: Storage, snapshot: Snapshot, outcome: Outcome
+) -> Iterator[list[StoredMessage]]:
     for database, found in _batches(storage, snapshot.targets(), snapshot.states, outcome):
         whole = [row for row in found if row.size]
         outcome.bodiless += len(found) - len(whole)
@@ -106,19 +127,21 @@ def replay(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome:
             if leased := _lease(database, [row.id for row in batch], snapshot.states, outcome):
                 headers = {row.id: _with_requeues_reset(row.message.header) for row in leased}
                 outcome.done += database.run(lifecycle.replay, headers, outcome.owner)
-                done = [row for row in batch if row.id in headers]
-                history.record_tasks(storage, "replay", done)
-                if not listener(done):
-                    return replace(outcome, is_cut_short=True)
-    return outcome
+                yield [row for row in batch if row.id in headers]
 
 
-def replay_warnings(storage: Storage, found: Sequence[Group]) -> list[str]:
-    served = {relay.namespace for relay in search.live_relays(storage, None)}
-    return [
-        f"Namespace {namespace!r} has no live relay, so its messages wait until one starts."
-        for namespace in sorted({group.namespace for group in found} - served)
-    ]
+def replay_warnings(
+    storage: Storage, found: Sequence[Group], snapshot: Snapshot | None = None
+) -> list[str]:
+    """Before a replay. Only with their snapshot does it know which are revoked, or paused."""
+    obstacles = Obstacles(storage)
+    if snapshot is None:
+        for group in found:
+            obstacles.add_group(group)
+    else:
+        for _, rows in _batches(storage, snapshot.targets(), snapshot.states, Outcome()):
+            obstacles.add(row for row in rows if row.size)
+    return obstacles.sentences()
 
 
 def _with_requeues_reset(header: Header) -> str:

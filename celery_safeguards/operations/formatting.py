@@ -1,18 +1,34 @@
 """Counts, ages and times, as people read and type them."""
 
 import re
+import shlex
 from datetime import timedelta
 
+from celery_safeguards.revocation import cutoffs
+from celery_safeguards.scopes import MAX_SCOPE_LENGTH
+from celery_safeguards.utils.text import readable
 from celery_safeguards.utils.timestamps import END_OF_TIME, SECOND, span, to_datetime
 
 _UNITS = {"w": 604_800, "d": 86_400, "h": 3600, "m": 60, "s": 1}
 _UNIT = "weeks?|days?|h(?:ou)?rs?|min(?:ute)?s?|sec(?:ond)?s?|[wdhms]"
 _AMOUNT = rf"(\d+(?:\.\d+)?|\.\d+) *({_UNIT})"
 MAX_DURATION = timedelta(days=36_500)
+#: What `parse_time` takes.
+TIME_EXAMPLES = f"'10m ago' or {cutoffs.EXAMPLE}"
 
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def quoted(name: str) -> str:
+    """Not `repr`, whose escapes would make another name of a copied one."""
+    return f"'{readable(name, MAX_SCOPE_LENGTH)}'"
+
+
+def command(words: str, argument: str) -> str:
+    """A command line to copy."""
+    return f"`manage.py safeguards {words} {readable(shlex.quote(argument), 1000)}`"
 
 
 def duration(microseconds: int) -> str:
@@ -39,6 +55,23 @@ def parse_duration(typed: str) -> int:
     if seconds > MAX_DURATION.total_seconds():
         raise ValueError(f"{typed!r} is longer than {MAX_DURATION.days:,} days.")
     return span(seconds)
+
+
+def parse_time(typed: str, now: int) -> int:
+    """An instant, from "now", "10m ago", epoch seconds, a time with an offset, or a `moment`."""
+    text = typed.partition(" (")[0].strip().lower()
+    problem = "is not an age, an ISO 8601 time or epoch seconds"
+    try:
+        if text == "now":
+            return now
+        if text.endswith("ago"):
+            return max(now - parse_duration(text.removesuffix("ago")), 0)
+        return min(max(cutoffs.parse(text), 0), END_OF_TIME)
+    except cutoffs.NaiveTime:
+        problem = "has no time zone, so it could be hours off"
+    except ValueError:
+        pass
+    raise ValueError(f"{quoted(typed[:50])} {problem}. Write it like {TIME_EXAMPLES}.")
 
 
 def iso(instant: int) -> str:

@@ -6,12 +6,13 @@ from django.db.models import QuerySet
 
 from celery_safeguards.db import history
 from celery_safeguards.db.history import ON_SCOPES, ON_TASKS
+from celery_safeguards.db.revocations import FOREVER
 from celery_safeguards.db.scope_index import key
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.models import HistoryEntry, StoredMessage
+from celery_safeguards.models import HistoryEntry, Pause, StoredMessage
 from celery_safeguards.operations.formatting import iso, moment
 from celery_safeguards.operations.storage import Storage
-from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.text import printable, readable_stored
 
 MAX_ENTRIES = 20
 PAST_TENSE = {
@@ -61,11 +62,37 @@ def recent(
     return _latest(storage, limit, namespace=storage.namespace, action__in=actions, **page)
 
 
+def behind_cutoff(
+    storage: Storage, scope: str, instant: int, namespace: str | None = None
+) -> HistoryEntry | None:
+    """Who set this very cutoff, unless code did."""
+    for entry in of_scope(storage, scope, namespace):
+        if entry.action == "unrevoke":
+            break
+        if (entry.action, entry.detail) == ("revoke", extent(instant)):
+            return entry
+    return None
+
+
+def behind_pause(storage: Storage, pause: Pause) -> HistoryEntry | None:
+    """Who made this very pause, unless code did."""
+    found = of_scope(storage, pause.scope, pause.namespace)
+    return next((e for e in found if e.action == "pause" and e.made_at >= pause.made_at), None)
+
+
+def extent(cutoff: int) -> str:
+    """The `detail` of a revocation."""
+    return "forever" if cutoff == FOREVER else f"up to {iso(cutoff)}"
+
+
+def by_whom(entry: HistoryEntry, now: int) -> str:
+    return f"by {readable_stored(entry.actor)} at {moment(entry.made_at, now)}"
+
+
 def describe(entry: HistoryEntry, now: int) -> str:
     """A sentence for the page of its task or scope."""
     detail = f" {entry.detail}" if entry.detail and entry.action in ON_SCOPES else ""
-    done = PAST_TENSE.get(entry.action, entry.action)
-    return f"{done}{detail} by {entry.actor} at {moment(entry.made_at, now)}."
+    return f"{PAST_TENSE.get(entry.action, entry.action)}{detail} {by_whom(entry, now)}."
 
 
 def as_json(entry: HistoryEntry) -> dict[str, str]:

@@ -1,10 +1,10 @@
-"""Deleting old failed messages and old cutoffs."""
+"""Deleting old failed messages, old cutoffs and old history."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from celery_safeguards import lifecycle
-from celery_safeguards.db import revocations
+from celery_safeguards.db import history, revocations
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.rows import State, stored_header
 from celery_safeguards.db.sql import chunks
@@ -41,6 +41,7 @@ class Pruning:
         """The old cutoffs that can go, and how many stay to stop a stored message.
 
         `with_failed` is for a dry run: the old failed messages would be gone, and need no cutoff.
+        A cutoff that is forever lies in the future, so it is never old.
         """
         found = self.storage.main.run(queries.revocations, self.namespace, until=self.until)
         old = {(revoked.namespace, revoked.scope): revoked for revoked in found}
@@ -69,6 +70,18 @@ class Pruning:
         for keys in chunks(sorted(revoked.id for revoked in cutoffs)):
             deleted += self.storage.main.run(revocations.prune, keys, self.until)
             advance(len(keys))
+        return deleted
+
+    def old_history(self) -> dict[tuple[str, str], int]:
+        """The count of entries of each namespace and action."""
+        return self.storage.main.run(queries.old_history, self.namespace, self.until)
+
+    def delete_history(self, advance: Callable[[int], object]) -> int:
+        deleted = 0
+        for namespace, action in self.old_history():
+            while count := self.storage.main.run(history.prune, namespace, action, self.until):
+                deleted += count
+                advance(count)
         return deleted
 
     def _stored(self, advance: Callable[[int], object]) -> Iterator[tuple[str, str, int, str]]:

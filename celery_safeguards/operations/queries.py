@@ -6,7 +6,8 @@ They make do with the indexes that the relay needs anyway, since each index slow
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,7 +17,14 @@ from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.rows import FORMAT, Holder, State, origins, stored_header
 from celery_safeguards.db.scope_index import key
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.models import Heartbeat, Pause, Revocation, ScopeEntry, StoredMessage
+from celery_safeguards.models import (
+    Heartbeat,
+    HistoryEntry,
+    Pause,
+    Revocation,
+    ScopeEntry,
+    StoredMessage,
+)
 from celery_safeguards.utils.text import printable
 from celery_safeguards.utils.timestamps import END_OF_TIME
 
@@ -34,6 +42,8 @@ class Selection:
     queues: Sequence[str] = ()
     task_ids: Sequence[str] = ()
     scope: str | None = None
+    #: With a scope: whether only those that its revocation has skipped.
+    is_skipped_by_scope: bool = False
     #: The first and the last instant of storing.
     since: int | None = None
     until: int | None = None
@@ -121,13 +131,17 @@ def _matching(connection: Connection, selection: Selection) -> QuerySet[StoredMe
         found = found.filter(created_at__gte=selection.since)
     if selection.until is not None:
         found = found.filter(created_at__lte=selection.until)
-    if selection.active_since is not None or selection.active_until is not None:
-        window = (selection.active_since or 0, selection.active_until or END_OF_TIME)
+    until = selection.active_until
+    if selection.active_since is not None or until is not None:
+        window = (selection.active_since or 0, END_OF_TIME if until is None else until)
         found = found.filter(
             Q(created_at__range=window) | Q(started_at__range=window) | Q(ended_at__range=window)
         )
     if selection.scope is not None:
         found = found.filter(_in_scope(connection, selection.namespace, selection.scope))
+    if selection.is_skipped_by_scope:  # As `revocations.reason_to_skip` words it.
+        reason = f"scope {selection.scope!r} was revoked"
+        found = found.filter(state=State.REVOKED, reason__contains=reason)
     return found
 
 
@@ -227,6 +241,23 @@ def tries(connection: Connection, task_id: str, limit: int) -> list[StoredMessag
     return list(passed.defer("envelope", "body").order_by("-created_at")[:limit])
 
 
+def first_try(connection: Connection, task_id: str) -> tuple[int, StoredMessage | None]:
+    """How many tries were followed by another, and the first of them."""
+    passed = _table(connection).filter(task_id=task_id, state=State.PASSED)
+    return passed.count(), passed.defer("envelope", "body").order_by("created_at").first()
+
+
+def expiries(connection: Connection, ids: Sequence[int]) -> dict[int, float]:
+    """In epoch seconds, of those that have one."""
+    # The headers in an envelope have a key of that name too, with a date.
+    expiring = _table(connection).filter(id__in=ids, envelope__regex='"expires":[0-9]')
+    found = {}
+    for row_id, envelope in expiring.values_list("id", "envelope"):
+        with suppress(ValueError, TypeError, KeyError):
+            found[row_id] = float(json.loads(envelope)["expires"])
+    return found
+
+
 def content(connection: Connection, row: StoredMessage, max_bytes: int) -> tuple[str, bytes] | None:
     """A row's envelope and body, or None if it has gone. A body that is too large is empty."""
     columns = ["envelope"] if row.size > max_bytes else ["envelope", "body"]
@@ -289,6 +320,7 @@ def revocations(
     connection: Connection,
     namespace: str | None,
     *,
+    since: int | None = None,
     until: int | None = None,
     limit: int | None = None,
 ) -> list[Revocation]:
@@ -296,15 +328,55 @@ def revocations(
     found = Revocation.objects.using(connection.alias)
     if namespace is not None:
         found = found.filter(namespace=printable(namespace))
+    if since is not None:
+        found = found.filter(cutoff__gte=since)
     if until is not None:
         found = found.filter(cutoff__lte=until)
     return list(found.order_by("-cutoff", "id")[:limit])
 
 
-def pauses(connection: Connection, namespace: str | None) -> list[Pause]:
+def pauses(
+    connection: Connection, namespace: str | None, keys: Collection[int] | None = None
+) -> list[Pause]:
     """The last row of each scope that is paused, the oldest first."""
     later = Pause.objects.filter(scope_key=OuterRef("scope_key"), id__gt=OuterRef("id"))
     found = Pause.objects.using(connection.alias).filter(~Exists(later), is_paused=True)
     if namespace is not None:
         found = found.filter(namespace=printable(namespace))
+    if keys is not None:
+        found = found.filter(scope_key__in=keys)
     return list(found.order_by("made_at", "id"))
+
+
+def old_history(
+    connection: Connection, namespace: str | None, until: int
+) -> dict[tuple[str, str], int]:
+    found = HistoryEntry.objects.using(connection.alias).filter(made_at__lte=until)
+    if namespace is not None:
+        found = found.filter(namespace=printable(namespace))
+    totals = found.values_list("namespace", "action").annotate(total=Count("*"))
+    return {(name, action): total for name, action, total in totals}
+
+
+def times_queued(
+    connection: Connection, namespace: str, queue: str, period: tuple[int, int], limit: int
+) -> list[int]:
+    """From the queue to the start, for the last tasks that succeeded in the period."""
+    found = _ended_in(connection, namespace, State.SUCCEEDED, queue).filter(aged_from__range=period)
+    last = found.order_by("-aged_from").values_list("queued_at", "started_at", "ended_at")[:limit]
+    return [start - sent for sent, start, end in last if sent and start and (end or 0) >= period[0]]
+
+
+def errored_since(connection: Connection, namespace: str, queue: str, since: int) -> dict[str, int]:
+    """By task."""
+    found = _ended_in(connection, namespace, State.ERRORED, queue)
+    recent = found.filter(aged_from__gte=since, ended_at__gte=since)
+    return dict(recent.values_list("task").annotate(total=Count("*")))
+
+
+def _ended_in(
+    connection: Connection, namespace: str, state: str, queue: str
+) -> QuerySet[StoredMessage]:
+    """The index has these in the order of `aged_from`, which for `once` is after their end."""
+    found = _table(connection).filter(state=state, namespace=namespace)
+    return found.filter(worker=Holder.NOBODY, queue=queue)

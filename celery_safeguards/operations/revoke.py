@@ -5,26 +5,28 @@ from datetime import datetime
 from celery_safeguards.db import revocations
 from celery_safeguards.db.revocations import FOREVER
 from celery_safeguards.operations import history
-from celery_safeguards.operations.formatting import iso, parse_duration
+from celery_safeguards.operations.formatting import TIME_EXAMPLES, duration, iso, parse_time, quoted
 from celery_safeguards.operations.scopes import checked, covered, describe_coverage
 from celery_safeguards.operations.storage import OperationError, Storage
 from celery_safeguards.revocation import revoking
-from celery_safeguards.revocation.cutoffs import instant_of
-from celery_safeguards.utils.timestamps import from_datetime, to_datetime
+from celery_safeguards.revocation.cutoffs import TOLERATED_SKEW
+from celery_safeguards.utils.timestamps import from_datetime, span, to_datetime
 
 
 def checked_cutoff(storage: Storage, scopes: list[str], before: str) -> datetime:
     """Refuses what `revoke` would. `before` is empty, "now", "10m ago" or a time with an offset."""
     checked(scopes)
-    text, now = before.strip().lower(), storage.now()
+    now = storage.now()
     try:
-        if text in ("", "now"):
-            return to_datetime(now)
-        if text.endswith("ago"):
-            return to_datetime(max(now - parse_duration(text.removesuffix("ago")), 0))
-        return to_datetime(instant_of(before, now))
+        instant = parse_time(before.strip() or "now", now)
     except ValueError as error:
         raise OperationError(str(error)) from None
+    if instant - now > span(TOLERATED_SKEW):
+        raise OperationError(
+            f"{quoted(before[:50])} is {duration(instant - now)} ahead of the database's clock. "
+            f"Give a time in the past, like {TIME_EXAMPLES}, or revoke the scope forever."
+        )
+    return to_datetime(min(instant, now))
 
 
 def revoke_scopes(
@@ -42,22 +44,23 @@ def revoke_scopes(
     counts = {s: covered(storage, s, None if forever else asked, everything) for s in scopes}
     if not dry_run:
         revoking.revoke_before(scopes, cutoff, covers_unstamped=everything, forever=forever)
-        detail = "forever" if forever else f"up to {iso(asked)}"
+        detail = history.extent(FOREVER if forever else asked)
         history.record_scopes(storage, "revoke", scopes, detail)
     recorded = storage.main.run(revocations.cutoffs, storage.namespace, scopes)
     sentences = []
     for scope in scopes:
         kept = recorded[scope].instant if scope in recorded and not forever else asked
         if kept == FOREVER:
-            sentences.append(f"Scope {scope!r} stays revoked forever, until it is unrevoked.")
+            sentences.append(f"Scope {quoted(scope)} stays revoked forever, until it is unrevoked.")
         elif kept > asked:
             sentences.append(
-                f"Scope {scope!r} keeps its later cutoff, {iso(kept)}: a cutoff only moves forward."
+                f"Scope {quoted(scope)} keeps its later cutoff, {iso(kept)}: "
+                "a cutoff only moves forward."
             )
         else:
             effect = describe_cutoff(asked, everything, forever, counts[scope])
             verb = "Would revoke" if dry_run else "Revoked"
-            sentences.append(f"{verb} scope {scope!r}: {effect}")
+            sentences.append(f"{verb} scope {quoted(scope)}: {effect}")
     return sentences
 
 

@@ -2,17 +2,21 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from celery_safeguards.db import pauses, revocations
+from celery_safeguards.db import pauses, revocations, scope_index
 from celery_safeguards.db.revocations import FOREVER, Cutoff
 from celery_safeguards.db.rows import State
-from celery_safeguards.models import Pause
-from celery_safeguards.operations import history, queries
-from celery_safeguards.operations.formatting import counted, iso
+from celery_safeguards.models import HistoryEntry, Pause
+from celery_safeguards.operations import history, queries, search
+from celery_safeguards.operations.formatting import command, counted, iso, moment, quoted
 from celery_safeguards.operations.queries import Selection
 from celery_safeguards.operations.storage import OperationError, Storage
 from celery_safeguards.revocation import pausing
 from celery_safeguards.scopes import validated
+
+#: With `failed`, since a replay would meet the cutoff or the pause.
+_NOT_STARTED = (*State.STORED, State.PAUSED, State.QUEUED)
 
 
 def checked(scopes: Sequence[str]) -> list[str]:
@@ -46,8 +50,9 @@ def covered(
     )
 
 
-#: With `failed`, since a replay would meet the cutoff or the pause.
-_NOT_STARTED = (*State.STORED, State.PAUSED, State.QUEUED)
+def skipped_by(storage: Storage, scope: str) -> Selection:
+    """The tasks that the scope's revocations have skipped, as long as their rows are kept."""
+    return Selection(storage.namespace, [State.REVOKED], scope=scope, is_skipped_by_scope=True)
 
 
 def describe_coverage(count: int) -> str:
@@ -69,6 +74,57 @@ def cutoff_of(storage: Storage, scope: str, namespace: str | None = None) -> Cut
     return storage.main.run(revocations.cutoffs, namespace or storage.namespace, [scope]).get(scope)
 
 
+@dataclass(frozen=True)
+class ScopeStatus:
+    scope: str
+    namespace: str
+    counts: dict[str, int]
+    pause: Pause | None
+    cutoff: Cutoff | None
+    #: The latest first.
+    history: list[HistoryEntry]
+
+    @classmethod
+    def read(cls, storage: Storage, scope: str, namespace: str | None = None) -> "ScopeStatus":
+        [scope], namespace = checked([scope]), namespace or storage.namespace
+        in_force = storage.main.run(queries.pauses, namespace, [scope_index.key(namespace, scope)])
+        return cls(
+            scope,
+            namespace,
+            counts=count_by_state(storage, scope, namespace),
+            pause=next(iter(in_force), None),
+            cutoff=cutoff_of(storage, scope, namespace),
+            history=history.of_scope(storage, scope, namespace),
+        )
+
+    @property
+    def pending(self) -> int:
+        return sum(self.counts[state] for state in State.PENDING)
+
+    def sentences(self, now: int) -> list[str]:
+        name = f"Scope {quoted(self.scope)}"
+        found = [f"{name} has {counted(self.pending, 'pending task')}."]
+        if not any(self.counts.values()):
+            found = [f"{name} has no task on record. If you expected some, check its spelling."]
+        if self.pause:
+            found.append(f"It has been paused since {moment(self.pause.made_at, now)}.")
+        if self.cutoff:
+            found.append(f"It is revoked {history.extent(self.cutoff.instant)}.")
+        return found
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            **self.counts,
+            "pending": self.pending,
+            "scope": self.scope,
+            "namespace": self.namespace,
+            "paused_at": self.pause and iso(self.pause.made_at),
+            "cutoff": self.cutoff and iso(self.cutoff.instant),
+            "forever": bool(self.cutoff and self.cutoff.instant == FOREVER),
+            "history": list(map(history.as_json, self.history)),
+        }
+
+
 def pause_scopes(storage: Storage, scopes: Sequence[str], *, dry_run: bool = False) -> list[str]:
     """Returns a sentence for each scope, as do the next two."""
     scopes = checked(scopes)
@@ -78,9 +134,9 @@ def pause_scopes(storage: Storage, scopes: Sequence[str], *, dry_run: bool = Fal
         history.record_scopes(storage, "pause", new)
     return [
         (
-            f"Scope {scope!r} is paused already. "
+            f"Scope {quoted(scope)} is paused already. "
             if scope in already
-            else f"{'Would pause' if dry_run else 'Paused'} scope {scope!r}: "
+            else f"{'Would pause' if dry_run else 'Paused'} scope {quoted(scope)}: "
             "none of its tasks starts until it is resumed. "
         )
         + describe_coverage(covered(storage, scope))
@@ -97,10 +153,10 @@ def resume_scopes(storage: Storage, scopes: Sequence[str], *, dry_run: bool = Fa
         pausing.resume(*paused)
         history.record_scopes(storage, "resume", paused)
     return [
-        f"{'Would resume' if dry_run else 'Resumed'} scope {scope!r}, "
+        f"{'Would resume' if dry_run else 'Resumed'} scope {quoted(scope)}, "
         f"with {counted(waiting[scope], 'paused task')}."
         if scope in waiting
-        else f"Scope {scope!r} is not paused, so there is nothing to resume."
+        else f"Scope {quoted(scope)} is not paused, so there is nothing to resume."
         for scope in scopes
     ]
 
@@ -109,19 +165,18 @@ def unrevoke_scopes(storage: Storage, scopes: Sequence[str], *, dry_run: bool = 
     sentences = []
     for scope in checked(scopes):
         if not (cutoff := cutoff_of(storage, scope)):
-            sentences.append(f"Scope {scope!r} is not revoked, so there is nothing to undo.")
+            sentences.append(f"Scope {quoted(scope)} is not revoked, so there is nothing to undo.")
             continue
-        was = "forever" if cutoff.instant == FOREVER else f"up to {iso(cutoff.instant)}"
         if not dry_run and storage.main.run(revocations.remove, storage.namespace, scope):
             history.record_scopes(storage, "unrevoke", [scope])
         text = (
-            f"{'Would unrevoke' if dry_run else 'Unrevoked'} scope {scope!r}, which was revoked "
-            f"{was}: its tasks are no longer skipped."
+            f"{'Would unrevoke' if dry_run else 'Unrevoked'} scope {quoted(scope)}, which was "
+            f"revoked {history.extent(cutoff.instant)}: its tasks are no longer skipped."
         )
-        if skipped := count_by_state(storage, scope)[State.REVOKED]:
+        if skipped := search.total(search.groups(storage, skipped_by(storage, scope))):
             text += (
-                f" It has {counted(skipped, 'task')} in state revoked, which only a replay "
-                "brings back."
+                f" It has skipped {counted(skipped, 'task')}. To bring those back: "
+                f"{command('replay --skipped-by', scope)}."
             )
         sentences.append(text)
     return sentences

@@ -7,21 +7,23 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 
-from celery_safeguards.db.revocations import AHEAD_BY
+from celery_safeguards.db.revocations import AHEAD_BY, FOREVER
 from celery_safeguards.db.rows import State
-from celery_safeguards.models import Revocation
+from celery_safeguards.models import Pause, Revocation
 from celery_safeguards.operations import queries, search
 from celery_safeguards.operations.adoption import stranded
 from celery_safeguards.operations.consumers import Consumers
 from celery_safeguards.operations.fit import unrunnable_held
-from celery_safeguards.operations.formatting import counted, duration, iso
+from celery_safeguards.operations.formatting import counted, duration, iso, quoted
 from celery_safeguards.operations.queries import Group, Overdue, Selection
+from celery_safeguards.operations.reasons import explained
 from celery_safeguards.operations.storage import Storage
 from celery_safeguards.utils.timestamps import SECOND, span
 
 #: Seconds past its due time after which a message should long have been sent.
 OVERDUE_AFTER = 60
 RECENT_REVOCATIONS = 5
+MAX_PAUSES_NAMED = 20
 
 #: The most urgent first.
 MEANINGS: dict[str, str] = {
@@ -29,6 +31,19 @@ MEANINGS: dict[str, str] = {
     State.PARKED: "a worker could not run them",
     State.WAITING: "committed, and not yet with the broker",
     State.HELD: "not due for a long time",
+}
+#: These are no backlog: they wait on purpose, or the broker or a worker has them.
+ACTIVE_MEANINGS: dict[str, str] = {
+    State.PAUSED: "waiting for their scope to be resumed",
+    State.QUEUED: "with the broker, and not yet started",
+    State.RUNNING: "started, and not yet ended",
+}
+ALL_MEANINGS: dict[str, str] = {
+    **MEANINGS,
+    **ACTIVE_MEANINGS,
+    State.SUCCEEDED: "ran to their end",
+    State.ERRORED: "raised an error, with no retry left",
+    State.REVOKED: "skipped on purpose",
 }
 
 
@@ -71,6 +86,18 @@ class RevocationLine:
     namespace: str
     cutoff: str
     covers_unstamped: bool
+    #: Empty if it is forever.
+    age: str
+    forever: bool
+
+
+@dataclass(frozen=True)
+class PauseLine:
+    scope: str
+    namespace: str
+    paused_at: str
+    #: In seconds.
+    paused_for: float
     age: str
 
 
@@ -88,15 +115,23 @@ class Status:
     problems: list[Problem]
     states: list[StateLine]
     groups: list[GroupLine]
+    #: The same two for the paused, queued and running tasks.
+    active_states: list[StateLine]
+    active_groups: list[GroupLine]
     relays: list[RelayLine]
+    #: The latest few, and then a few that are forever.
     revocations: list[RevocationLine]
+    #: The oldest few, and how many there are.
+    pauses: list[PauseLine]
+    paused_scopes: int
     #: The seconds for which tasks have waited on each.
     unread_queues: dict[str, float]
     #: The count of messages in each.
     other_namespaces: dict[str, int]
 
     def as_json(self) -> dict[str, object]:
-        return {**{line.state: line.count for line in self.states}, **asdict(self)}
+        counts = {line.state: line.count for line in (*self.states, *self.active_states)}
+        return {**counts, **asdict(self)}
 
 
 @dataclass(frozen=True)
@@ -125,7 +160,9 @@ class Facts:
             for alias, name in sorted({(group.database, group.namespace) for group in groups})
         ]
         overdue = [late for late in overdue if late.total]
-        latest = storage.main.run(queries.revocations, namespace, limit=RECENT_REVOCATIONS)
+        latest = storage.main.run(
+            queries.revocations, namespace, until=FOREVER - 1, limit=RECENT_REVOCATIONS
+        )
         relays = search.live_relays(storage, None)
         consumers = Consumers(storage, relays) if namespace in (None, storage.namespace) else None
         return cls(storage, namespace, now, groups, overdue, relays, latest, consumers)
@@ -153,12 +190,20 @@ def read_status(storage: Storage, namespace: str | None) -> Status:
     for group in facts.groups:
         if not facts.is_ours(group):
             others[group.namespace] += group.total
+    active = Selection(namespace, list(ACTIVE_MEANINGS), without=storage.left_origins)
+    active_groups = group_lines(search.groups(storage, active), now)
+    pauses = storage.main.run(queries.pauses, namespace)
+    forever = storage.main.run(
+        queries.revocations, namespace, since=FOREVER, limit=RECENT_REVOCATIONS
+    )
     return Status(
         overdue=sum(late.total for late in facts.overdue if facts.is_ours(late)),
         namespace=namespace,
         problems=[Problem(kind, text) for kind, find in PROBLEMS.items() for text in find(facts)],
         states=[_state_line(state, groups) for state in MEANINGS],
         groups=groups,
+        active_states=[_state_line(state, active_groups) for state in ACTIVE_MEANINGS],
+        active_groups=active_groups,
         relays=[
             RelayLine(
                 hostname=relay.hostname,
@@ -175,10 +220,13 @@ def read_status(storage: Storage, namespace: str | None) -> Status:
                 namespace=row.namespace,
                 cutoff=iso(row.cutoff),
                 covers_unstamped=row.covers_unstamped,
-                age=duration(now - row.cutoff),
+                age="" if row.cutoff == FOREVER else duration(now - row.cutoff),
+                forever=row.cutoff == FOREVER,
             )
-            for row in facts.revocations
+            for row in (*facts.revocations, *forever)
         ],
+        pauses=[_pause_line(pause, now) for pause in pauses[:MAX_PAUSES_NAMED]],
+        paused_scopes=len(pauses),
         unread_queues={queue: (now - since) / SECOND for queue, since in facts.unread.items()},
         other_namespaces=dict(others),
     )
@@ -186,7 +234,7 @@ def read_status(storage: Storage, namespace: str | None) -> Status:
 
 def group_lines(groups: Iterable[Group], now: int) -> list[GroupLine]:
     """The most urgent state first, and within it the oldest."""
-    rank = {state: position for position, state in enumerate(MEANINGS)}
+    rank = {state: position for position, state in enumerate(ALL_MEANINGS)}
     return [
         GroupLine(
             state=group.state,
@@ -206,7 +254,12 @@ def group_lines(groups: Iterable[Group], now: int) -> list[GroupLine]:
 def _state_line(state: str, groups: list[GroupLine]) -> StateLine:
     lines = [line for line in groups if line.state == state]
     count = sum(line.count for line in lines)
-    return StateLine(state, MEANINGS[state], count, age=lines[0].age if lines else "")
+    return StateLine(state, ALL_MEANINGS[state], count, age=lines[0].age if lines else "")
+
+
+def _pause_line(pause: Pause, now: int) -> PauseLine:
+    age = max(now - pause.made_at, 0)
+    return PauseLine(pause.scope, pause.namespace, iso(pause.made_at), age / SECOND, duration(age))
 
 
 def _failed(facts: Facts) -> Iterator[str]:
@@ -221,7 +274,7 @@ def _failed(facts: Facts) -> Iterator[str]:
 def _overdue(facts: Facts) -> Iterator[str]:
     for late in filter(facts.is_ours, facts.overdue):
         has_relay = facts.has_relay(late.namespace)
-        hint = "Check the broker and the relays' logs." if has_relay else "Start a relay."
+        hint = "Check the broker and the workers' logs." if has_relay else "Start a worker."
         if facts.has_outage and late.namespace == facts.storage.namespace:
             hint = "They wait for the broker."
         yield f"{_describe(late, facts.now)}. {hint}"
@@ -244,7 +297,10 @@ def _broker(facts: Facts) -> Iterator[str]:
 def _no_worker(facts: Facts) -> Iterator[str]:
     has_relay = facts.has_relay(facts.storage.namespace)
     if has_relay and facts.consumers and facts.consumers.has_no_worker():
-        yield "A dedicated relay is alive, but no worker is, so no task runs. Start a worker."
+        yield (
+            "No worker is alive, so no task runs: `manage.py safeguards relay` only sends them. "
+            "Start a worker."
+        )
 
 
 def _unread_queue(facts: Facts) -> Iterator[str]:
@@ -260,8 +316,8 @@ def _unrunnable(facts: Facts) -> Iterator[str]:
     for group, total, cause in unrunnable_held(facts.storage, ours, facts.relays):
         yield (
             f"No live worker on queue {group.queue!r} could run {counted(total, 'held message')} "
-            f"of task {group.task!r}: {cause}. Deploy one that can before they are due, or list "
-            "its name in RENAMED or RETIRED."
+            f"of task {group.task!r}: {explained(cause)}. Deploy one that can before they are due, "
+            "or list its name in RENAMED or RETIRED."
         )
 
 
@@ -269,8 +325,8 @@ def _no_relay(facts: Facts) -> Iterator[str]:
     # A worker's heartbeat ends with its connection to the broker.
     if not any(map(facts.is_ours, facts.relays)) and not facts.has_outage:
         yield (
-            "No relay is alive, so nothing sends stored messages. "
-            "Start a worker with SafeguardsStep, or `manage.py safeguards relay`."
+            "No worker with SafeguardsStep is alive, so nothing sends stored messages. "
+            "Start one, or `manage.py safeguards relay`, which only sends them."
         )
 
 
@@ -278,8 +334,8 @@ def _orphaned(facts: Facts) -> Iterator[str]:
     for late in facts.overdue:
         if not facts.is_ours(late) and not facts.has_relay(late.namespace):
             yield (
-                f"{_describe(late, facts.now)}, and it has no live relay. "
-                "Start a worker of that app, or a relay with that NAMESPACE."
+                f"{_describe(late, facts.now)}, and nothing is alive to send them. "
+                "Start a worker of that app, or `manage.py safeguards relay` with that NAMESPACE."
             )
 
 
@@ -298,7 +354,7 @@ def _clock(facts: Facts) -> Iterator[str]:
         yield (
             f"The database's clock was set back: cutoffs are {duration(ahead[0].cutoff - now)} "
             "ahead of it, and may not stop older tasks. Revoke their scopes again, such as "
-            f"{', '.join(repr(row.scope) for row in ahead)}."
+            f"{', '.join(quoted(row.scope) for row in ahead)}."
         )
     for alias, database in facts.storage.databases.items():
         ours = [group for group in facts.groups if facts.is_ours(group) and group.database == alias]

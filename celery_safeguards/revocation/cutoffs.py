@@ -15,10 +15,18 @@ CutoffLike: TypeAlias = datetime | str | float | Decimal
 TOLERATED_SKEW = 5
 
 _FORMS = "an aware datetime, an ISO 8601 string with an offset, or epoch seconds"
+#: In the past, since a cutoff in the future is refused.
+EXAMPLE = "2025-01-31T09:30:00Z"
+#: A smaller number in a string is a date or a time of day, like 1530, and no moment in 1970.
+_MIN_EPOCH_SECONDS = 10**8
+
+
+class NaiveTime(ValueError):
+    """It has no time zone."""
 
 
 def instant_of(cutoff: CutoffLike, now: int) -> int:
-    instant = _parse(cutoff)
+    instant = parse(cutoff)
     if instant - now > TOLERATED_SKEW * SECOND:
         raise ValueError(
             f"The cutoff {cutoff!r} is {(instant - now) // SECOND:,} seconds ahead of the "
@@ -28,27 +36,23 @@ def instant_of(cutoff: CutoffLike, now: int) -> int:
     return max(min(instant, now), 0)
 
 
-def _parse(cutoff: object) -> int:
+def parse(cutoff: object) -> int:
     if isinstance(cutoff, datetime):
         if cutoff.utcoffset() is None:
-            raise ValueError(
+            raise NaiveTime(
                 f"The cutoff {cutoff.isoformat()} is naive: with no time zone it could be hours "
-                f"off. Give {_FORMS}."
+                f"off. Give {_FORMS}, like {EXAMPLE!r}."
             )
         return from_datetime(cutoff)
     if isinstance(cutoff, bool) or not isinstance(cutoff, str | int | float | Decimal):
         raise TypeError(f"A cutoff must be {_FORMS}, not {type(cutoff).__name__}.")
     text = str(cutoff).strip().upper().replace(" UTC", "Z")
-    # Eight digits are more likely a date than a moment in 1970.
-    is_date = isinstance(cutoff, str) and len(text) == 8 and text.isdigit()
     with suppress(ValueError, OverflowError):
-        if not is_date:
+        if not isinstance(cutoff, str) or float(text) >= _MIN_EPOCH_SECONDS:
             return round(float(text) * SECOND)
     moment = None
     with suppress(ValueError):
         moment = parse_datetime(text)
     if moment is None:
-        raise ValueError(
-            f"The cutoff {text[:50]!r} is not {_FORMS}, like '2030-01-31T09:30:00+00:00'."
-        )
-    return _parse(moment)
+        raise ValueError(f"The cutoff {text[:50]!r} is not {_FORMS}, like {EXAMPLE!r}.")
+    return parse(moment)

@@ -1,4 +1,4 @@
-"""Pruning one database's ended rows, a small batch at a time."""
+"""Pruning one database's ended rows and old history, a small batch at a time."""
 
 from collections.abc import Sequence
 from math import ceil
@@ -7,7 +7,7 @@ from time import monotonic
 from django.db.models import Count, Q, QuerySet, Sum
 
 from celery_safeguards import conf, lifecycle
-from celery_safeguards.db import observations, rows, schema, sql, starts, workers
+from celery_safeguards.db import history, observations, rows, schema, sql, starts, workers
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Holder, State
 from celery_safeguards.db.sql import Connection
@@ -50,6 +50,8 @@ class Retention:
             return 0
         if monotonic() < self._next_count:
             return min(max(PRUNE_EVERY, queries / MAX_IDLE_RATE), COUNT_EVERY)
+        if self._database.alias == conf.settings().database and run(self._prune_history, now):
+            return 0
         run(observations.forget_faults)
         run(workers.forget_dead)
         self._capped = run(self._over_caps, now)
@@ -70,6 +72,13 @@ class Retention:
         )
         ids = list(old.order_by("aged_from").values_list("id", flat=True)[: sql.BATCH_ROWS])
         return len(ids) and lifecycle.delete_ended(connection, ids)
+
+    def _prune_history(self, connection: Connection, now: int) -> bool:
+        """True if there may be more."""
+        return sql.BATCH_ROWS in [
+            history.prune(connection, self._namespace, action, now - span(seconds))
+            for action, seconds in history.KEPT_FOR.items()
+        ]
 
     def _over_caps(self, connection: Connection, now: int) -> dict[str, int]:
         by_state = self._prunable(connection, State.ENDED, now).values_list("state")

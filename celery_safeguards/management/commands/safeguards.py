@@ -6,10 +6,10 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from celery_safeguards.management import actions, messages, prune, relay, signatures, status
+from celery_safeguards.management import actions, messages, prune, relay, scopes, signatures, status
 from celery_safeguards.management.terminal import MAX_LINE_LENGTH, Terminal
 from celery_safeguards.operations.storage import OperationError, reporting_database_errors
-from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.text import readable_stored
 
 #: Each with a function that adds its options, and one that runs it, whose docstring is the help.
 SUBCOMMANDS = {
@@ -19,7 +19,10 @@ SUBCOMMANDS = {
     "replay": (actions.add_replay, actions.replay),
     "discard": (actions.add_discard, actions.discard),
     "adopt": (actions.add_adopt, actions.adopt),
-    "revoke": (actions.add_revoke, actions.revoke),
+    "pause": (scopes.add_scopes, scopes.pause),
+    "resume": (scopes.add_scopes, scopes.resume),
+    "revoke": (scopes.add_revoke, scopes.revoke),
+    "unrevoke": (scopes.add_scopes, scopes.unrevoke),
     "relay": (relay.add_relay, relay.relay),
     "prune": (prune.add_prune, prune.prune),
     "signatures": (signatures.add_signatures, signatures.signatures),
@@ -55,7 +58,7 @@ class Command(BaseCommand):
             finally:
                 self.stdout.flush()
         except (CommandError, ImproperlyConfigured, OperationError) as error:
-            raise CommandError(printable(str(error), MAX_LINE_LENGTH)) from error
+            raise CommandError(readable_stored(str(error), MAX_LINE_LENGTH)) from error
         except KeyboardInterrupt:
             raise CommandError("Interrupted.", returncode=INTERRUPTED) from None
         except BrokenPipeError:

@@ -45,7 +45,7 @@ def test_replay_makes_rows_due_with_fresh_patience_and_the_same_stamp():
     assert len(listed("--state", "failed")) == 4
     ran = safeguards("replay", "--task", "shop.bill")
     assert "Replayed 4 messages" in ran.out
-    assert "no live relay" in ran.err
+    assert "no live worker" in ran.err
 
     assert listed("--state", "failed") == [other_task]
     assert json.loads(column("marks")[unstamped]) == {"v": 1, "kept_at": 5, "later": 1}

@@ -42,7 +42,7 @@ def test_it_counts_by_state_task_and_queue_in_every_database():
 
 
 def test_check_fails_for_what_needs_a_person_and_for_nothing_else():
-    assert "No relay is alive" in safeguards("status", "--check", fails=True).error
+    assert "nothing sends stored messages" in safeguards("status", "--check", fails=True).error
     beat(tasks=["shop.bill"])
     store("parked", age=DAY)
     store("held", age=DAY)
