@@ -9,7 +9,7 @@ groups:
           summary: "{{ $value }} {{ $labels.task }} tasks failed without running"
           action: manage.py safeguards list --state failed
 
-      # Below the default patience of five minutes, so that there is time to finish the deploy.
+      # By default a parked task fails after five minutes. This leaves time to finish the deploy.
       - alert: SafeguardsTasksParked
         expr: max by (job, task, queue) (celery_safeguards_oldest_age_seconds{state="parked"}) > 180
         labels:
@@ -17,6 +17,40 @@ groups:
         annotations:
           summary: "No worker on queue {{ $labels.queue }} has been able to run {{ $labels.task }}"
           action: manage.py safeguards list --state parked
+
+      - alert: SafeguardsTasksErrored
+        expr: max by (job, task, queue) (celery_safeguards_recently_errored) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} {{ $labels.task }} tasks raised, and have no retry left"
+          action: manage.py safeguards list --state errored --since "1h ago"
+
+      - alert: SafeguardsQueueSlow
+        expr: max by (job, queue) (celery_safeguards_oldest_queued_seconds) > 900
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Tasks wait for over 15 minutes on queue {{ $labels.queue }}"
+          action: Add workers, or see what holds them with manage.py safeguards list --state running
+
+      # Leave this out if your users pause scopes for as long as they like.
+      - alert: SafeguardsPauseForgotten
+        expr: max by (job) (celery_safeguards_oldest_pause_seconds) > 86400
+        labels:
+          severity: warning
+        annotations:
+          summary: A scope has been paused for over a day
+          action: manage.py safeguards status
+
+      - alert: SafeguardsGuardsSkipping
+        expr: sum by (job, task) (increase(celery_safeguards_skipped_total{cause="guard"}[15m])) > 100
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.task }} keeps raising Skip"
+          action: manage.py safeguards list --state revoked --since "15m ago"
 
       - alert: SafeguardsTasksOverdue
         expr: max by (job) (celery_safeguards_overdue) > 0

@@ -1,6 +1,7 @@
 """The table of what people did to tasks and scopes. It is in the main database."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable
 from typing import Final
 
 from celery_safeguards.db import schema, scope_index, sql
@@ -19,26 +20,29 @@ def add(
     connection: Connection, action: str, actor: str, entries: Iterable[tuple[str, str, str]]
 ) -> None:
     """Each entry is a namespace, a task id or a scope, and a detail."""
-    row = f"(%s, %s, %s, %s, %s, %s, {sql.now(connection)})"
+    target = (
+        f"{schema.table(connection, TABLE)} "
+        "(action, actor, made_at, namespace, subject, detail, subject_key)"
+    )
+    shared, now = [action, printable(actor)], sql.now(connection)
     for batch in sql.chunks(entries):
-        values = [
-            (action, printable(actor), name, subject, scope_index.key(name, subject), detail)
-            for name, subject, detail in batch
-        ]
-        sql.execute(
-            connection,
-            f"INSERT INTO {schema.table(connection, TABLE)} "
-            "(action, actor, namespace, subject, subject_key, detail, made_at) "
-            f"VALUES {', '.join([row] * len(batch))}",
-            [value for each in values for value in each],
-        )
+        values = [(*each, scope_index.key(*each[:2])) for each in batch]
+        params: list[object]
+        if connection.vendor == "postgresql":  # The drivers are slow with many parameters.
+            columns = "entry->>0, entry->>1, entry->>2, (entry->>3)::int8"
+            source = f"SELECT %s, %s, {now}, {columns} FROM json_array_elements(%s) AS entry"
+            params = [*shared, json.dumps(values, ensure_ascii=False)]
+        else:
+            source = "VALUES " + ", ".join([f"(%s, %s, {now}, %s, %s, %s, %s)"] * len(values))
+            params = [value for each in values for value in (*shared, *each)]
+        sql.execute(connection, f"INSERT INTO {target} {source}", params)
 
 
 def prune(connection: Connection, namespace: str, action: str, until: int) -> int:
     """Delete one batch of the entries up to an instant."""
     name = schema.table(connection, TABLE)
     condition = f"namespace = %s AND action = %s AND made_at <= %s LIMIT {sql.BATCH_ROWS}"
-    found: Sequence[tuple[int]] = sql.fetch(
+    found = sql.fetch(
         connection, f"SELECT id FROM {name} WHERE {condition}", [namespace, action, until]
     )
     if not found:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from time import time
 
 from celery_safeguards.compat.django import alias_of
@@ -41,6 +41,7 @@ class Obstacles:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._counts: Counter[str] = Counter()
+        self._lack_of_workers = cache(self._find_lack_of_workers)
 
     def add(self, rows: Iterable[StoredMessage]) -> None:
         alike = defaultdict(list)
@@ -95,7 +96,7 @@ class Obstacles:
     def _live(self) -> list[search.Relay]:
         return search.live_relays(self._storage, None)
 
-    def _lack_of_workers(
+    def _find_lack_of_workers(
         self, namespace: str, task: str, queue: str, call: str | None
     ) -> str | None:
         live = [each.capabilities for each in self._live if each.namespace == namespace]

@@ -249,8 +249,9 @@ def first_try(connection: Connection, task_id: str) -> tuple[int, StoredMessage 
 
 def expiries(connection: Connection, ids: Sequence[int]) -> dict[int, float]:
     """In epoch seconds, of those that have one."""
-    # The headers in an envelope have a key of that name too, with a date.
-    expiring = _table(connection).filter(id__in=ids, envelope__regex='"expires":[0-9]')
+    # With the next key, since the headers in an envelope have an "expires" too.
+    never = '"expires":null,"companions"'
+    expiring = _table(connection).filter(id__in=ids).exclude(envelope__contains=never)
     found = {}
     for row_id, envelope in expiring.values_list("id", "envelope"):
         with suppress(ValueError, TypeError, KeyError):

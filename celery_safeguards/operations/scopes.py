@@ -40,14 +40,17 @@ def covered(
     storage: Storage, scope: str, cutoff: int | None = None, everything: bool = False
 ) -> int:
     """How many tasks that have yet to start a cutoff covers. None is a pause, or forever."""
-    if cutoff is None:
-        totals = count_by_state(storage, scope)
-        return sum(totals[state] for state in _NOT_STARTED)
     selection = Selection(storage.namespace, _NOT_STARTED, scope=scope)
+    if cutoff is None:
+        return _count(storage, selection)
     return sum(
         database.run(queries.count_covered, selection, Cutoff(cutoff, everything))
         for database in storage.databases.values()
     )
+
+
+def _count(storage: Storage, selection: Selection) -> int:
+    return search.total(search.groups(storage, selection))
 
 
 def skipped_by(storage: Storage, scope: str) -> Selection:
@@ -148,7 +151,10 @@ def resume_scopes(storage: Storage, scopes: Sequence[str], *, dry_run: bool = Fa
     scopes = checked(scopes)
     paused = storage.main.run(pauses.paused, storage.namespace, scopes)
     # Before the resume, after which the count falls at once.
-    waiting = {scope: count_by_state(storage, scope)[State.PAUSED] for scope in paused}
+    waiting = {
+        scope: _count(storage, Selection(storage.namespace, [State.PAUSED], scope=scope))
+        for scope in paused
+    }
     if paused and not dry_run:
         pausing.resume(*paused)
         history.record_scopes(storage, "resume", paused)
@@ -173,7 +179,7 @@ def unrevoke_scopes(storage: Storage, scopes: Sequence[str], *, dry_run: bool = 
             f"{'Would unrevoke' if dry_run else 'Unrevoked'} scope {quoted(scope)}, which was "
             f"revoked {history.extent(cutoff.instant)}: its tasks are no longer skipped."
         )
-        if skipped := search.total(search.groups(storage, skipped_by(storage, scope))):
+        if skipped := _count(storage, skipped_by(storage, scope)):
             text += (
                 f" It has skipped {counted(skipped, 'task')}. To bring those back: "
                 f"{command('replay --skipped-by', scope)}."

@@ -36,7 +36,7 @@ def store(
     marks=None,
     alias="default",
     namespace="project",
-    reason="its name is not registered",
+    reason=None,
     message=None,
     **columns,
 ):
@@ -61,7 +61,7 @@ def store(
         built,
         built.envelope(),
         delay=None if state == "failed" else due_in,
-        reason=reason if state in ("failed", "parked") else "",
+        reason=reason or ("its name is not registered" if state in ("failed", "parked") else ""),
         created_at=now() - span(age),
     )
     lifecycle.store(connections[alias], namespace, "", [row])
@@ -69,6 +69,12 @@ def store(
         statement = f"UPDATE {MESSAGES} SET {column} = %s WHERE id = %s"
         sql.execute(connections[alias], statement, [value, row.id])
     return task_id
+
+
+def track(state, *scopes, marks=None, **options):
+    """`store`, for a tracked task in any state."""
+    columns = {"format": 2} | ({} if state in ("waiting", "held", "parked") else {"due_at": None})
+    return store(state, marks={"scopes": list(scopes), **(marks or {})}, **columns | options)
 
 
 def column(name, alias="default"):

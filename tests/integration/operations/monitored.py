@@ -7,11 +7,12 @@ from django.db import transaction
 from django.http import HttpResponse
 from django.urls import path
 
-from celery_safeguards import metrics, signals
+from celery_safeguards import metrics, pause, resume, signals
 from tests.integration.operations import tasks
 from tests.project.probes import record
 
 EVENTS = ["deferred", "sent", "relayed", "parked", "requeued", "given_up", "revoked", "skipped"]
+EVENTS += ["paused", "resumed", "suspended"]
 
 
 def hear_and_fail(name):
@@ -39,4 +40,14 @@ def send(request):
     return HttpResponse(str(os.getpid()))
 
 
-urlpatterns = [path("metrics", metrics.view), path("send", send)]
+def change(request, function):
+    function("campaign:1")
+    return HttpResponse()
+
+
+urlpatterns = [
+    path("metrics", metrics.view),
+    path("send", send),
+    path("pause", change, {"function": pause}),
+    path("resume", change, {"function": resume}),
+]

@@ -1,6 +1,6 @@
 from celery import shared_task
 
-from celery_safeguards import safe_task
+from celery_safeguards import Skip, safe_task
 from tests.project.probes import RELEASE, pause_at, record
 
 
@@ -13,6 +13,11 @@ def send(campaign_id, name):
 def step(*_):
     pause_at("step")
     record("step")
+
+
+@safe_task
+def guarded():
+    raise Skip("not today")
 
 
 if RELEASE == "older signature":

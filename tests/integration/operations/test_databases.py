@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from celery_safeguards import revoke
-from celery_safeguards.operations import search
+from celery_safeguards import metrics, revoke
+from celery_safeguards.operations import history, search
 from celery_safeguards.operations.queries import Selection
 from celery_safeguards.operations.storage import Storage
 from tests.support.operations import column, listed, safeguards, store
@@ -58,12 +58,27 @@ def test_filters_pages_and_changes_agree_with_a_plain_model(site, database):
         assert paged == search.all_keys(storage, Selection())
         assert len(paged) == 80
 
+        for scope in ("a:1", "A:1", "é" * 500):
+            count = sum(scope in row["marks"]["scopes"] for row in rows.values())
+            for verb in ("pause", "revoke"):
+                assert f"covers {count} task" in safeguards(verb, scope).out
+            found = safeguards("status", "--scope", scope, "--json").json
+            assert [each["action"] for each in found["history"]] == ["revoke", "pause"]
+            assert found["paused_at"] and found["cutoff"]
+            safeguards("resume", scope), safeguards("unrevoke", scope)
+        for name in list(rows)[:5]:
+            assert search.resolve_ids(storage, name[:9].upper()) == [name]
+        assert len(metrics.Backlog().collect()) > 1
+
         assert "Nothing" not in safeguards("status", "--check", fails=True).out
         assert "args=" in safeguards("show", next(iter(rows)), "--arguments").out
         safeguards("replay", "--task", "bill")
         safeguards("discard", "--task", "Bill", "--no-input")
         revoke("Unused:1", created_before=0)
         assert "Deleted 1 cutoff" in safeguards("prune", "--older-than", "1d").out
+        assert history.recent(storage)
+        safeguards("prune", "--older-than=0", "--only=history")
+        assert history.recent(storage) == []
         assert column("state") | column("state", "other") == {
             name: row["state"].replace("failed", "waiting")
             for name, row in rows.items()

@@ -101,6 +101,15 @@ def test_every_event_is_signalled_and_counted_under_gunicorn_and_prefork(site, n
         assert (value(either, "backlog", state="held"), value(either, "live_relays")) == (0, 1)
         assert value(either, "problem", kind="failed") == value(either, "problem") == 1
 
+    get(web, "pause")
+    get(web, "send")
+    wait_until(lambda: value(port, "suspended_total", task=tasks.send.name) == 1)
+    assert value(web, "paused_scopes") == value(web, "active", state="paused") == 1
+    get(web, "resume")
+    assert (value(web, "paused_total"), value(web, "resumed_total")) == (1, 1)
+    site.client.send_task(tasks.guarded.name)
+    wait_until(lambda: value(port, "skipped_total", cause="guard") == 1)
+
     served = samples(web) + samples(port)
     assert {label for each in served for label in each.labels} == {
         "task",

@@ -4,11 +4,13 @@ import pytest
 
 from tests.integration.tracking import tasks
 from tests.integration.tracking.helpers import TABLE, send, wait_for_states
+from tests.support.operations import safeguards, store
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.deployment(tasks=[tasks])
 
 DAY = 86_400 * 10**6
+HISTORY = "celery_safeguards_history"
 
 
 def grow_older(site, days):
@@ -18,7 +20,14 @@ def grow_older(site, days):
 
 @pytest.mark.parametrize("database", ["postgres", "mysql"])
 def test_each_kind_of_row_stays_for_its_time(site, database):
+    @site.run
+    def _():
+        safeguards("pause", "a")
+        safeguards("discard", store(), "--no-input")
+
+    site.database.execute(f"UPDATE {HISTORY} SET made_at = made_at - {40 * DAY}")
     site.start_worker(pool="solo", safeguards={"MAX_REQUEUES": 0})
+    wait_until(lambda: list(site.database.execute(f"SELECT action FROM {HISTORY}")) == [("pause",)])
     for name in ("plain", "single", "breaks"):
         send(site, name, 1)
     site.client.send_task("unknown")

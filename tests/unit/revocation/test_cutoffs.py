@@ -50,6 +50,7 @@ def test_no_form_loses_a_microsecond(moment):
         ("2020-01-31", ValueError, "naive"),
         ("20200131", ValueError, "naive|ISO 8601"),
         ("2020-13-45T09:30:00Z", ValueError, "ISO 8601"),
+        ("1530", ValueError, "ISO 8601"),
         ("yesterday", ValueError, "ISO 8601"),
         ("", ValueError, "ISO 8601"),
         (float("nan"), ValueError, "epoch seconds"),
