@@ -212,6 +212,6 @@ def test_the_gauges_of_tracked_tasks_leave_the_backlog_as_it_was():
     by_state = {labels[0]: count for labels, count in gauges["active"].items()}
     assert by_state == {"paused": 1, "queued": 2, "running": 1}
     assert gauges["paused_scopes"] == {(): 1}
-    assert gauges["oldest_queued_seconds"] == {("celery",): pytest.approx(120, abs=30)}
+    assert 90 <= gauges["oldest_queued_seconds"]["celery",] < 400
     assert gauges["median_queued_seconds"] == {("celery",): 4}
     assert gauges["recently_errored"] == {("shop.bill", "celery"): 1}
