@@ -140,3 +140,5 @@ def cause_of_skip(raised: object) -> TaskRevokedError | None:
 
 #: In a pool process, while it runs a tracked task.
 current: ContextVar[Claim | None] = ContextVar("claim", default=None)
+#: And while it runs any other that a pause could stop.
+untracked: ContextVar[Message | None] = ContextVar("untracked", default=None)

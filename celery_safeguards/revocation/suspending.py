@@ -38,7 +38,7 @@ def suspend(task: Task, header: Header, scopes: Sequence[str], paused_scope: str
 
 def store(task: Task, header: Header, scopes: Sequence[str], paused_scope: str) -> None:
     asked = claim.current.get()
-    if (received := asked.message if asked else message_of(task)) is None:
+    if (received := asked.message if asked else claim.untracked.get() or message_of(task)) is None:
         raise SentBack
     message = replace(received, header=replace(header, token=received.header.token))
     if asked is None and claim.give_token(message.header):  # This worker has no bootstep.

@@ -11,16 +11,18 @@ from kombu.common import Broadcast
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from celery_safeguards import conf
+from celery_safeguards.canvas import MAPS
 from celery_safeguards.claim import Ending, give_token
 from celery_safeguards.compat import consumer as compat
 from celery_safeguards.db.capabilities import call_signature, is_undecoded, undecoded_call
 from celery_safeguards.db.rows import State
 from celery_safeguards.lifecycle import EXPIRED, REVOKED_BY_ID, Skipped
 from celery_safeguards.message import HEADER, JSON, PICKLE, Message, accepted_content, epoch_seconds
-from celery_safeguards.policy import policy_of
+from celery_safeguards.policy import policy_of, scopes_of
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App, Args, Consumer, Kwargs
 from celery_safeguards.utils.text import describe, printable
+from celery_safeguards.worker import deliveries
 from celery_safeguards.worker.backlog import FarOff, KeptMessage, Problem
 from celery_safeguards.worker.capabilities import OwnCapabilities, argument_check, has_own_hooks
 from celery_safeguards.worker.deliveries import Delivery
@@ -74,6 +76,8 @@ class ConsumerHook:
                 kept.tracked = tracked
                 self._parker.keep(kept)
                 return
+            if tracked is None and self._may_be_paused(fields["task"]):
+                deliveries.attach(delivery, self._received(delivery, fields, queue))
         except Malformed:
             pass
         except Exception as error:
@@ -109,17 +113,23 @@ class ConsumerHook:
         text = delivery.headers.get(HEADER)
         if not isinstance(text, str) or not ('"token"' in text or '"once"' in text):
             return None
-        _validate(self._app, fields)
-        queue = self._queue(queue_name)
-        message = Message.received(self._app, delivery, queue.name, queue)
+        message = self._received(delivery, fields, queue_name)
         if not give_token(message.header):
             return None
         task = self._app.tasks.get(fields["task"])
         tracked = self._tracker.receive(delivery, message, task)
-        if self._is_broadcast(queue) or (task and compat.has_own_strategy(task)):
+        if self._is_broadcast(self._queue(queue_name)) or (task and compat.has_own_strategy(task)):
             self._tracker.deliveries.end(tracked, UNFOLLOWED)
             return None
         return tracked
+
+    def _may_be_paused(self, name: str) -> bool:
+        return name in MAPS or scopes_of(self._app.tasks.get(name)) is not None
+
+    def _received(self, delivery: kombu.Message, fields: Fields, queue_name: str) -> Message:
+        _validate(self._app, fields)
+        queue = self._queue(queue_name)
+        return Message.received(self._app, delivery, queue.name, queue)
 
     def _far_off(self, fields: Fields) -> FarOff | None:
         """While the database is away, it waits in memory as it would without us."""
@@ -160,11 +170,9 @@ class ConsumerHook:
         self, delivery: kombu.Message, fields: Fields, queue_name: str, problem: Problem
     ) -> KeptMessage | None:
         """None for a message that no other worker should or could take."""
-        _validate(self._app, fields)
-        queue = self._queue(queue_name)
-        if self._is_broadcast(queue):
+        if self._is_broadcast(self._queue(queue_name)):
             return None
-        message = Message.received(self._app, delivery, queue.name, queue)
+        message = self._received(delivery, fields, queue_name)
         if give_token(message.header) and (delivery.delivery_info or {}).get("redelivered"):
             message.header.resent = True
         call = message.header.call_signature = self._call_signature(delivery, message, problem)

@@ -16,6 +16,7 @@ from celery_safeguards.compat import pool as compat
 from celery_safeguards.compat.patches import Method
 from celery_safeguards.db.rows import IfLost, State
 from celery_safeguards.lifecycle import EXPIRED, REVOKED_BY_ID
+from celery_safeguards.message import Message
 from celery_safeguards.utils.protocols import Args, Kwargs, Request, WorkerRequest
 from celery_safeguards.worker import start
 
@@ -23,7 +24,12 @@ CUT_OFF = Ending(State.RUNNING, "its worker cut it off, at a shutdown or for a l
 POOL_DIED = "its pool process died"
 TIMED_OUT = Ending(State.ERRORED, "it passed its hard time limit")
 
-_ATTRIBUTE = "safeguards_delivery"
+_ATTRIBUTE, _UNTRACKED = "safeguards_delivery", "safeguards_message"
+
+
+def attach(delivery: kombu.Message, message: Message) -> None:
+    """The pool gets this untracked message as it came, in case it has to store it."""
+    vars(delivery)[_UNTRACKED] = message
 
 
 @dataclass(eq=False)
@@ -119,7 +125,10 @@ class Deliveries:
     ) -> object:
         """The pool's method. A tracked task goes through `start.run`, and its end through here."""
         request = compat.request_of(options.get("callback"))
-        delivery = getattr(getattr(request, "message", None), _ATTRIBUTE, None)
+        received = getattr(request, "message", None)
+        if message := getattr(received, _UNTRACKED, None):
+            return stock(start.run_untracked, (target, message, *(args or ())), kwargs, **options)
+        delivery = getattr(received, _ATTRIBUTE, None)
         if request is None or delivery is None or delivery.has_ended:
             return stock(target, args, kwargs, **options)
         delivery.is_in_pool, claim = True, delivery.claim

@@ -20,9 +20,11 @@ from celery_safeguards.compat.pool import TraceResult, error_in
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import IfLost, State
 from celery_safeguards.lifecycle import DUPLICATE, EXPIRED, REVOKED_BY_ID
+from celery_safeguards.message import Message
 from celery_safeguards.relay import publisher, records
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils import log, threads
+from celery_safeguards.utils.calls import setting
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import describe, printable
 from celery_safeguards.utils.threads import PerProcess
@@ -96,6 +98,11 @@ def run(trace: Callable[..., TraceResult], claim: Claim, name: str, *args: Any) 
     # Before the ack: whatever brings the message back then finds its row as it should be.
     is_recorded = claim.if_lost == IfLost.RESTART and _record(database, claim, ending)
     return Outcome(result, None if is_recorded else ending, claim.row_id)
+
+
+def run_untracked(trace: Callable[..., TraceResult], message: Message, *args: Any) -> TraceResult:
+    with setting(claims.untracked, message):
+        return trace(*args)
 
 
 def ending_of(error: BaseException | None, claim: Claim) -> Ending:

@@ -7,7 +7,6 @@ from django.db import transaction
 from kombu import Queue
 from kombu.exceptions import ChannelError
 
-from celery_safeguards.relay.loop import Relay
 from celery_safeguards.relay.publisher import for_callers
 from tests.project import app
 from tests.support.databases import STORED
@@ -49,6 +48,8 @@ def left_to_the_relay():
 
 def relay_until_idle():
     """Be the relay, in a producer."""
+    from celery_safeguards.relay.loop import Relay  # Stock producers lack its models.
+
     relay = Relay(app, "default", for_callers(app))
     while relay.step() == 0:
         pass

@@ -264,7 +264,7 @@ def test_unstamped_messages_run_under_a_dated_cutoff_and_are_skipped_under_none(
         "stamped after the cancel",
     ]
     worker.wait_for_log("it has no stamp, and scope 'campaign:cancelled' was revoked", count=2)
-    worker.wait_for_log("runs with no scope")
+    worker.wait_for_log("only the scopes that it was sent with")
 
 
 def test_apps_that_share_a_database_do_not_share_scopes(site):
