@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode
 
 import django
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.models import LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.core.exceptions import PermissionDenied
@@ -13,10 +13,11 @@ from django.db import connections, transaction
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
+from django.utils.http import url_has_allowed_host_and_scheme
 from django.utils.translation import gettext
 
 from celery_safeguards.operations.storage import OperationError, Storage, reporting_database_errors
-from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.text import readable, readable_stored
 
 if TYPE_CHECKING:
     ModelAdmin = admin.ModelAdmin[Any]
@@ -24,6 +25,7 @@ else:
     ModelAdmin = admin.ModelAdmin
 
 PAGE_SIZE = 100
+MAX_SENTENCE_LENGTH = 2000
 View = Callable[[HttpRequest, Storage], HttpResponse]
 
 
@@ -34,6 +36,18 @@ def may(request: HttpRequest, codename: str) -> bool:
 def require(request: HttpRequest, codename: str) -> None:
     if not may(request, codename):
         raise PermissionDenied
+
+
+def say(request: HttpRequest, text: str, level: int = messages.WARNING) -> None:
+    """At the top of the next page."""
+    messages.add_message(request, level, readable(text, MAX_SENTENCE_LENGTH))
+
+
+def way_back(request: HttpRequest, default: str) -> str:
+    """The page on which an action began, if the request names one on this site."""
+    address = request.POST.get("back") or request.GET.get("back", "")
+    is_ours = address.startswith("/") and url_has_allowed_host_and_scheme(address, None)
+    return address if is_ours and address.isprintable() else default
 
 
 class BaseAdmin(ModelAdmin):
@@ -59,7 +73,7 @@ class BaseAdmin(ModelAdmin):
             require(request, self.view_permission)
             try:
                 with reporting_database_errors():
-                    return view(request, Storage())
+                    return view(request, Storage(actor=request.user.get_username()))
             except OperationError as error:
                 return self.render(request, "base", "Celery safeguards", 503, errors=[error])
 
@@ -84,11 +98,14 @@ class BaseAdmin(ModelAdmin):
         address = reverse(f"admin:celery_safeguards_{page}", current_app=self.admin_site.name)
         return f"{address}?{urlencode(query)}" if query else address
 
+    def section_url(self, view: str = "changelist", /, **query: object) -> str:
+        return self.url(f"{self.opts.model_name}_{view}", **query)
+
     def render(
         self, request: HttpRequest, template: str, title: str, status: int = 200, **context: object
     ) -> HttpResponse:
         request.current_app = self.admin_site.name
-        section_url = self.url(f"{self.opts.model_name}_changelist")
+        section_url = self.section_url()
         home = reverse("admin:index", current_app=self.admin_site.name)
         crumbs = [
             (gettext("Home"), home),
@@ -98,7 +115,7 @@ class BaseAdmin(ModelAdmin):
         shared = {
             **self.admin_site.each_context(request),
             "opts": self.opts,
-            "title": title,
+            "title": readable_stored(title, 120),
             "section_url": section_url,
             "crumbs": crumbs[:-1] if request.path == section_url else crumbs,
             "crumbs_are_a_list": django.VERSION >= (6, 1),
@@ -117,7 +134,7 @@ class BaseAdmin(ModelAdmin):
                     user_id=request.user.pk,
                     content_type_id=content_type.pk,
                     object_id=identifier,
-                    object_repr=printable(name, 200),
+                    object_repr=readable_stored(name, 200),
                     action_flag=flag,
                     change_message=text,
                 )

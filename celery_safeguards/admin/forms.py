@@ -1,155 +1,99 @@
-"""The filters of the list of messages, and the form that revokes."""
+"""The forms that name a scope."""
 
-from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+import re
+from typing import Any
+from urllib.parse import urlencode
 
 from django import forms
 from django.core.exceptions import ValidationError
-from django.http import QueryDict
+from django.http import HttpRequest
 
-from celery_safeguards.db.rows import State
-from celery_safeguards.operations import search
-from celery_safeguards.operations.formatting import parse_duration
-from celery_safeguards.operations.queries import Group, Key, Selection
-from celery_safeguards.operations.status import MEANINGS
-from celery_safeguards.operations.storage import Storage
-from celery_safeguards.scopes import MAX_SCOPE_LENGTH
+from celery_safeguards.operations import scopes
+from celery_safeguards.operations.revoke import checked_cutoff
+from celery_safeguards.operations.storage import OperationError, Storage
 
-MAX_CHOICES = 200
+_ESCAPE = re.compile(r"\\(?:[nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U00(?:0[0-9a-f]|10)[0-9a-f]{4})")
 
 
-class AgeField(forms.Field):
-    def __init__(self) -> None:
-        widget = forms.TextInput({"size": 8, "placeholder": "15m, 7d"})
-        super().__init__(required=False, widget=widget)
+def scope_meant(storage: Storage, typed: str, namespace: str | None = None) -> str:
+    """Pasted text may have stray spaces, or the escapes with which a page shows controls.
 
-    def to_python(self, value: str | None) -> int | None:
+    Either could be part of a scope, so the first reading that names a known scope counts.
+    """
+    plain = _ESCAPE.sub(lambda found: found[0].encode().decode("unicode_escape"), typed)
+    readings = dict.fromkeys([typed, typed.strip(), plain, plain.strip()])
+    for scope in readings if len(readings) > 1 else ():
+        if (
+            scopes.is_paused(storage, scope, namespace)
+            or scopes.cutoff_of(storage, scope, namespace)
+            or any(scopes.count_by_state(storage, scope, namespace).values())
+        ):
+            return scope
+    return typed.strip()
+
+
+class ScopeForm(forms.Form):
+    """A scope in the address is exact, and cannot be edited. `typed` only fills the field in."""
+
+    scope = forms.CharField(
+        strip=False,
+        max_length=5000,
+        widget=forms.TextInput({"dir": "auto", "autocapitalize": "off"}),
+        help_text="Its exact text, like campaign:7.",
+    )
+
+    def __init__(self, request: HttpRequest, storage: Storage) -> None:
+        self._request, self._storage = request, storage
+        self._exact = request.GET.get("scope")
+        has_nothing_to_fill = bool(self._exact) and len(self.base_fields) == 1
+        super().__init__(
+            request.POST if request.method == "POST" or has_nothing_to_fill else None,
+            initial={**request.GET.dict(), "scope": self._exact or request.GET.get("typed")},
+        )
+        self.fields["scope"].disabled = bool(self._exact)
+
+    def clean_scope(self) -> str:
+        scope = self._exact or scope_meant(self._storage, self.cleaned_data["scope"])
         try:
-            return parse_duration(value) if value and value.strip() else None
-        except ValueError as error:
+            return scopes.checked([scope])[0]
+        except OperationError as error:
             raise ValidationError(str(error)) from None
 
-
-class KeyField(forms.Field):
-    """Where a page begins."""
-
-    widget = forms.HiddenInput
-
-    def to_python(self, value: str | None) -> Key | None:
-        try:
-            if not value:
-                return None
-            created_at, row_id = map(int, value[:50].split("_"))
-            return Key(created_at, row_id, database="")
-        except ValueError:
-            raise ValidationError("This is not the address of a page.") from None
+    def retyping_url(self) -> str:
+        """This form with what was typed into it, or nothing if there was no form to fill."""
+        if self._request.method != "POST" or "confirmed" in self.data:
+            return ""
+        typed = {name: self.data[name] for name in self.fields if self.data.get(name)}
+        if self._exact:
+            return f"?{urlencode({**self._request.GET.dict(), **typed})}"
+        return f"?{urlencode({'typed': typed.pop('scope'), **typed})}"
 
 
-def _name(widget: forms.Widget | type[forms.Widget] = forms.Select) -> forms.CharField:
-    # Not a ChoiceField: a name whose last row has gone should find nothing, and not be an error.
-    return forms.CharField(required=False, strip=False, max_length=MAX_SCOPE_LENGTH, widget=widget)
-
-
-UNCOUNTED = [state for state in State.ALL if state not in State.STORED]
-
-
-class MessageFilter(forms.Form):
-    q = forms.CharField(
-        label="Search",
-        required=False,
-        max_length=600,
-        widget=forms.TextInput({"size": 30, "placeholder": "Task id, or part of a name"}),
-    )
-    state = _name()
-    task = _name()
-    queue = _name()
-    scope = _name(forms.TextInput({"size": 14, "placeholder": "exact"}))
-    older_than = AgeField()
-    newer_than = AgeField()
-    namespace = _name()
-    after = KeyField(required=False)
-
-    def __init__(self, data: QueryDict, storage: Storage) -> None:
-        super().__init__(data, label_suffix="")
-        self._storage = storage
-        self._everything = search.groups(storage, Selection())
-        self.namespace_name = data.get("namespace") or storage.namespace
-        self._ours = [group for group in self._everything if group.namespace == self.namespace_name]
-        for name in ("state", "task", "queue"):
-            self._offer(name, self._ours, "All", MEANINGS if name == "state" else ())
-        self._offer("namespace", self._everything, "This app's", ())
-        if len(self._ours) == len(self._everything) and self.namespace_name == storage.namespace:
-            del self.fields["namespace"]
-
-    def _offer(
-        self, name: str, groups: Sequence[Group], blank: str, always: Collection[str]
-    ) -> None:
-        totals: Counter[str] = Counter(dict.fromkeys(always, 0))
-        for group in groups:
-            totals[getattr(group, name)] += group.total
-        names = list(totals) if always else sorted(dict(totals.most_common(MAX_CHOICES)))
-        if (chosen := self.data.get(name)) and chosen not in names:
-            names.append(chosen)
-        choices = [(each, f"{each} ({totals[each]:,})") for each in names if each]
-        if name == "state":  # These are not counted: there may be a million of them.
-            choices = [each for each in choices if each[0] not in UNCOUNTED]
-            choices += [(state, state) for state in UNCOUNTED]
-        self.fields[name].widget.choices = [("", blank), *choices]
-
-    def selection(self, now: int) -> Selection:
-        given = self.cleaned_data
-        selection = Selection(
-            self.namespace_name,
-            states=[given["state"]] if given["state"] else [],
-            tasks=[given["task"]] if given["task"] else [],
-            queues=[given["queue"]] if given["queue"] else [],
-            scope=given["scope"] or None,
-            since=None if given["newer_than"] is None else now - given["newer_than"],
-            until=None if given["older_than"] is None else now - given["older_than"],
-        )
-        if not (text := given["q"]):
-            return selection
-        by_id = replace(selection, task_ids=[search.task_id_in(text)])
-        names = selection.tasks or sorted({group.task for group in self._ours})
-        matching = [name for name in names if text.lower() in name.lower()]
-        if not matching or search.groups(self._storage, by_id):
-            return by_id
-        return replace(selection, tasks=matching)
-
-    def groups(self, selection: Selection) -> list[Group]:
-        if not set(selection.states) <= set(State.STORED) or selection != Selection(
-            selection.namespace, selection.states, selection.tasks, selection.queues
-        ):
-            return search.groups(self._storage, selection)
-        # The counts for the choices answer this too, which saves a second pass over the table.
-        return [
-            group
-            for group in self._ours
-            if group.state in (selection.states or [group.state])
-            and group.task in (selection.tasks or [group.task])
-            and group.queue in (selection.queues or [group.queue])
-        ]
-
-
-class RevokeForm(forms.Form):
-    scope = forms.CharField(max_length=MAX_SCOPE_LENGTH, help_text="Exact text, like campaign:7.")
+class RevokeForm(ScopeForm):
     before = forms.CharField(
         label="Created before",
         required=False,
         max_length=100,
-        help_text="Empty for now, or 10m ago, or 2030-01-31T09:30:00Z.",
+        help_text="Empty for now, or 10m ago, or 2025-01-31 09:30 UTC.",
     )
     everything = forms.BooleanField(
-        required=False, help_text="Also skip the scope's tasks that have no stamp."
+        required=False,
+        help_text="Also skip the scope's tasks whose age is unknown, such as those that another "
+        "program sent. Later tasks still run.",
+    )
+    forever = forms.BooleanField(
+        required=False, help_text="Also skip every later task, as for a deleted customer."
     )
 
-    def __init__(self, data: QueryDict | None, *, is_confirmed: bool) -> None:
-        super().__init__(data)
-        self._is_confirmed = is_confirmed
-
-    def clean(self) -> None:
+    def clean(self) -> dict[str, Any]:
+        given = self.cleaned_data
+        before = given.get("before", "")
         # The confirmation sends both, so that the cutoff is the one that it showed.
-        before = self.cleaned_data.get("before", "").lower()
-        if self.cleaned_data["everything"] and before not in ("", "now") and not self._is_confirmed:
-            raise ValidationError("Give a time, or revoke everything, but not both.")
+        if before.lower() not in ("", "now") and "confirmed" not in self.data:
+            for name in filter(given.get, ("everything", "forever")):
+                self.add_error(name, f"Give a time, or tick {name.capitalize()}, but not both.")
+        try:
+            given["cutoff"] = checked_cutoff(self._storage, [], before)
+        except OperationError as error:
+            self.add_error("before", str(error))
+        return given

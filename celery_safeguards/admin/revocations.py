@@ -1,31 +1,35 @@
-"""The list of cutoffs, and revoking a scope."""
+"""The list of cutoffs, and revoking and unrevoking a scope."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from celery import current_app
 from django.contrib import admin, messages
-from django.contrib.admin.models import CHANGE
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import ChangeList
 from django.db import connections
 from django.db.models import BigIntegerField, F, QuerySet, Value
-from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import HttpRequest, HttpResponse
+from django.utils.html import format_html
 
 from celery_safeguards import conf
-from celery_safeguards.admin.base import PAGE_SIZE, BaseAdmin, ModelAdmin, View, may, require
-from celery_safeguards.admin.forms import RevokeForm
-from celery_safeguards.db import revocations, sql
+from celery_safeguards.admin.base import PAGE_SIZE, ModelAdmin, View, may, require
+from celery_safeguards.admin.forms import RevokeForm, ScopeForm
+from celery_safeguards.admin.scopes import ScopeAdmin
+from celery_safeguards.db import sql
+from celery_safeguards.db.revocations import FOREVER
 from celery_safeguards.models import Revocation
-from celery_safeguards.operations import search
-from celery_safeguards.operations.formatting import counted, moment, parse_duration
-from celery_safeguards.operations.queries import Selection
-from celery_safeguards.operations.revoke import checked_cutoff, describe_cutoff, revoke_scopes
-from celery_safeguards.operations.storage import OperationError, Storage
-from celery_safeguards.utils.text import printable
-from celery_safeguards.utils.timestamps import from_datetime
+from celery_safeguards.operations import scopes
+from celery_safeguards.operations.formatting import moment, parse_duration
+from celery_safeguards.operations.revoke import revoke_scopes
+from celery_safeguards.operations.storage import Storage
+from celery_safeguards.utils.text import printable, readable
 
-COVERS = {"stamped": "Stamped tasks", "everything": "Everything"}
+COVERS = {
+    "stamped": "Older tasks",
+    "everything": "Older tasks, and those of unknown age",
+    "forever": "All tasks, later ones too",
+}
 Choices = list[tuple[str, str]]
 
 
@@ -62,7 +66,9 @@ class CoversFilter(admin.SimpleListFilter):
     ) -> QuerySet[Revocation]:
         if not self.value():
             return queryset
-        return queryset.filter(covers_unstamped=self.value() == "everything")
+        if self.value() == "forever":
+            return queryset.filter(cutoff=FOREVER)
+        return queryset.filter(cutoff__lt=FOREVER, covers_unstamped=self.value() == "everything")
 
 
 class MinAgeFilter(admin.SimpleListFilter):
@@ -90,7 +96,7 @@ class MaxAgeFilter(MinAgeFilter):
     title, parameter_name, lookup = "greatest age", "newer_than", "cutoff__gte"
 
 
-class RevocationAdmin(BaseAdmin):
+class RevocationAdmin(ScopeAdmin):
     """Cutoffs are in one database, so the list is Django's own."""
 
     view_permission = "view_revocation"
@@ -104,7 +110,12 @@ class RevocationAdmin(BaseAdmin):
     show_full_result_count = False
 
     def views(self) -> dict[str, View]:
-        return {"changelist": self.listing, "revoke": self.revoke}
+        return {
+            "changelist": self.listing,
+            "scope": self.scope,
+            "revoke": self.revoke,
+            "unrevoke": self.unrevoke,
+        }
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Revocation]:
         """Each row has the database's time as `now`, since cutoffs are on that clock."""
@@ -114,14 +125,17 @@ class RevocationAdmin(BaseAdmin):
 
     @admin.display(description="Scope")
     def scope_text(self, row: Revocation) -> str:
-        return printable(row.scope, 1000)
+        url = self.section_url("scope", scope=row.scope, namespace=row.namespace)
+        return format_html('<a href="{}"><bdi>{}</bdi></a>', url, readable(row.scope, 120))
 
     @admin.display(description="Skips tasks created before", ordering="cutoff")
     def cutoff_text(self, row: Revocation) -> str:
-        return moment(row.cutoff, vars(row)["now"])
+        return "Forever" if row.cutoff == FOREVER else moment(row.cutoff, vars(row)["now"])
 
     @admin.display(description="Covers")
     def covers(self, row: Revocation) -> str:
+        if row.cutoff == FOREVER:
+            return COVERS["forever"]
         return COVERS["everything" if row.covers_unstamped else "stamped"]
 
     def listing(self, request: HttpRequest, storage: Storage) -> HttpResponse:
@@ -130,41 +144,58 @@ class RevocationAdmin(BaseAdmin):
 
     def revoke(self, request: HttpRequest, storage: Storage) -> HttpResponse:
         require(request, "revoke_scope")
+        form = RevokeForm(request, storage)
+        if not form.is_valid():
+            return self.render(
+                request,
+                "scope_form",
+                "Revoke a scope",
+                lead="Workers skip the scope's tasks that were created before the time that you "
+                "give. To keep the work for later, pause the scope instead.",
+                form=form,
+                cancel_url=self.cancel_url(request),
+            )
+        scope, cutoff, everything, forever = (
+            form.cleaned_data[name] for name in ("scope", "cutoff", "everything", "forever")
+        )
         is_confirmed = "confirmed" in request.POST
-        form = RevokeForm(request.POST or None, is_confirmed=is_confirmed)
-        if form.is_valid():
-            scope, before, everything = (form.cleaned_data[name] for name in form.fields)
-            try:
-                cutoff = checked_cutoff(storage, [scope], before)
-            except OperationError as error:
-                form.add_error(None, str(error))
-            else:
-                if not is_confirmed:
-                    # The cutoff is fixed now, to spare tasks created before the answer.
-                    fixed = {"before": cutoff.isoformat(), "everything": "on" if everything else ""}
-                    effect = describe_cutoff(from_datetime(cutoff), everything)
-                    return self._confirm(request, storage, scope, effect, fixed)
-                [sentence] = revoke_scopes(storage, [scope], cutoff, everything)
-                key = revocations.key(storage.namespace, scope)
-                self.record(request, CHANGE, sentence, [(key, scope)])
-                messages.success(request, sentence)
-                return HttpResponseRedirect(self.url("revocation_changelist"))
-        return self.render(request, "revoke", "Revoke a scope", form=form)
-
-    def _confirm(
-        self, request: HttpRequest, storage: Storage, scope: str, effect: str, fixed: dict[str, str]
-    ) -> HttpResponse:
-        stored = search.total(search.groups(storage, Selection(storage.namespace, scope=scope)))
-        return self.render(
+        [sentence] = revoke_scopes(
+            storage, [scope], cutoff, everything, forever, dry_run=not is_confirmed
+        )
+        if is_confirmed:
+            return self.report(request, storage, scope, sentence)
+        # The cutoff is fixed now, to spare tasks created before the answer.
+        ticked = {name: "on" for name in ("everything", "forever") if form.cleaned_data[name]}
+        return self.ask(
             request,
-            "confirm",
-            f"Revoke scope {scope!r}?",
-            paragraphs=[
-                f"If you do, {effect} A cutoff cannot be moved back.",
-                f"The table holds {counted(stored, 'message')} of this scope. "
-                "Those that the broker has are not counted, and are revoked too.",
-            ],
-            hidden={"scope": scope, **fixed}.items(),
-            verb="revoke",
-            cancel_url=self.url("revocation_changelist"),
+            "revoke",
+            scope,
+            [sentence, "Unrevoke undoes this, but a task that was skipped then needs a replay."],
+            hidden={"before": cutoff.isoformat(), **ticked},
+            cancel_url=form.retyping_url(),
+        )
+
+    def unrevoke(self, request: HttpRequest, storage: Storage) -> HttpResponse:
+        require(request, "revoke_scope")
+        if not (form := ScopeForm(request, storage)).is_valid():
+            cancel_url = self.cancel_url(request)
+            return self.render(
+                request, "scope_form", "Unrevoke a scope", form=form, cancel_url=cancel_url
+            )
+        scope, warnings = form.cleaned_data["scope"], []
+        cutoff = scopes.cutoff_of(storage, scope)
+        shown = f"{cutoff.instant} {cutoff.covers_unstamped}" if cutoff else ""
+        if "confirmed" in request.POST:
+            if shown in ("", request.POST.get("shown")):
+                [sentence] = scopes.unrevoke_scopes(storage, [scope])
+                return self.report(request, storage, scope, sentence)
+            warnings.append("Nothing was done: the scope was revoked again since you were asked.")
+        return self.ask(
+            request,
+            "unrevoke",
+            scope,
+            scopes.unrevoke_scopes(storage, [scope], dry_run=True),
+            warnings=warnings,
+            hidden={"shown": shown},
+            cancel_url=form.retyping_url(),
         )

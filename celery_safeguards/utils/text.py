@@ -14,7 +14,7 @@ _KEPT = re.compile(
     r"|[\U0001f300-\U0001faff]"  # An emoji may be newer than this Python.
     r")"
 )
-_ESCAPED = re.compile(r"\\(?:u200[cd]|U000e00[3-7][0-9a-f]|U0001f[3-9a][0-9a-f]{2})")
+_ESCAPED = re.compile(r"(?<!\\)\\(?:u200[cd]|U000e00[3-7][0-9a-f]|U0001f[3-9a][0-9a-f]{2})")
 
 
 def printable(text: str, limit: int = 255) -> str:
