@@ -53,7 +53,7 @@ from celery_safeguards.utils import log
 from celery_safeguards.utils.calls import raise_if_interrupt
 from celery_safeguards.utils.protocols import App, Backend, Dispatcher, Request
 from celery_safeguards.utils.text import describe, printable
-from celery_safeguards.utils.timestamps import span
+from celery_safeguards.utils.timestamps import END_OF_TIME, span
 
 #: Seconds for which a leased row is its owner's alone.
 LEASE = 15
@@ -205,8 +205,7 @@ def delete(connection: Connection, rows: Sequence[Row]) -> None:
     """Untracked rows that were sent or skipped. Whoever owns them now must not send them."""
     # If a crash undoes this, the task is sent twice, not lost.
     unsynced = sql.without_waiting_for_disk(connection)
-    # A paused map is indexed by the scopes of its items.
-    are_indexed = any(row.message.header.scopes or row.message.task in canvas.MAPS for row in rows)
+    are_indexed = any(row.message.header.scopes for row in rows)
     _delete(connection, [row.id for row in rows], unsynced, are_indexed)
 
 
@@ -304,7 +303,11 @@ def keep(connection: Connection, namespace: str, origin: str, asked: Claim, row:
         "attempts = 0, reason = %s, shape = %s, size = %s, envelope = %s, body = %s, "
     )
     if row.state == State.PAUSED:  # It keeps its place in the order of the calls.
-        changes += f"aged_from = created_at, paused_at = {sql.now(connection)}, started_at = NULL"
+        stamp = f"{row.message.header.stamp or END_OF_TIME:d}"
+        changes += (
+            f"aged_from = CASE WHEN {stamp} < created_at THEN {stamp} ELSE created_at END, "
+            f"paused_at = {sql.now(connection)}, started_at = NULL"
+        )
     else:
         changes += "aged_from = NULL"
     message = row.message
@@ -323,8 +326,10 @@ def keep(connection: Connection, namespace: str, origin: str, asked: Claim, row:
 
 
 def paused_row(row_id: int, message: Message, scope: str) -> Row:
-    """For `keep`, or for `store` if the message is not tracked."""
+    """For `keep` or `store`. From now on it is tracked, under `row_id` if it was not."""
     header = replace(message.header)
+    if header.token is None:  # Its arguments were not to be kept.
+        header.token, header.hidden = row_id, True
     header.renew_patience()
     reason, message = pauses.reason(scope), replace(message, header=header)
     return Row(row_id, State.PAUSED, message, message.envelope(), None, age=0, reason=reason)

@@ -20,6 +20,7 @@ from celery_safeguards.revocation.sweep.recovery import Recovery
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.threads import MAX_BACK_OFF, Background, Job
 from celery_safeguards.worker.audit import Audit
+from celery_safeguards.worker.chords import Chords
 from celery_safeguards.worker.deaths import Watch
 from celery_safeguards.worker.heartbeat import Heartbeat
 from celery_safeguards.worker.presence import Presence
@@ -153,6 +154,7 @@ class _OfDatabase:
             self._unparker,
             thread("audit", Audit(*shared).step),
             thread("resuming", resuming.step),
+            thread("renewal of chords", Chords(app, alias, lambda: watch.rank == 0).step),
             thread("pruning", Retention(alias, environment.namespace, watch).step),
         ]
 

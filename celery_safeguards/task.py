@@ -90,7 +90,6 @@ def safe_task(
         # Every project has `revoke_scope`, which installs these only when it is called.
         if function.__module__ != "celery_safeguards.tasks":
             hooks.install_for_waiting()
-        if scope is not None:
             patches.CALL.install(check.unless_item_is_revoked)
         scopes = Scopes([] if scope is None else scope, function, bind)
         policy = Policy(None if scope is None else scopes, on_commit, durable, bool(once))

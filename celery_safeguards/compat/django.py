@@ -185,6 +185,12 @@ def is_banned_by_test(connection: Connection) -> bool:
     return "DatabaseFailure" in type(connection.cursor).__name__ or "pytest_django" in blocker
 
 
+def is_tests_own(connection: Connection) -> bool:
+    """Whether a test forbids it, or has it in memory, where a thread of ours would lock tables."""
+    in_memory = connection.vendor == "sqlite" and connection.is_in_memory_db()  # type: ignore[attr-defined]
+    return in_memory or is_banned_by_test(connection)
+
+
 def stay_closed(connection: Connection) -> None:
     """Or the end of the `atomic` block would connect again, to a database that may hang."""
     if connection.connection is None:

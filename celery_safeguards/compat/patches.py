@@ -96,9 +96,6 @@ APPLY = Patch((Task, "apply"))
 WORKFLOWS = Patch((Chain, "apply_async"), (canvas.group, "apply_async"), (Chord, "apply_async"))
 #: They would call the task after the commit, too late to write its row.
 ON_COMMIT = Patch((DjangoTask, "delay_on_commit"), (DjangoTask, "apply_async_on_commit"))
-
-# Installed at the first task with a scope.
-
 #: `map`, `starmap` and `chunks` call a task as a function, with no hook before each item.
 CALL = Patch((Task, "__call__"))
 

@@ -9,6 +9,10 @@ from celery_safeguards.db import schema, sql
 from celery_safeguards.db.scope_index import key
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.utils.text import printable
+from celery_safeguards.utils.timestamps import span
+
+#: Seconds in which the thread of each database sees a resume.
+KEEP_RESUMES_FOR = 60
 
 
 def record(connection: Connection, is_paused: Mapping[tuple[str, str], bool]) -> None:
@@ -53,10 +57,24 @@ def any_recorded(
     return f"EXISTS (SELECT 1 FROM {_table(connection)} WHERE {among})", keys
 
 
-def delete(connection: Connection, ids: Iterable[int]) -> None:
-    sql.execute(
-        connection, f"DELETE FROM {_table(connection)} WHERE {sql.id_among(connection, ids)}"
-    )
+def resumes(connection: Connection, namespace: str) -> dict[int, int]:
+    """The scope of each recent resume, by the id of its row."""
+    condition = "namespace = %s AND is_paused = FALSE"
+    statement = f"SELECT id, scope_key FROM {_table(connection)} WHERE {condition}"
+    return dict(sql.fetch(connection, statement, [namespace]))
+
+
+def prune(connection: Connection, namespace: str) -> None:
+    """Delete the rows that no longer count, and then old resumes."""
+    table = _table(connection)
+    select = f"SELECT id FROM {table} AS own WHERE namespace = %s AND"
+    is_old = f"is_paused = FALSE AND made_at < {sql.now(connection)} - {span(KEEP_RESUMES_FOR)}"
+    old = sql.fetch(connection, f"{select} {is_old}", [namespace])
+    has_later = f"EXISTS (SELECT 1 FROM {table} WHERE scope_key = own.scope_key AND id > own.id)"
+    # These go first, or a pause would count again.
+    superseded = sql.fetch(connection, f"{select} {has_later} ORDER BY id", [namespace])
+    for ids in sql.chunks(row_id for (row_id,) in (*superseded, *old)):
+        sql.execute(connection, f"DELETE FROM {table} WHERE {sql.id_among(connection, ids)}")
 
 
 def _table(connection: Connection) -> str:

@@ -372,19 +372,24 @@ def with_worker(
     return dict(sql.fetch(connection, statement, [state, namespace]))
 
 
-def holders(connection: Connection, namespace: str, *states: str) -> dict[int, str]:
-    """Each worker or paused scope that has rows in these states, with the origin of one."""
-    found: dict[int, str] = {}
-    for state in states:
-        last: int = Holder.NOBODY
-        while step := sql.fetch(
-            connection,
-            f"SELECT worker, origin FROM {table(connection)} WHERE state = %s AND namespace = %s "
-            f"AND worker > {last:d} ORDER BY worker LIMIT 1",
-            [state, namespace],
-        ):
-            [(last, found[last])] = step
-    return found
+def holders(
+    connection: Connection, namespace: str, state: str, after: int = Holder.NOBODY
+) -> Iterator[tuple[int, str]]:
+    """Each worker or paused scope that has rows in this state, with the origin of one."""
+    while step := sql.fetch(
+        connection,
+        f"SELECT worker, origin FROM {table(connection)} WHERE state = %s AND namespace = %s "
+        f"AND worker > {after:d} ORDER BY worker LIMIT 1",
+        [state, namespace],
+    ):
+        [(after, origin)] = step
+        yield after, origin
+
+
+def workers_with_rows(connection: Connection, namespace: str) -> dict[int, str]:
+    """Each worker that holds or runs a task, with the origin of one of those."""
+    states = (State.QUEUED, State.RUNNING)
+    return dict(chain(*(holders(connection, namespace, state) for state in states)))
 
 
 def count_pending(connection: Connection, namespace: str, scope: str) -> int:

@@ -39,6 +39,11 @@ def is_first(connection: Connection, message: int, copy: int) -> bool:
     return first in (None, copy, _CLAIMED)
 
 
+def forget(connection: Connection, message: int) -> None:
+    """It has not started after all."""
+    sql.execute(connection, f"DELETE FROM {_table(connection)} WHERE id = {message:d}")
+
+
 def expire(connection: Connection) -> bool:
     """Delete one batch of old records. True if there may be more."""
     old = sql.fetch(

@@ -266,6 +266,14 @@ def open_connections() -> list[Connection]:
     ]
 
 
+def holder_of_write_lock(alias: str) -> Connection | None:
+    """SQLite has one writer. If that is our caller, another connection would wait in vain."""
+    for connection in open_connections():
+        if (connection.alias, connection.vendor) == (alias, "sqlite"):
+            return connection if sql.may_have_written(connection) else None
+    return None
+
+
 def under_test_case(opened: Sequence[Connection] | None = None) -> bool:
     """Whether a `TestCase` has wrapped us in a transaction whose commit will never come."""
     return any(map(compat.is_in_test_case, open_connections() if opened is None else opened))

@@ -6,17 +6,16 @@ from functools import partial
 
 from django.db import connections
 from kombu import Connection
-from kombu.common import Broadcast
 
 from celery_safeguards import conf, signals
 from celery_safeguards.compat import recorder
 from celery_safeguards.compat.celery import active_apps
-from celery_safeguards.compat.django import is_banned_by_test
+from celery_safeguards.compat.django import is_tests_own
 from celery_safeguards.compat.patches import Method
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import transactions
-from celery_safeguards.message import HEADER, Message
-from celery_safeguards.policy import find_task
+from celery_safeguards.message import HEADER
+from celery_safeguards.policy import find_task, is_broadcast
 from celery_safeguards.producer import plans, results
 from celery_safeguards.producer.outbox import PendingMessage, send_now
 from celery_safeguards.relay import publisher
@@ -62,7 +61,9 @@ def send_task(
     message.header = plan.header
     if options.get("headers") and not elsewhere:
         broker.transport_class.check(message)
-    if plan.is_tracked and (elsewhere or _is_in_test(broker) or _is_broadcast(app, message)):
+    if plan.is_tracked and (
+        elsewhere or _is_in_test(broker) or is_broadcast(app, message.exchange)
+    ):
         plan.is_tracked = False
     pending = PendingMessage(app, message, result, plan, elsewhere)
     if plan.awaited:
@@ -79,14 +80,7 @@ def send_task(
 
 def _is_in_test(broker: Publisher) -> bool:
     """A thread of ours would lock its tables, or write to the real database after it has ended."""
-    database = connections[conf.settings().database]
-    in_memory = database.vendor == "sqlite" and database.is_in_memory_db()  # type: ignore[attr-defined]
-    return broker.is_in_memory or in_memory or is_banned_by_test(database)
-
-
-def _is_broadcast(app: App, message: Message) -> bool:
-    queues = app.amqp.queues.values() if message.exchange else ()
-    return any(isinstance(q, Broadcast) and q.exchange.name == message.exchange for q in queues)
+    return broker.is_in_memory or is_tests_own(connections[conf.settings().database])
 
 
 def _chosen_connection(options: Options) -> Connection | None:

@@ -11,7 +11,7 @@ from kombu import Connection as BrokerConnection
 from kombu.exceptions import OperationalError as BrokerError
 
 from celery_safeguards import conf, signals
-from celery_safeguards.db import schema, sql, transactions
+from celery_safeguards.db import schema, transactions
 from celery_safeguards.db.connections import (
     BANS_ON_QUERIES,
     CALL_TIMEOUT,
@@ -19,7 +19,6 @@ from celery_safeguards.db.connections import (
     DatabaseTimeout,
 )
 from celery_safeguards.db.rows import Row, State, random_id
-from celery_safeguards.db.sql import Connection
 from celery_safeguards.lifecycle import LEASE
 from celery_safeguards.message import Message
 from celery_safeguards.producer import beat
@@ -68,7 +67,7 @@ class DirectPublisher(OutboxPublisher):
         self._can_store = True
 
     def may_leave(self, rows: list[Row], result: PublishResult) -> bool:
-        if self._can_store and not _holder_of_write_lock():
+        if self._can_store and not transactions.holder_of_write_lock(self.database.alias):
             unsettled = [rows[position] for position in result.unsettled(len(rows))]
             stored_at = monotonic()
             try:
@@ -102,7 +101,7 @@ class DirectPublisher(OutboxPublisher):
             log.will_retry(row.message.task, f"could not be sent ({describe(error)})")
 
     def _store_unsent(self, rows: list[Row], cause: Exception) -> None:
-        if locked := _holder_of_write_lock():
+        if locked := transactions.holder_of_write_lock(self.database.alias):
             transactions.watch(locked).afterwards.append(partial(self._store_or_log, rows, cause))
         else:
             self._store_or_raise(rows, cause)
@@ -134,15 +133,6 @@ class DirectPublisher(OutboxPublisher):
 def _record(app: App, sent: Sequence[Row]) -> None:
     if unstored := [row for row in sent if row.is_tracked and not row.is_stored]:
         records.of(conf.settings().database).add_rows(app, unstored)
-
-
-def _holder_of_write_lock() -> Connection | None:
-    """SQLite has one writer. If that is our caller, another connection would wait in vain."""
-    alias = conf.settings().database
-    for connection in transactions.open_connections():
-        if (connection.alias, connection.vendor) == (alias, "sqlite"):
-            return connection if sql.may_have_written(connection) else None
-    return None
 
 
 def publish_elsewhere(app: App, connection: BrokerConnection, message: Message) -> None:

@@ -1,6 +1,6 @@
 """What a caller writes once the broker has its messages. It does so in batches, and seldom waits.
 
-Either write may be lost with its process. A relay then sends a copy, or a worker writes the row.
+A write may be lost with its process. A relay then sends a copy, or a worker writes the row.
 """
 
 import logging
@@ -24,14 +24,17 @@ from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils import log, threads
 from celery_safeguards.utils.calls import raise_if_interrupt
 from celery_safeguards.utils.protocols import App
-from celery_safeguards.utils.text import describe
+from celery_safeguards.utils.text import describe, printable
 from celery_safeguards.utils.threads import Job, PerProcess
+from celery_safeguards.utils.timestamps import SECOND, span
 
 GATHER_FOR = 0.1
 #: While the database is away: the seconds between tries, and for how long and how much is kept.
 TRY_AGAIN_AFTER = 1
 MAX_WAIT = 60
 MAX_BYTES = 32 * 2**20
+#: Seconds for which a revoked id is written again, since its sender may not have written its row.
+REPEAT_REVOKED_FOR = 5 * GATHER_FOR
 
 
 class Records:
@@ -42,7 +45,9 @@ class Records:
         #: By row: its owner or its content, and when it was sent.
         self._sent: dict[int, tuple[int, float]] = {}
         self._rows: dict[int, tuple[tuple[App, Row], float]] = {}
-        self._bytes, self._written_at = 0, -inf
+        #: By namespace and task id: when it was revoked through Celery.
+        self._revoked: dict[tuple[str, str], float] = {}
+        self._bytes, self._written_at, self._last_created = 0, -inf, 0
         self._has_thread = threading.Lock()
 
     def add_sent(self, owners: Mapping[int, int], database: Database) -> None:
@@ -71,6 +76,18 @@ class Records:
             self.flush()
         self._write_later()
 
+    def add_revoked(self, namespace: str, task_ids: Sequence[str]) -> None:
+        self._revoked.update(((namespace, printable(each)), monotonic()) for each in task_ids)
+        try:
+            if not transactions.holder_of_write_lock(self._alias):
+                self.flush()
+        finally:
+            self._write_later()
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._sent or self._rows or self._revoked)
+
     def _is_turn(self) -> bool:
         if is_turn := monotonic() - self._written_at > GATHER_FOR / 2:
             self._written_at = monotonic()
@@ -78,7 +95,7 @@ class Records:
 
     def flush(self, timeout: float | None = CALL_TIMEOUT, *, for_task: bool = False) -> bool:
         """False if the database is away."""
-        if not (self._sent or self._rows):
+        if not self._has_work:
             return True
         database = Database(self._alias, timeout=timeout, outlives_rollback=True, for_task=for_task)
         try:
@@ -88,7 +105,7 @@ class Records:
                 return True
         except Error as error:
             raise_if_interrupt(error)
-            template = "Cannot record sent tasks (%s). They run, but the broker alone has them."
+            template = "Cannot record sent or revoked tasks (%s). Meanwhile only the broker knows."
             log.once(logging.WARNING, "records", template, describe(error))
             self._drop(before=monotonic() - MAX_WAIT)
             return False
@@ -103,13 +120,13 @@ class Records:
             self.flush()
         elif _has_one_connection():
             _flush_after_each_task()
-        elif (self._sent or self._rows) and not self._has_thread.locked():
+        elif self._has_work and not self._has_thread.locked():
             writing = Job(self._write_until_none_is_left).start()
             Job(lambda: _delay_exit(writing)).start(delays_exit=True)
 
     def _write_until_none_is_left(self) -> None:
         # Taken here, since in the caller a signal's exception could leave it locked for ever.
-        while (self._sent or self._rows) and self._has_thread.acquire(blocking=False):
+        while self._has_work and self._has_thread.acquire(blocking=False):
             try:
                 time.sleep(GATHER_FOR)
                 while not self.flush(timeout=None):
@@ -123,13 +140,30 @@ class Records:
         self._drop(before=monotonic() - max(conf.settings().keep_for, MAX_WAIT))
         entries = self._rows.copy().values()
         for batch in sql.batches((entry, entry[0][1].size) for entry in entries):
-            by_app = defaultdict(list)
+            by_app, now, clock = defaultdict(list), monotonic(), sql.clock(connection)
             for (app, row), sent_at in batch:
-                row.age = monotonic() - sent_at
+                row.age = now - sent_at
+                row.created_at = self._in_order(clock - span(row.age))
                 by_app[app].append(row)
             for app, rows in by_app.items():
                 Environment(app).store(connection, rows)
                 self._bytes -= sum(row.size for row in rows if self._rows.pop(row.id, None))
+        self._write_revoked(connection)
+
+    def _in_order(self, instant: int) -> int:
+        """A slow answer from the clock must not date one batch after the next."""
+        is_just_behind = 0 <= self._last_created - instant < SECOND
+        self._last_created = self._last_created + 1 if is_just_behind else instant
+        return self._last_created
+
+    def _write_revoked(self, connection: Connection) -> None:
+        now, entries = monotonic(), self._revoked.copy()
+        for namespace in {namespace for namespace, _ in entries}:
+            for task_ids in sql.chunks(task_id for its, task_id in entries if its == namespace):
+                lifecycle.revoke_ids(connection, namespace, task_ids)
+        for key, revoked_at in entries.items():
+            if now - revoked_at > REPEAT_REVOKED_FOR:
+                self._revoked.pop(key, None)
 
     def _write_sent(self, connection: Connection) -> None:
         for batch in sql.chunks(self._sent.copy().items()):
@@ -143,6 +177,9 @@ class Records:
             for row_id, (_, sent_at) in entries.copy().items():
                 if sent_at < before:
                     entries.pop(row_id, None)
+        for key, revoked_at in self._revoked.copy().items():
+            if revoked_at < before:
+                self._revoked.pop(key, None)
         self._bytes = sum(row.size for (_, row), _ in self._rows.copy().values())
 
 

@@ -4,6 +4,7 @@ import logging
 import os
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from time import sleep
 from typing import Any
 
@@ -24,7 +25,7 @@ from celery_safeguards.db.rows import State
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.lifecycle import DUPLICATE, Skipped
 from celery_safeguards.message import Header, Message
-from celery_safeguards.policy import Policy, scopes_of
+from celery_safeguards.policy import Policy, is_broadcast, scopes_of
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.revocation.sending_back import send_back
 from celery_safeguards.revocation.skipping import Skip
@@ -50,7 +51,7 @@ def install(task_class: Any, policy: Policy) -> None:
     if is_tracked_by_us:
         task_class.track_started = False
     # Its own `__call__` may never call Celery's.
-    if policy.scopes and task_class.__call__ is not celery.Task.__call__:
+    if task_class.__call__ is not celery.Task.__call__:
         patches.wrap(task_class, "__call__", unless_item_is_revoked)
 
 
@@ -62,13 +63,12 @@ def _store_started(task: Task) -> None:
 
 
 def unless_item_is_revoked(stock: Method, task: Task, /, *args: object, **kwargs: object) -> object:
-    """A task's `__call__`, which passes over the revoked items of `map`, `starmap` and `chunks`."""
+    """A task's `__call__`, which passes over the skipped items of `map`, `starmap` and `chunks`."""
     mapper = current_task()
-    if mapper is None or mapper.name not in canvas.MAPS or not scopes_of(task):
+    if mapper is None or mapper.name not in canvas.MAPS:
         return stock(task, *args, **kwargs)
-    if lineage.is_inline(mapper.request):
-        return stock(task, *args, **kwargs)
-    if (skip := _why_skip_item(mapper, task, args, kwargs)) is None:
+    is_checked = scopes_of(task) and not lineage.is_inline(mapper.request)
+    if (skip := _why_skip_item(mapper, task, args, kwargs) if is_checked else None) is None:
         try:
             return stock(task, *args, **kwargs)
         except Skip as raised:
@@ -83,7 +83,7 @@ def _why_skip_item(mapper: Task, task: Task, args: Args, kwargs: Kwargs) -> Skip
     while True:
         try:
             if header.scopes is None:  # Once an item has run, the message cannot wait any more.
-                scopes = _scopes_of_items(mapper, task)
+                scopes = database.run(_unrevoked, namespace, header, _scopes_of_items(mapper, task))
                 if paused := database.run(pauses.paused, namespace, scopes):
                     suspend(mapper, header, scopes, paused[0])
             # While it runs, the item's scopes are the message's, for its children and `is_revoked`.
@@ -95,10 +95,19 @@ def _why_skip_item(mapper: Task, task: Task, args: Args, kwargs: Kwargs) -> Skip
             sleep(1)  # Sent back, the message would repeat its earlier items.
 
 
-def _scopes_of_items(mapper: Task, task: Task) -> list[str]:
+def _unrevoked(
+    connection: Connection, namespace: str, header: Header, items: list[list[str]]
+) -> list[str]:
+    """The scopes of the items that no cutoff covers."""
+    cutoffs = revocations.cutoffs(connection, namespace, chain(*items))
+    left = (own for own in items if not reason_to_skip(replace(header, scopes=own), cutoffs))
+    return list(set(chain(*left)))
+
+
+def _scopes_of_items(mapper: Task, task: Task) -> list[list[str]]:
     items = (mapper.request.kwargs or {}).get("it") or ()
     calls = ([item] for item in items) if mapper.name == "celery.map" else items
-    return list({scope for args in calls for scope in _scopes_from_arguments(task, args, {})})
+    return [_scopes_from_arguments(task, args, {}) for args in calls]
 
 
 def _admit(task: Task, args: Args, kwargs: Kwargs) -> None:
@@ -169,7 +178,9 @@ def _why_not_run(
                 its_own = connections.Database(unindexed.alias, timeout=database.timeout)
                 created_at = its_own.run(_index, namespace, header, unindexed.row_id)
             reason, paused = database.run(_read_scopes, namespace, header, created_at)
-            if paused and not reason:
+            # A broadcast's queue is this worker's alone, so nothing could bring it back.
+            exchange = (task.request.delivery_info or {}).get("exchange")
+            if paused and not reason and not is_broadcast(task.app, exchange):
                 suspend(task, header, header.scopes or (), paused[0])
             if reason and not task.request.is_eager:
                 backends.require(task.app, task.name)

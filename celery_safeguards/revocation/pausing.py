@@ -5,8 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from celery import current_app
+from django.db import connections
+from django.db.models.signals import post_migrate
+from django.dispatch import receiver
 
 from celery_safeguards import conf, signals
+from celery_safeguards.compat.django import is_banned_by_test
 from celery_safeguards.db import pauses, rows, schema, transactions
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.hooks import CommitHook
@@ -14,8 +18,14 @@ from celery_safeguards.db.sql import Connection
 from celery_safeguards.scopes import validated
 from celery_safeguards.utils.calls import call_each
 
-#: With `task_always_eager` no relay runs, so paused tasks wait here for the next `resume`.
-eager_calls: list[Callable[[], object]] = []
+#: With `task_always_eager` no relay runs, so paused tasks wait here, each with its scopes.
+eager_calls: list[tuple[Sequence[str], Callable[[], object]]] = []
+
+
+@receiver(post_migrate)
+def _forget_eager_calls(**_: object) -> None:
+    """A test's database has been flushed."""
+    eager_calls.clear()
 
 
 def pause(*scopes: str) -> None:
@@ -38,8 +48,11 @@ def pending(scope: str) -> int:
 
 def count_pending(namespace: str, scope: str) -> int:
     main, *others = map(Database, schema.aliases())
-    databases = [main, *(each for each in others if each.run(schema.is_ready))]
-    return sum(each.run(rows.count_pending, namespace, scope) for each in databases)
+    databases = {main.run(schema.require).identity: main}
+    for each in others:
+        if not is_banned_by_test(connections[each.alias]) and each.run(schema.is_ready):
+            databases.setdefault(each.run(schema.require).identity, each)
+    return sum(each.run(rows.count_pending, namespace, scope) for each in databases.values())
 
 
 def _change(verb: str, scopes: Sequence[str], is_paused: bool) -> None:
@@ -74,9 +87,10 @@ class _Change(CommitHook):
             Database(outlives_rollback=True).run(_write, hooks)
         for (_, scope), is_paused in _last(hooks).items():
             (signals.paused if is_paused else signals.resumed).emit(None, scope=scope)
-        if not all(change.is_paused for change in hooks):
-            calls, eager_calls[:] = eager_calls[:], []
-            call_each(calls)
+        resumed = {scope for (_, scope), is_paused in _last(hooks).items() if not is_paused}
+        due = [each for each in eager_calls if not resumed.isdisjoint(each[0])]
+        eager_calls[:] = [each for each in eager_calls if resumed.isdisjoint(each[0])]
+        call_each([call for _, call in due])
 
 
 def _last(changes: Sequence[_Change]) -> dict[tuple[str, str], bool]:

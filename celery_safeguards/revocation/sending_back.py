@@ -3,10 +3,11 @@
 from functools import partial
 
 import celery
+from kombu.exceptions import EncodeError
 
 from celery_safeguards import lineage
 from celery_safeguards.compat import recorder
-from celery_safeguards.message import Header, Message
+from celery_safeguards.message import PICKLE, Header, Message, accepted_content
 from celery_safeguards.relay import publisher
 from celery_safeguards.utils.protocols import Task
 
@@ -31,7 +32,13 @@ def message_of(task: Task, countdown: float | None = None) -> Message | None:
     # Not the task's own method: celery-singleton would take this for a duplicate.
     send = partial(celery.Task.apply_async, task, again.args, again.kwargs)
     broker = publisher.for_callers(task.app)
-    message = recorder.record(send, task.app, task.name, broker.template, options).message
+    record = partial(recorder.record, send, task.app, task.name, broker.template)
+    try:
+        message = record(options).message
+    except EncodeError:  # Its caller chose another serializer, and the request does not say which.
+        if PICKLE not in accepted_content(task.app, data_only=False):
+            raise
+        message = record({**options, "serializer": "pickle"}).message
     if message is not None:
         message.header = Header.load(lineage.header_of(task.request))
     return message

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from celery_safeguards import claim, lifecycle, signals
 from celery_safeguards.claim import Claim, Paused, SentBack
-from celery_safeguards.db import pauses, scope_index, sql
+from celery_safeguards.db import pauses, scope_index, sql, starts
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import random_id
 from celery_safeguards.db.sql import Connection
@@ -26,7 +26,7 @@ def suspend(task: Task, header: Header, scopes: Sequence[str], paused_scope: str
     if request.is_eager:
         headers = {**(request.headers or {}), HEADER: header.dump()}
         again = task.signature_from_request(headers=headers)
-        pausing.eager_calls.append(again.apply)
+        pausing.eager_calls.append((scopes, again.apply))
     else:
         store(task, header, scopes, paused_scope)
     queue = (request.delivery_info or {}).get("routing_key") or ""
@@ -41,21 +41,18 @@ def store(task: Task, header: Header, scopes: Sequence[str], paused_scope: str) 
     if (received := asked.message if asked else claim.untracked.get() or message_of(task)) is None:
         raise SentBack
     message = replace(received, header=replace(header, token=received.header.token))
-    if asked is None and claim.give_token(message.header):  # This worker has no bootstep.
-        asked = Claim(message)
+    claim.give_token(message.header)
     row = lifecycle.paused_row(random_id(), message, paused_scope)
-    environment = Environment(task.app)
+    environment, own = Environment(task.app), asked or Claim(row.message)
 
     def write(connection: Connection) -> None:
+        namespace, origin = environment.namespace, environment.origin(connection)
         with sql.transaction(connection):
-            if asked is None:
-                environment.store(connection, [row])
-            elif not lifecycle.keep(
-                connection, environment.namespace, environment.origin(connection), asked, row
-            ):
-                return  # Another copy has started.
-            row_id = asked.row_id if asked else row.id
-            scope_index.add(connection, environment.namespace, {row_id or 0: scopes})
+            if lifecycle.keep(connection, namespace, origin, own, row) and own.row_id is not None:
+                scope_index.remove(connection, [own.row_id])
+                scope_index.add(connection, namespace, {own.row_id: scopes})
+                if header.once is not None:  # A worker of release 0.1 would take it for a copy.
+                    starts.forget(connection, header.once)
 
-    # With no time-out: stored late and also sent back, one that is not tracked would run twice.
-    Database(asked.alias if asked else None, outlives_rollback=True).run(write)
+    # With no time-out: stored late and also sent back, one that was not tracked would run twice.
+    Database(own.alias, outlives_rollback=True).run(write)

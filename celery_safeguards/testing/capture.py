@@ -10,6 +10,7 @@ from kombu import Message
 
 from celery_safeguards import signals
 from celery_safeguards.compat.testing import EarlySetUp
+from celery_safeguards.policy import find_task, policy_of
 from celery_safeguards.revocation import by_id, pausing
 from celery_safeguards.testing import worker
 from celery_safeguards.testing.commits import real_looking_commits, refuse_later_test_transaction
@@ -34,7 +35,7 @@ class CapturedTasks:
         #: Each waiting task, with its place among the arrivals.
         self._queued: dict[EnqueuedTask, int] = {}
         self._uncommitted: dict[str, str] = {}
-        self._is_active = True
+        self._is_active, self._is_running = True, False
 
     def enqueued(
         self, task: object = None, /, *args: object, **kwargs: object
@@ -122,7 +123,11 @@ class CapturedTasks:
         if enqueued.id in self._revoked_ids:
             worker.skip_revoked_id(enqueued)
         else:
-            worker.run(task, enqueued)
+            self._is_running = True
+            try:
+                worker.run(task, enqueued)
+            finally:
+                self._is_running = False
         if enqueued.state == PAUSED:
             self.paused.append(enqueued)
         if propagate and enqueued.state == states.FAILURE:
@@ -155,7 +160,9 @@ class CapturedTasks:
         self._let_go(lambda paused: paused.id in self._revoked_ids)
 
     def _count_pending(self, namespace: str, scope: str) -> int:
-        return sum(scope in each.scopes for each in (*self._queued, *self.paused))
+        running = self.history[-1:] if self._is_running else []
+        tasks = (each for each in (*running, *self._queued, *self.paused) if scope in each.scopes)
+        return sum(each.state == PAUSED or _is_durable(each) for each in tasks)
 
     def _note_deferred(self, sender: str, task_id: str, **_: object) -> None:
         self._uncommitted[task_id] = sender
@@ -171,6 +178,11 @@ class CapturedTasks:
             _section("Rolled back, or still waiting for a commit", [*self._uncommitted.values()]),
         ]
         return "\n".join([headline, *filter(None, sections)])
+
+
+def _is_durable(enqueued: EnqueuedTask) -> bool:
+    policy = policy_of(find_task(enqueued.app, enqueued.name))
+    return policy is not None and policy.durable
 
 
 def _section(title: str, items: Sequence[object]) -> str:

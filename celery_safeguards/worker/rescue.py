@@ -127,7 +127,7 @@ class Rescue:
     def _find_unwatched(self) -> None:
         """A claim may arrive after its worker's death. One with no record is never found dead."""
         known = {record.id for record in self._watch.records}
-        with_rows = self._database.run(rows.holders, self._namespace, State.QUEUED, State.RUNNING)
+        with_rows = self._database.run(rows.workers_with_rows, self._namespace)
         self._seen_to = {death for death in self._seen_to if death[0] not in with_rows}
         for worker, origin in with_rows.items():
             if worker not in known and self._environment.owns(self._database, origin):

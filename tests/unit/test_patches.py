@@ -25,7 +25,7 @@ def installed(code="", **settings):
 
 def test_a_patch_comes_with_the_first_feature_that_needs_it():
     assert installed("app.send_task('other'); assert not app.finalized") == ALWAYS
-    assert installed(ALL_TASKS=True) == installed("safe_task(lambda: 1)") == ALWAYS | FOR_WAITING
+    assert installed(ALL_TASKS=True) == ALWAYS | FOR_WAITING
     for_warning = {"ENTER_ATOMIC", "EXIT_ATOMIC", "ANY_WAIT"}
     assert installed(ALL_TASKS="warn") == ALWAYS | FOR_WAITING | for_warning
-    assert installed("safe_task(scope='all')(lambda: 1)") == {*ALWAYS, *FOR_WAITING, "CALL"}
+    assert installed("safe_task(lambda: 1)") == {*ALWAYS, *FOR_WAITING, "CALL"}

@@ -41,7 +41,7 @@ def test_what_it_shows_and_what_its_revoke_does(site, flower):
     def states():
         return {task_id: task["state"] for task_id, task in flower("tasks").items()}
 
-    worker = site.start_worker(release="old")
+    site.start_worker(release="old")
     wait_for_a_relay(site)
 
     @site.run
@@ -70,5 +70,4 @@ def test_what_it_shows_and_what_its_revoke_does(site, flower):
     wait_for_states(site, held=1, parked=1, succeeded=1, revoked=2)
 
     flower("task/revoke/held", b"")
-    worker.wait_for_log("Tasks flagged as revoked: held")
-    assert sorted(rows(site)) == ["held", "parked"]
+    wait_for_states(site, parked=1, succeeded=1, revoked=3)

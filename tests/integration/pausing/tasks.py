@@ -15,7 +15,7 @@ def send(campaign, name):
 
 @safe_task(name="pausing.untracked", scope=CAMPAIGN, durable=False)
 def untracked(campaign, name):
-    record("sent", name)
+    record("sent", name if isinstance(name, str) else type(name).__name__)
 
 
 @safe_task(name="pausing.send_for", scope=[CAMPAIGN, "tenant:{tenant}"])
@@ -52,8 +52,10 @@ def guarded(campaign):
 
 
 @shared_task(name="pausing.undecorated_guard")
-def undecorated_guard():
-    raise Skip("not today")
+def undecorated_guard(number=-1):
+    if number < 0:
+        raise Skip("not today")
+    return number
 
 
 @safe_task(name="pausing.other")

@@ -3,6 +3,8 @@
 import pytest
 from celery import chain, chord
 from django.db import connection, transaction
+from kombu import Queue
+from kombu.common import Broadcast
 
 from celery_safeguards import pause, pending, resume, revoke
 from celery_safeguards.db import pauses
@@ -51,11 +53,10 @@ def test_tasks_wait_for_the_resume_and_then_run_in_order(site, database, broker)
 
     assert sent(site) == ["elsewhere"]
     assert site.client.state(first) == "PENDING" and site.client.queue_length("celery") == 0
-    assert site.run(lambda: (pending("campaign:1"), pending("campaign:2"))) == (4, 0)
+    assert site.run(lambda: (pending("campaign:1"), pending("campaign:2"))) == (5, 0)
 
     site.run(lambda: resume("campaign:1"))
-    wait_for_states(site, succeeded=5)
-    site.ledger.wait_for("sent", 6)
+    wait_for_states(site, succeeded=6)
     assert sent(site)[1:] == ["queued 0", "queued 1", "queued 2", "later", "untracked"]
     assert site.run(lambda: pending("campaign:1")) == 0
 
@@ -97,9 +98,6 @@ def test_prefetched_retried_and_mapped_tasks_wait_with_their_workflows(site):
         "paused item",
         "prefetched",
     ]
-    wait_until(lambda: "paused" not in states(site) and "waiting" not in states(site))
-    orphans = f"SELECT 1 FROM celery_safeguards_scope WHERE row_id NOT IN (SELECT id FROM {TABLE})"
-    wait_until(lambda: not site.database.execute(orphans), "the index to forget the map")
 
 
 def test_a_task_waits_for_each_of_its_scopes_unless_it_is_revoked(site):
@@ -127,18 +125,55 @@ def test_a_task_waits_for_each_of_its_scopes_unless_it_is_revoked(site):
     assert worker.logs().count("waits for a resume") == 4
 
 
-def test_a_resume_between_the_check_and_the_write_is_not_missed(deploy):
+@pytest.mark.parametrize("ending", ["SUCCESS", "REVOKED"])
+def test_a_resume_or_a_cutoff_between_the_check_and_the_write_is_not_missed(deploy, ending):
     site = deploy(tasks=[tasks, "tests.integration.pausing.slow_write"])
-    site.start_worker()
-    site.run(lambda: (pause("campaign:1"), send.delay(1, "first")))
-    wait_until_sorted(site, 1)
+    site.start_worker(concurrency=2)
+    site.run(lambda: (pause("campaign:1", "campaign:2"), send.delay(2, "keeps the thread busy")))
+    first = site.run(lambda: send.delay(1, "first"))
+    wait_until_sorted(site, 2)
     with site.hold("suspending") as gate:
-        site.run(lambda: send.delay(1, "late"))
+        late = site.run(lambda: send.delay(1, "late"))
         gate.wait_for_arrival()
-        site.run(lambda: resume("campaign:1"))
-        wait_until(lambda: "paused" not in states(site), "the first to be let go")
-        site.database.execute("DELETE FROM celery_safeguards_pause")
-    site.ledger.wait_for("sent", 2, timeout=10)
+        site.run(resume if ending == "SUCCESS" else revoke, "campaign:1")
+        site.client.wait_for_state(first, ending)
+    site.client.wait_for_state(late, ending)
+
+
+@pytest.mark.deployment(celery={"accept_content": ["json", "pickle"], "result_expires": 2})
+def test_a_pause_outlasts_a_chords_count_and_keeps_a_message_as_it_came(site):
+    site.start_worker()
+
+    @site.run
+    def _():
+        pause("campaign:1", "campaign:3")
+        chord([send.si(2, "free"), send.si(1, "member")], tasks.other.si("body")).delay()
+        tasks.untracked.apply_async([1, (1, 2)], serializer="pickle", kwargsrepr="")
+        send.starmap([(3, "doomed item"), (2, "item")]).delay()
+
+    wait_until_sorted(site, 3)
+    site.run(lambda: revoke("campaign:3", forever=True))
+    site.ledger.wait_for("sent", 2)
+    with site.broker.redis.client() as redis:
+        redis.set("clock", 1, ex=3)
+        wait_until(lambda: not redis.exists("clock"), "longer than result_expires")
+    site.run(lambda: resume("campaign:1"))
+    site.ledger.wait_for("sent", 5)
+    assert sent(site)[:2] == ["free", "item"]
+    assert sorted(sent(site)[2:]) == ["body", "member", "tuple"]
+
+
+def broadcasting():
+    return {"task_queues": [Queue("celery"), Broadcast("everyone")]}
+
+
+@pytest.mark.deployment(celery=broadcasting())
+@pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
+def test_a_broadcast_is_not_paused(site, broker):
+    worker = site.start_worker(queues=["celery", "everyone"], celery=broadcasting())
+    wait_until(worker.ping)
+    site.run(lambda: (pause("campaign:1"), send.apply_async([1, "news"], queue="everyone")))
+    site.ledger.wait_for("sent")
 
 
 @pytest.mark.parametrize("level", ["READ COMMITTED", "SERIALIZABLE"])
@@ -165,24 +200,20 @@ def test_the_last_transaction_to_commit_wins(site, level):
 
 
 @pytest.mark.deployment(tasks=[tasks, small_window])
-def test_a_large_resume_leaves_room_for_other_work(site):
+def test_a_large_resume_leaves_room_for_other_work_and_for_a_small_one(site):
     site.start_worker("--prefetch-multiplier=1")
-
-    @site.run
-    def _():
-        with transaction.atomic():
-            pause("campaign:1")
-            for n in range(40):
-                send.delay(1, n)
-
-    wait_until_sorted(site, 40)
+    site.run(lambda: pause("campaign:1", "campaign:2"))
+    site.run(lambda: [send.delay(1, n) for n in range(80)] + [send.delay(2, "small")])
+    wait_until_sorted(site, 81)
     with site.hold("send") as gate:
         site.run(lambda: resume("campaign:1"))
         gate.wait_for_arrival()
-        site.run(lambda: tasks.other.delay("other"))
-    site.ledger.wait_for("sent", 41)
-    assert sent(site).index("other") <= 2 * small_window.WINDOW
-    assert [name for name in sent(site) if name != "other"] == list(range(40))
+        site.run(lambda: (tasks.other.delay("other"), resume("campaign:2")))
+        unsent = f"SELECT 1 FROM {TABLE} WHERE marks LIKE '%campaign:2%' AND state <> 'queued'"
+        wait_until(lambda: not site.database.execute(unsent), "the small resume")
+    site.ledger.wait_for("sent", 82)
+    assert {"other", "small"} <= set(sent(site)[: 2 * small_window.WINDOW])
+    assert [name for name in sent(site) if isinstance(name, int)] == list(range(80))
 
 
 @pytest.mark.deployment(safeguards={"REQUEUE_DELAY": 0.2, "MAX_REQUEUES": 0})

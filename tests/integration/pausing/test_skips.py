@@ -7,7 +7,8 @@ from django.db import transaction
 
 from celery_safeguards import pause, revoke
 from tests.integration.pausing import tasks
-from tests.integration.tracking.helpers import column, drain, wait_for_states
+from tests.integration.tracking.helpers import TABLE, column, drain, wait_for_states
+from tests.project.models import Item
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.deployment(tasks=[tasks])
@@ -52,7 +53,7 @@ def test_skip_ends_a_task_as_a_cutoff_does(site):
     @site.run
     def ids():
         last = chain(tasks.guarded.si(-1), tasks.other.si("next step")).delay()
-        mapped = tasks.guarded.map([-2, 3]).delay()
+        mapped = tasks.undecorated_guard.map([-2, 3]).delay()
         return last.parent.id, last.id, tasks.undecorated_guard.delay().id, mapped.id
 
     for task_id in ids[:3]:
@@ -61,7 +62,7 @@ def test_skip_ends_a_task_as_a_cutoff_does(site):
     assert site.client.app.AsyncResult(ids[3]).result == [None, 3]
     wait_for_states(site, revoked=1)
     assert column(site, "reason", ids[0]) == "the campaign is gone"
-    assert site.ledger.values("guarded") == [-1, -2, 3] and not site.ledger.values("sent")
+    assert site.ledger.values("guarded") == [-1] and not site.ledger.values("sent")
     assert f"Skipped task pausing.guarded[{ids[0]}]: the campaign is gone." in worker.logs()
 
 
@@ -95,6 +96,23 @@ def test_celerys_own_revoke_holds_with_no_worker_up(site, broker, database):
     site.run(lambda: tasks.other.app.control.revoke(["held", "paused"]))
     wait_for_states(site, revoked=5, succeeded=1)
     assert site.ledger.values("sent") == ["spared"]
+
+
+@pytest.mark.deployment(database="sqlite")
+def test_celerys_own_revoke_outlasts_the_callers_lock_and_the_senders_delay(site):
+    earlier = site.run(lambda: [tasks.other.delay(n).id for n in range(3)])
+    wait_for_states(site, queued=3)
+
+    @site.run
+    def _():
+        with transaction.atomic():
+            Item.objects.create()
+            for task_id in [*earlier, "early"]:
+                AsyncResult(task_id).revoke()
+        tasks.other.apply_async(["early"], task_id="early")
+
+    flagged = f"SELECT COUNT(*) FROM {TABLE} WHERE is_revoked"
+    wait_until(lambda: site.database.execute(flagged) == [(4,)], "four revoked rows")
 
 
 def test_celerys_own_revoke_covers_the_retry_of_a_running_task(site):

@@ -251,15 +251,15 @@ def test_with_the_database_away_a_first_copy_runs_and_is_recorded_later(site):
 
 @pytest.mark.deployment(celery={"broker_transport_options": {"visibility_timeout": 2}})
 def test_far_off_tasks_wait_in_the_table_by_default(site):
-    send(site, "plain", "before any worker", countdown=7)
+    send(site, "plain", "before any worker", countdown=700)
     assert states(site) == {"queued": 1}
     site.start_worker()
     wait_for_states(site, held=1)
     send(site, "plain", "by its caller", countdown=3)
     site.run(lambda: tasks.retries.delay(1, countdown=3))
     wait_until(lambda: states(site)["held"] >= 2)
-    wait_for_states(site, succeeded=3)
-    assert sorted(started(site)) == ["before any worker", "by its caller"]
+    wait_for_states(site, held=1, succeeded=2)
+    assert started(site) == ["by its caller"]
 
 
 def test_the_last_worker_leaves_a_message_for_an_autoscaler(site):

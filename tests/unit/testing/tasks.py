@@ -1,7 +1,7 @@
 from celery import Task, shared_task
 from django.db import transaction
 
-from celery_safeguards import Skip, is_revoked, revoke, safe_task
+from celery_safeguards import Skip, is_revoked, pending, revoke, safe_task
 from tests.project.models import Item
 
 
@@ -75,3 +75,8 @@ def own_id(self):
 @safe_task(autoretry_for=(Exception,))
 def decline(reason):
     raise Skip(reason)
+
+
+@safe_task(scope="shop:{shop}")
+def count_own(shop):
+    return pending(f"shop:{shop}")

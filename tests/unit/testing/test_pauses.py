@@ -6,7 +6,7 @@ from django.db import transaction
 from celery_safeguards import pause, pending, resume, revoke
 from tests.project import app
 from tests.project.models import Item
-from tests.unit.testing.tasks import add, decline, sell
+from tests.unit.testing.tasks import add, count_own, decline, sell
 
 
 def states(ran):
@@ -71,3 +71,13 @@ def test_forever_takes_no_cutoff():
         revoke("shop:1", created_before=1, forever=True)
     with pytest.raises(TypeError, match="True or False"):
         revoke("shop:1", forever="no")
+
+
+def test_a_running_task_is_pending_to_itself(captured_tasks):
+    count_own.delay(1)
+    assert [task.result for task in captured_tasks.run()] == [1]
+
+
+@pytest.mark.django_db
+def test_pending_leaves_alone_a_database_that_the_test_may_not_use():
+    assert pending("shop:1") == 0
