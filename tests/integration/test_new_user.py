@@ -84,7 +84,7 @@ def test_getting_started_works_as_written(installed, site, tmp_path):
 
     worker.start()
     try:
-        worker.wait_for_log("Hello, after the resume")
+        worker.wait_for_log("Hello, after the cutoff")
         worker.wait_for_log("scope 'campaign:1' was revoked with cutoff")
     finally:
         worker.kill()

@@ -140,6 +140,7 @@ def test_a_resume_or_a_cutoff_between_the_check_and_the_write_is_not_missed(depl
     site.client.wait_for_state(late, ending)
 
 
+@pytest.mark.corner
 @pytest.mark.deployment(celery={"accept_content": ["json", "pickle"], "result_expires": 2})
 def test_a_pause_outlasts_a_chords_count_and_keeps_a_message_as_it_came(site):
     site.start_worker()

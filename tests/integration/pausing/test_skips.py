@@ -47,6 +47,7 @@ def test_a_scope_that_a_release_adds_covers_what_is_queued(site):
     assert site.ledger.values("sent") == [77, 77]
 
 
+@pytest.mark.corner
 def test_skip_ends_a_task_as_a_cutoff_does(site):
     worker = site.start_worker()
 
@@ -115,6 +116,7 @@ def test_celerys_own_revoke_outlasts_the_callers_lock_and_the_senders_delay(site
     wait_until(lambda: site.database.execute(flagged) == [(4,)], "four revoked rows")
 
 
+@pytest.mark.corner
 def test_celerys_own_revoke_covers_the_retry_of_a_running_task(site):
     site.start_worker(celery={"worker_enable_remote_control": False})
     with site.hold("retry") as gate:

@@ -139,13 +139,13 @@ def test_any_history_runs_exactly_the_tasks_that_the_model_says(deploy):
                 self.happen(session, *([] if rollback else events))
 
         @rule(session=SESSIONS, campaign=CAMPAIGNS)
-        def pause(self, session, campaign):
+        def stop(self, session, campaign):
             cutoff = producers[session].run(revoke, f"campaign:{self.ids[campaign]}")
             self.readings.append((cutoff, next(self.model.clock)))
             self.happen(session, Revoked(campaign, self.readings[-1][1]))
 
         @rule(session=SESSIONS, campaign=CAMPAIGNS)
-        def resume(self, session, campaign):
+        def start(self, session, campaign):
             self.begin(session)
             self.enqueue(session, campaign)
             self.commit_or_roll_back(session, rollback=False)
