@@ -32,7 +32,7 @@ class Terminal:
     def say(
         self, text: str = "", style: Callable[[str], str] | None = None, indent: str = ""
     ) -> None:
-        text = readable_stored(text, MAX_LINE_LENGTH)
+        text = _shown(text)
         if self._width:
             text = textwrap.fill(
                 text,
@@ -44,7 +44,7 @@ class Terminal:
         self._write(text, style)
 
     def note(self, text: str, ending: str = "\n") -> None:
-        self._err.write(readable_stored(text, MAX_LINE_LENGTH), style_func=str, ending=ending)
+        self._err.write(_shown(text), style_func=str, ending=ending)
         self._err.flush()
 
     def json(self, value: object) -> None:
@@ -60,9 +60,7 @@ class Terminal:
         self, header: Sequence[str], rows: Iterable[Sequence[object]], may_cut: bool = True
     ) -> None:
         """One line a row. Only a terminal's width cuts anything, and only the last column."""
-        cells = (
-            [readable_stored(str(cell), MAX_LINE_LENGTH) or "-" for cell in row] for row in rows
-        )
+        cells = ([_shown(str(cell)) or "-" for cell in row] for row in rows)
         measured = list(islice(cells, ROWS_MEASURED))
         widths = [max(map(len, column)) for column in zip(header, *measured, strict=True)]
         for row in chain([header], measured, cells):
@@ -98,6 +96,12 @@ class Terminal:
         self._out.write(line.encode(encoding, "backslashreplace").decode(encoding), style)
 
 
+def _shown(text: str) -> str:
+    # Most text is plain, and a list may have a million lines.
+    is_plain = text.isprintable() and "\\" not in text and len(text) <= MAX_LINE_LENGTH
+    return text if is_plain else readable_stored(text, MAX_LINE_LENGTH)
+
+
 class Progress:
     """One line that is rewritten in a terminal, and a line every few seconds in a log."""
 
@@ -117,7 +121,7 @@ class Progress:
         if self._stream is None or monotonic() < self._next:
             return
         self._next = monotonic() + self._every
-        line = readable_stored(f"{self._doing}: {text}", MAX_LINE_LENGTH)
+        line = _shown(f"{self._doing}: {text}")
         if self._is_live:
             line, self._has_line = f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}", True
         self._stream.write(line, style_func=str, ending="" if self._is_live else "\n")

@@ -31,7 +31,7 @@ def pauses_of(storage: Storage, row: StoredMessage) -> list[Pause]:
     return storage.main.run(queries.pauses, row.namespace, keys)
 
 
-def was_revoked_by_id(row: StoredMessage) -> bool:
+def _was_revoked_by_id(row: StoredMessage) -> bool:
     return row.is_revoked or row.reason.startswith(REVOKED_BY_ID.reason)
 
 
@@ -83,7 +83,7 @@ class Obstacles:
                 )
             elif row.id in expiries and expiries[row.id] <= time():
                 cause = "will be skipped, and not run: the expiry has passed. Call the task anew."
-            elif was_revoked_by_id(row):
+            elif _was_revoked_by_id(row):
                 cause = f"may be skipped: {REMEMBERED_BY_WORKERS}"
             elif waits_for := paused.intersection(own):
                 cause = f"will wait until scope {quoted(min(waits_for))} is resumed."

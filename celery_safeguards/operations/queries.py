@@ -1,7 +1,8 @@
 """The queries behind the command line, the admin and the metrics. None changes anything.
 
 Each is run by `Database.run`, and names its alias so that no router has a say.
-They make do with the indexes that the relay needs anyway, since each index slows every commit.
+They make do with the indexes that the relay needs anyway, and with the scope index, since each
+index slows every commit.
 """
 
 import json
@@ -147,17 +148,17 @@ def _matching(connection: Connection, selection: Selection) -> QuerySet[StoredMe
 
 def _in_scope(connection: Connection, namespace: str | None, scope: str) -> Q:
     names = namespaces(connection) if namespace is None else [printable(namespace)]
-    entries = ScopeEntry.objects.filter(scope_key__in=[key(name, scope) for name in names])
-    has_entry = Q(Exists(entries.filter(row_id=OuterRef("id"))))
+    keys = [key(name, scope) for name in names]
+    entries = ScopeEntry.objects.using(connection.alias).filter(scope_key__in=keys).values("row_id")
     # Release 0.1 wrote no origin and no entries, so its headers are searched. As text: a cast to
     # JSON would fail the whole query for one unreadable row.
     quoted = json.dumps(scope)
     in_scopes = rf'"scopes":\[("([^"\\]|\\.)*",)*{re.escape(quoted)}'
     # The plain search is much quicker, and leaves few rows for the pattern.
-    is_old = Q(namespace__in=names, origin="", marks__contains=quoted) & Q(marks__regex=in_scopes)
-    if _table(connection).filter(is_old).exists():  # Only then: with an OR, every row is read.
-        return has_entry | is_old
-    return Q(id__in=entries.values("row_id"))
+    old = _table(connection).filter(namespace__in=names, origin="", marks__contains=quoted)
+    old = old.filter(marks__regex=in_scopes)
+    # Only if there are some: MySQL reads the whole table for a UNION.
+    return Q(id__in=entries.union(old.values("id"), all=True) if old.exists() else entries)
 
 
 def namespaces(connection: Connection) -> list[str]:
@@ -179,15 +180,14 @@ def count_by_state(connection: Connection, selection: Selection) -> dict[str, in
     return dict(_matching(connection, selection).values_list("state").annotate(total=Count("*")))
 
 
-def count_covered(connection: Connection, selection: Selection, cutoff: Cutoff) -> int:
+def count_covered(connection: Connection, selection: Selection, scope: str, cutoff: Cutoff) -> int:
     """How many of a scope's messages a cutoff covers."""
-    assert selection.scope is not None
-    found = _matching(connection, selection)
+    found = _matching(connection, replace(selection, scope=scope))
     # A task is created before it is stored, so only the other rows' headers need to be read.
     has_stamp = Q(marks__contains='"stamp":') | ~Q(marks__contains='"kept_at":')
     is_older = Q(created_at__lt=cutoff.instant) & has_stamp & ~Q(marks__contains=str(END_OF_TIME))
     others = found.exclude(is_older).values_list("marks", "created_at")
-    stamps = (stored_header(*each).stamp_for(selection.scope) for each in others)
+    stamps = (stored_header(*each).stamp_for(scope) for each in others)
     return found.filter(is_older).count() + sum(map(cutoff.covers, stamps))
 
 
@@ -337,16 +337,26 @@ def revocations(
 
 
 def pauses(
-    connection: Connection, namespace: str | None, keys: Collection[int] | None = None
+    connection: Connection,
+    namespace: str | None,
+    keys: Collection[int] | None = None,
+    limit: int | None = None,
 ) -> list[Pause]:
     """The last row of each scope that is paused, the oldest first."""
-    later = Pause.objects.filter(scope_key=OuterRef("scope_key"), id__gt=OuterRef("id"))
-    found = Pause.objects.using(connection.alias).filter(~Exists(later), is_paused=True)
-    if namespace is not None:
-        found = found.filter(namespace=printable(namespace))
+    found = _pauses_in_force(connection, namespace)
     if keys is not None:
         found = found.filter(scope_key__in=keys)
-    return list(found.order_by("made_at", "id"))
+    return list(found.order_by("made_at", "id")[:limit])
+
+
+def count_pauses(connection: Connection, namespace: str | None) -> int:
+    return _pauses_in_force(connection, namespace).count()
+
+
+def _pauses_in_force(connection: Connection, namespace: str | None) -> QuerySet[Pause]:
+    later = Pause.objects.filter(scope_key=OuterRef("scope_key"), id__gt=OuterRef("id"))
+    found = Pause.objects.using(connection.alias).filter(~Exists(later), is_paused=True)
+    return found if namespace is None else found.filter(namespace=printable(namespace))
 
 
 def old_history(

@@ -46,10 +46,12 @@ def revoke_scopes(
         revoking.revoke_before(scopes, cutoff, covers_unstamped=everything, forever=forever)
         detail = history.extent(FOREVER if forever else asked)
         history.record_scopes(storage, "revoke", scopes, detail)
-    recorded = storage.main.run(revocations.cutoffs, storage.namespace, scopes)
+    found = storage.main.run(revocations.cutoffs, storage.namespace, scopes)
+    # One from before the clock was set back is replaced, though it is later.
+    recorded = {scope: each.instant for scope, each in found.items() if each.clock is None}
     sentences = []
     for scope in scopes:
-        kept = recorded[scope].instant if scope in recorded and not forever else asked
+        kept = asked if forever else recorded.get(scope, asked)
         if kept == FOREVER:
             sentences.append(f"Scope {quoted(scope)} stays revoked forever, until it is unrevoked.")
         elif kept > asked:

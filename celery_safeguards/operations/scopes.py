@@ -44,7 +44,7 @@ def covered(
     if cutoff is None:
         return _count(storage, selection)
     return sum(
-        database.run(queries.count_covered, selection, Cutoff(cutoff, everything))
+        database.run(queries.count_covered, selection, scope, Cutoff(cutoff, everything))
         for database in storage.databases.values()
     )
 

@@ -192,7 +192,7 @@ def read_status(storage: Storage, namespace: str | None) -> Status:
             others[group.namespace] += group.total
     active = Selection(namespace, list(ACTIVE_MEANINGS), without=storage.left_origins)
     active_groups = group_lines(search.groups(storage, active), now)
-    pauses = storage.main.run(queries.pauses, namespace)
+    pauses = storage.main.run(queries.pauses, namespace, limit=MAX_PAUSES_NAMED)
     forever = storage.main.run(
         queries.revocations, namespace, since=FOREVER, limit=RECENT_REVOCATIONS
     )
@@ -225,8 +225,8 @@ def read_status(storage: Storage, namespace: str | None) -> Status:
             )
             for row in (*facts.revocations, *forever)
         ],
-        pauses=[_pause_line(pause, now) for pause in pauses[:MAX_PAUSES_NAMED]],
-        paused_scopes=len(pauses),
+        pauses=[_pause_line(pause, now) for pause in pauses],
+        paused_scopes=storage.main.run(queries.count_pauses, namespace),
         unread_queues={queue: (now - since) / SECOND for queue, since in facts.unread.items()},
         other_namespaces=dict(others),
     )

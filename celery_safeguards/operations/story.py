@@ -82,9 +82,8 @@ def epoch(seconds: float | None, now: int) -> str:
 def _start_label(row: StoredMessage) -> str:
     if row.state == State.REVOKED:  # A worker claims a task before it finds that it is revoked.
         return "Picked up"
-    return (
-        "Started" if row.state == State.RUNNING or row.state not in State.PENDING else "Last start"
-    )
+    is_to_start_again = row.state in State.PENDING and row.state != State.RUNNING
+    return "Last start" if is_to_start_again else "Started"
 
 
 def _wait(row: StoredMessage) -> str:
