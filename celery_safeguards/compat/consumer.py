@@ -157,7 +157,6 @@ def routed_queue(app: App, task: Task) -> object:
 
 _KWARGSREPR_CUT_AT = 1000
 _KWARGSREPR = re.compile(r"\{(\}$|'\w+': )")
-_MASKED = re.compile(r"'(\w+)': '([*x#.]{3,}|\W*(?:hidden|redacted|masked|filtered)\W*?)'", re.I)
 
 
 def is_projects_own(function: object) -> bool:
@@ -179,15 +178,12 @@ def may_change_keywords() -> bool:
 def keywords_in_repr(kwargs: Kwargs, headers: Mapping[str, object]) -> Kwargs | None:
     """Those that were there before `before_task_publish`, which only `kwargsrepr` tells.
 
-    None if that is cut short, or if the caller has replaced it to hide secrets.
+    None if that is cut short, or is no dictionary.
     """
     text = headers.get("kwargsrepr")
     if not (isinstance(text, str) and len(text) < _KWARGSREPR_CUT_AT and _KWARGSREPR.match(text)):
         return None
-    listed = {name: value for name, value in kwargs.items() if f"'{name}': " in text}
-    # Not any value that differs: a receiver may have changed it, or the serializer.
-    is_masked = any(listed.get(name, mask) != mask for name, mask in _MASKED.findall(text))
-    return None if is_masked else listed
+    return {name: value for name, value in kwargs.items() if f"'{name}': " in text}
 
 
 # The self-test.

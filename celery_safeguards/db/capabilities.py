@@ -18,7 +18,12 @@ from celery_safeguards.utils.text import printable
 MAX_CALL_SIGNATURE = 2000
 #: A heartbeat can have a hundred kilobytes, so few are read at once.
 HEARTBEATS_PER_READ = 5
-_UNDECODED = "?"
+#: How often a body goes round, at most, for workers that have not yet failed to decode it.
+#: In a large or changing fleet there is always one.
+MAX_BLIND_MISSES = 100
+#: The column of an `undecoded_call` has 255 characters, for these two.
+MAX_CONTENT_TYPE, MAX_FAILURES = 100, 10
+_UNDECODED, _FAILURE = "?", "|"
 
 #: Each as (name, kind, has a default).
 Parameters: TypeAlias = Sequence[tuple[str, int, bool]]
@@ -30,9 +35,17 @@ def call_signature(args: Args, kwargs: Kwargs) -> str | None:
     return text if len(text) <= MAX_CALL_SIGNATURE else None
 
 
-def undecoded_call(content_type: object) -> str:
-    """What stands for the call signature of a message whose body a worker could not decode."""
-    return printable(f"{_UNDECODED}{content_type}")
+def undecoded_call(content_type: object, failures: Iterable[str] = ()) -> str:
+    """What stands for the call signature of a message whose body a worker could not decode.
+
+    `failures` has a digest for each way in which a worker that tried it has failed.
+    """
+    kind = printable(f"{_UNDECODED}{content_type}".replace(_FAILURE, " "), MAX_CONTENT_TYPE)
+    return _FAILURE.join([kind, *sorted(set(failures))[:MAX_FAILURES]])
+
+
+def failures_in(call: str | None) -> list[str]:
+    return call.split(_FAILURE)[1:] if call and is_undecoded(call) else []
 
 
 def is_undecoded(call: str | None) -> bool:
@@ -59,9 +72,9 @@ class Capabilities:
     queues: Sequence[str] = ()
     #: Each name with its parameters; None takes anything.
     tasks: Mapping[str, Parameters | None] = field(default_factory=dict)
-    #: Those that it accepts. Release 0.1 does not say.
+    #: Those that it accepts. Release 0.1 does not say, and throws away what it cannot decode.
     content_types: Sequence[str] | None = None
-    #: The tasks of which it has failed to decode a body. Only trying tells.
+    #: Its own latest failures, as an `undecoded_call` has them. Only trying tells.
     undecoded: Sequence[str] = ()
     #: Where its app sends its tasks, whoever reads them there.
     routed_queues: Sequence[str] = ()
@@ -71,13 +84,11 @@ class Capabilities:
         if queue not in self.queues or task not in self.tasks:
             return False
         if is_undecoded(call):
-            return self.accepts(call) and task not in self.undecoded
+            failures = failures_in(call)
+            accepted = [undecoded_call(each, failures) for each in self.content_types or ()]
+            return call in accepted and set(failures).isdisjoint(self.undecoded)
         parameters = self.tasks[task]
         return not call or parameters is None or _fits(call, parameters)
-
-    def accepts(self, call: str | None) -> bool:
-        """Whether it accepts the content type of an `undecoded_call`."""
-        return self.content_types is None or call in [*map(undecoded_call, self.content_types)]
 
     def dump(self) -> str:
         return json.dumps(vars(self))
@@ -105,6 +116,7 @@ class _Tasks(dict[str, Parameters | None]):
 
 # A fleet has few releases, and those have most names and signatures in common. Each is kept once.
 _tasks_by_digest: WeakValueDictionary[bytes, _Tasks] = WeakValueDictionary()
+_by_text: WeakValueDictionary[bytes, Capabilities] = WeakValueDictionary()
 _by_heartbeat: WeakValueDictionary[int, Capabilities] = WeakValueDictionary()
 
 
@@ -130,8 +142,15 @@ def of_workers(connection: Connection, workers: Collection[int]) -> dict[int, Ca
     for start in range(0, len(new), HEARTBEATS_PER_READ):
         texts = heartbeats.capabilities(connection, new[start : start + HEARTBEATS_PER_READ])
         for worker, text in texts.items():
-            found[worker] = _by_heartbeat[worker] = Capabilities.load(text)
+            found[worker] = _by_heartbeat[worker] = _load_once(text)
     return found
+
+
+def _load_once(text: str) -> Capabilities:
+    key = blake2b(text.encode()).digest()
+    if (known := _by_text.get(key)) is None:
+        known = _by_text[key] = Capabilities.load(text)
+    return known
 
 
 class WorkerRegistry:
@@ -148,7 +167,10 @@ class WorkerRegistry:
     def all(self) -> list[Capabilities]:
         return list(self._workers.values())
 
-    def can_run(self, task: str, queue: str, call: str | None) -> bool:
+    def can_run(self, task: str, queue: str, call: str | None, misses: int | None = None) -> bool:
+        """`misses` is how often the message has already missed a worker that seemed able to."""
+        if (misses or 0) >= MAX_BLIND_MISSES and failures_in(call):
+            return False
         key = (task, queue, call)
         if key not in self._answers:
             self._answers[key] = any(worker.can_run(*key) for worker in self._workers.values())

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -64,7 +65,9 @@ def plan(
     # The tasks that will count as created with this call.
     successors = [*steps, *lineage.scoped(app, [*mapping, *canvas.errbacks(options, steps)])]
     may_inherit = current_worker_task() or options.get("retries")
-    if not (own or successors or mapping or may_inherit or conf.settings().all_tasks):
+    # Then only our header tells the caller's keywords.
+    is_masked = options.get("kwargsrepr") is not None
+    if not (own or successors or mapping or may_inherit or is_masked or conf.settings().all_tasks):
         return None
     opened = transactions.open_connections()
     if opened and transactions.under_test_case(opened):
@@ -82,11 +85,12 @@ def plan(
         lineage.inherit_stamps(header, parent, relation, bool(successors) or task is None)
         if task is None:
             lineage.follow_route(name, options, parent)
-    if policy is None and not successors and header == Header():
-        return None
+    is_plain = policy is None and not successors and header == Header()
+    if is_masked:
+        header.hidden, header.call_signature = True, _signature_of(args, kwargs)
+    if is_plain:
+        return Plan(None, header, (), needs_stamp=False, may_be_held=False) if is_masked else None
 
-    if options.get("kwargsrepr") is not None:  # Then only this tells the caller's keywords.
-        header.hidden, header.call_signature = True, call_signature(args or (), kwargs or {})
     needs_stamp = _stamp_added_scopes(app, header, relation, successors)
     awaited = awaitable if waits else []
     may_be_held = own is not None and (bool(awaited) or not opened)
@@ -99,6 +103,12 @@ def plan(
     elif awaited and successors:
         planned.later_scopes = lineage.later_scopes(app, successors)
     return planned
+
+
+def _signature_of(args: Args | None, kwargs: Kwargs | None) -> str | None:
+    with suppress(TypeError):  # Celery has its own errors for arguments of the wrong type.
+        return call_signature(args or (), kwargs or {})
+    return None
 
 
 def _own_header(

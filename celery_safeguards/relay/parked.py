@@ -37,6 +37,9 @@ RETURNS_WITHIN = 3
 REMEMBER_FOR = 60
 MAX_DELAY = 3600
 
+_BACK = (State.PARKED, State.PAUSED, State.FAILED)
+_HAS_RUN = (State.RUNNING, State.SUCCEEDED, State.ERRORED)
+
 #: A row's task, queue and call signature.
 Call: TypeAlias = tuple[str, str, str]
 
@@ -46,6 +49,8 @@ class _Sent:
     call: Call
     at: float = field(default_factory=monotonic)
     quiet_since: float = field(default_factory=monotonic)
+    #: Whether a later one has come back, so that this one has left the queue too.
+    is_overtaken: bool = False
 
 
 class ParkedThrottle:
@@ -78,7 +83,7 @@ class ParkedThrottle:
         left = [
             staying
             for row in parked
-            if not self._workers.can_run(*_call(row.message))
+            if not self._workers.can_run(*_call(row.message), row.message.header.misses)
             and (staying := self._leave_or_send(row, now))
         ]
         for some in sql.batches((row, len(row.message.header.dump())) for row in left):
@@ -99,7 +104,9 @@ class ParkedThrottle:
             return None
         if has_to_go:
             self._next_place = max(self._next_place, monotonic() + 0.5) + 1 / RATE
-            delay = self._next_place - monotonic()
+            # The longer no place has freed, the less it is worth asking again.
+            full_for = monotonic() - max(each.at for each in in_flight.values())
+            delay = self._next_place - monotonic() + min(full_for**2, MAX_DELAY)
         else:
             delay = min(patience, MAX_DELAY)
             message.header.requeues = conf.settings().max_requeues
@@ -110,24 +117,27 @@ class ParkedThrottle:
         since = monotonic() - REMEMBER_FOR
         self._taken = {call: at for call, at in self._taken.items() if at > since}
         for queue, sent in list(self._in_flight.items()):
-            back = self._database.run(_back_in_table, sent) & sent.keys()
-            # While older ones come back, the later ones may only be in line behind them.
-            oldest_back = min((sent[key].at for key in back), default=inf)
-            for each in sent.values():
-                if each.at >= oldest_back:
-                    each.quiet_since = monotonic()
+            back = self._database.run(_with_row_in, _BACK, sent)
+            _note_returns(sent.values(), [sent[key].at for key in back])
             away = {k: s for k, s in sent.items() if k not in back and s.quiet_since > since}
-            if away and is_empty(self._publisher, queue):
-                self._release_taken(away.values())
-                away = {key: each for key, each in away.items() if each.call not in self._taken}
-            self._in_flight[queue] = away
-            if not away:
+            if away := self._without_taken(queue, away):
+                self._in_flight[queue] = away
+            else:
                 del self._in_flight[queue]
 
-    def _release_taken(self, gone: Collection[_Sent]) -> None:
-        overdue = monotonic() - RETURNS_WITHIN
-        missed = [each for each in gone if each.quiet_since < overdue]
-        for call in {each.call for each in missed} - self._taken.keys():
+    def _without_taken(self, queue: str, away: dict[str, _Sent]) -> dict[str, _Sent]:
+        if not away:
+            return {}
+        taken = self._database.run(_with_row_in, _HAS_RUN, away)
+        all_left, overdue = is_empty(self._publisher, queue), monotonic() - RETURNS_WITHIN
+        left = {key for key, each in away.items() if all_left or each.is_overtaken}
+        taken |= {key for key in left if away[key].quiet_since < overdue}
+        self._release({away[key].call for key in taken})
+        taken |= {key for key in left if away[key].call in self._taken}
+        return {key: each for key, each in away.items() if key not in taken}
+
+    def _release(self, calls: set[Call]) -> None:
+        for call in calls - self._taken.keys():
             stored = printable(call[0]), printable(call[1]), call[2]
             namespace = self._environment.namespace
             for origin in self._environment.own_origins(self._database):
@@ -146,12 +156,24 @@ def _call(message: Message) -> Call:
     return message.task, message.queue, table.shape_of(message)
 
 
-def _back_in_table(connection: Connection, task_ids: Collection[str]) -> set[str]:
-    found = StoredMessage.objects.using(connection.alias).exclude(
-        state__in=[State.QUEUED, State.PASSED]
-    )
+def _note_returns(sent: Collection[_Sent], back: Collection[float]) -> None:
+    """`back` has the times at which those that have just come back were sent."""
+    oldest, newest = min(back, default=inf), max(back, default=-inf)
+    for each in sent:
+        # While older ones come back, the later ones may only be in line behind them.
+        if each.at >= oldest:
+            each.quiet_since = monotonic()
+        if each.at < newest and not each.is_overtaken:
+            each.is_overtaken, each.quiet_since = True, monotonic()
+
+
+def _with_row_in(
+    connection: Connection, states: Collection[str], task_ids: Collection[str]
+) -> set[str]:
+    found = StoredMessage.objects.using(connection.alias).filter(state__in=states)
     return {
         task_id
         for some in sql.chunks(task_ids)
         for task_id in found.filter(task_id__in=some).values_list("task_id", flat=True)
+        if task_id in task_ids  # MySQL may ignore case.
     }

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from time import monotonic
 
 from celery_safeguards import lifecycle
-from celery_safeguards.db import heartbeats, observations, rows, schema, sql
-from celery_safeguards.db.capabilities import Capabilities
+from celery_safeguards.db import observations, rows, schema, sql
+from celery_safeguards.db.capabilities import WorkerRegistry
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.observations import QueueHistory
 from celery_safeguards.db.rows import State
@@ -48,6 +48,7 @@ class Audit:
         self._broker, self._can_ask = Broker(publisher, can_look), can_look and census.can_ask(app)
         self._suspects = Suspects(self._database, environment, self._broker, self._can_ask)
         self._judge = Judge(app, self._database, on_change)
+        self._of_old_release = WorkerRegistry()
         self._last_found: dict[str, set[int]] = {}
         self._next_census = self._next_review = 0.0
 
@@ -83,8 +84,8 @@ class Audit:
     def _note_workers_of_old_release(self) -> None:
         main = Database(background=True)
         old = [each for each, origin in self._environment.live_workers(main).items() if not origin]
-        listed = main.run(heartbeats.capabilities, old).values() if old else ()
-        for queue in {queue for text in listed for queue in Capabilities.load(text).queues}:
+        main.run(self._of_old_release.refresh, old)
+        for queue in {queue for each in self._of_old_release.all() for queue in each.queues}:
             self._database.run(observations.note_shared, self._namespace, queue)
 
     def _examine(

@@ -15,6 +15,9 @@ from celery_safeguards.relay.unread import routed_queues
 from celery_safeguards.utils.protocols import Consumer, Task
 from celery_safeguards.utils.signatures import signature
 
+#: How many of its latest failures to decode a body a heartbeat lists.
+MAX_UNDECODED = 200
+
 # The wrapper that `@transaction.atomic` and its kind make. It passes arguments on untouched.
 _CONTEXT_DECORATOR = ContextDecorator()(lambda: None).__code__
 
@@ -71,10 +74,10 @@ class OwnCapabilities:
         self._capabilities = Capabilities()
         self._undecoded: tuple[str, ...] = ()
 
-    def note_undecoded(self, task: str) -> None:
+    def note_undecoded(self, failure: str) -> None:
         """With no lock, since the consumer's loop calls it."""
-        if task not in self._undecoded:
-            self._undecoded += (task,)
+        if failure not in self._undecoded:
+            self._undecoded = (*self._undecoded, failure)[-MAX_UNDECODED:]
 
     def current(self) -> Capabilities:
         """The same object, until something in it changes."""

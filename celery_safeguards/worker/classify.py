@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from kombu.exceptions import DecodeError
 
 from celery_safeguards.db import connections, pauses, revocations, rows
-from celery_safeguards.db.capabilities import Capabilities, WorkerRegistry, is_undecoded
+from celery_safeguards.db.capabilities import Capabilities, WorkerRegistry
 from celery_safeguards.db.revocations import Cutoff, reason_to_skip
 from celery_safeguards.db.rows import Row
 from celery_safeguards.lifecycle import Skipped
@@ -13,10 +13,6 @@ from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils.text import describe
 from celery_safeguards.worker import patience
 from celery_safeguards.worker.backlog import FarOff, KeptMessage
-
-#: How often a body that cannot be decoded goes round, at most, for workers that have not tried it.
-#: In a large or changing fleet there is always one.
-MAX_BLIND_MISSES = 100
 
 
 class Classifier:
@@ -51,7 +47,7 @@ class Classifier:
         if waits_for := paused.intersection(message.header.scopes or ()):
             return patience.paused_row(message, min(waits_for))
         call = (message.task, message.queue, message.header.call_signature)
-        is_runnable = self._workers.can_run(*call)
+        is_runnable = self._workers.can_run(*call, message.header.misses)
         if isinstance(kept.problem, TypeError):
             reason = f"its arguments do not fit ({describe(kept.problem)})"
             # If the call seems to fit this very worker, that it seems to fit others means nothing.
@@ -60,8 +56,6 @@ class Classifier:
             reason = str(kept.problem)
         else:
             reason = "its name is not registered"
-        if is_undecoded(call[2]) and own.accepts(call[2]):
-            is_runnable = is_runnable and (message.header.misses or 0) < MAX_BLIND_MISSES
         return patience.next_row(message, reason, self._now, is_runnable)
 
 

@@ -1,6 +1,7 @@
 """The consumer hook: it sorts messages into those that Celery can run and those that we keep."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, MutableMapping
 from time import time
 from typing import Any, TypeAlias
@@ -14,14 +15,19 @@ from celery_safeguards import conf
 from celery_safeguards.canvas import MAPS
 from celery_safeguards.claim import Ending, give_token
 from celery_safeguards.compat import consumer as compat
-from celery_safeguards.db.capabilities import call_signature, is_undecoded, undecoded_call
+from celery_safeguards.db.capabilities import (
+    call_signature,
+    failures_in,
+    is_undecoded,
+    undecoded_call,
+)
 from celery_safeguards.db.rows import State
 from celery_safeguards.lifecycle import EXPIRED, REVOKED_BY_ID, Skipped
 from celery_safeguards.message import HEADER, JSON, PICKLE, Message, accepted_content, epoch_seconds
 from celery_safeguards.policy import policy_of, scopes_of
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App, Args, Consumer, Kwargs
-from celery_safeguards.utils.text import describe, printable
+from celery_safeguards.utils.text import digest, printable
 from celery_safeguards.worker import deliveries
 from celery_safeguards.worker.backlog import FarOff, KeptMessage, Problem
 from celery_safeguards.worker.capabilities import OwnCapabilities, argument_check, has_own_hooks
@@ -32,6 +38,14 @@ from celery_safeguards.worker.tracking import Tracker
 
 RETIRED = Skipped("retired", "its name is listed in RETIRED")
 UNFOLLOWED = Ending(State.PASSED, "it is a broadcast, or its task reads its own messages")
+
+#: How pickle names a module or an attribute that it lacks. Python 3.14 has other words for it.
+_MISSING_IN_PICKLE = re.compile(
+    r"No module named '[\w.]+'"
+    r"|Can't get attribute '[\w.]+'(?= on <module)"
+    r"|Can't resolve path '[\w.]+'(?= on module)"
+    r"|module '[\w.]+' has no attribute '\w+'"
+)
 
 #: A task's name, id and options: a message's headers, or under protocol 1 its body.
 Fields: TypeAlias = MutableMapping[str, Any]
@@ -175,10 +189,7 @@ class ConsumerHook:
         message = self._received(delivery, fields, queue_name)
         if give_token(message.header) and (delivery.delivery_info or {}).get("redelivered"):
             message.header.resent = True
-        call = message.header.call_signature = self._call_signature(delivery, message, problem)
-        has_tried = isinstance(problem, TypeError | DecodeError)
-        if has_tried and is_undecoded(call) and delivery.content_type in self._accept:
-            self._own.note_undecoded(message.task)
+        message.header.call_signature = self._call_signature(delivery, message, problem)
         if compat.is_revoked_by_id(message.task_id):
             problem = REVOKED_BY_ID
         return KeptMessage(delivery, message, problem)
@@ -190,9 +201,9 @@ class ConsumerHook:
         # It stays so, or a worker that cannot decode it and one that it misfits would trade it.
         was_undecoded = is_undecoded(former) and not isinstance(problem, FarOff)
         if was_undecoded or isinstance(problem, DecodeError) or content_type not in self._accept:
-            return undecoded_call(content_type)
+            return self._note_undecoded(message, problem)
         # The arguments of an unknown task may be of types that this release lacks.
-        if content_type == PICKLE and not isinstance(problem, TypeError):
+        if content_type == PICKLE and not isinstance(problem, TypeError | FarOff):
             return former
         try:
             payload = _decode(delivery, as_plain_json=content_type == JSON)
@@ -200,6 +211,14 @@ class ConsumerHook:
             return undecoded_call(content_type)
         args, kwargs = _arguments_in(payload)
         return call_signature(args, self._without_added(kwargs, delivery, message.task))
+
+    def _note_undecoded(self, message: Message, problem: Problem) -> str:
+        """By its cause, or one bad body would rule this worker out for every call of the task."""
+        failures = failures_in(message.header.call_signature)
+        if isinstance(problem, TypeError | DecodeError) and message.content_type in self._accept:
+            failures.append(digest(message.task, message.content_type, str(problem)))
+            self._own.note_undecoded(failures[-1])
+        return undecoded_call(message.content_type, failures)
 
     def _is_broadcast(self, queue: kombu.Queue) -> bool:
         """Whether the queue is this worker's alone."""
@@ -234,7 +253,7 @@ def _decode(delivery: kombu.Message, *, as_plain_json: bool = False) -> object:
     except ContentDisallowed:
         cause = f"its content type, {delivery.content_type}, is not accepted"
     except Exception as error:  # Each serializer has errors of its own.
-        cause = f"its body cannot be decoded ({_without_values(error)})"
+        cause = f"its body cannot be decoded ({_without_values(error, delivery.content_type)})"
     else:
         if not isinstance(payload, (str, bytes)):
             return payload
@@ -242,12 +261,13 @@ def _decode(delivery: kombu.Message, *, as_plain_json: bool = False) -> object:
     raise DecodeError(printable(cause))
 
 
-def _without_values(error: BaseException) -> str:
+def _without_values(error: BaseException, content_type: str) -> str:
     """A decoder's error may quote the body. Only those that name a missing type are spelled out."""
     if isinstance(error, DecodeError) and error.args and isinstance(error.args[0], Exception):
         error = error.args[0]
-    if isinstance(error, ImportError | AttributeError):
-        return describe(error)
+    is_lookup = content_type == PICKLE and isinstance(error, ImportError | AttributeError)
+    if is_lookup and (missing := _MISSING_IN_PICKLE.match(str(error))):
+        return missing[0]
     match error.args:
         case ("Unsupported type", _, {"__type__": str(name)}):  # From kombu's JSON.
             return f"unsupported type {name!r}"

@@ -3,6 +3,8 @@
 import json
 import pickle
 import zlib
+from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -11,14 +13,17 @@ from celery.exceptions import NotRegistered
 from django.test import override_settings
 from kombu import Message, Queue
 from kombu.exceptions import DecodeError
+from kombu.utils import json as kombu_json
 
+from celery_safeguards.db.capabilities import MAX_BLIND_MISSES, WorkerRegistry
 from celery_safeguards.db.rows import State
 from celery_safeguards.message import HEADER, JSON, PICKLE, Header
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils import log
 from celery_safeguards.worker import classify
 from celery_safeguards.worker import consumer as hook_module
-from celery_safeguards.worker.capabilities import OwnCapabilities
+from celery_safeguards.worker.backlog import FarOff
+from celery_safeguards.worker.capabilities import MAX_UNDECODED, OwnCapabilities
 from celery_safeguards.worker.consumer import ConsumerHook
 
 pytestmark = pytest.mark.corner
@@ -121,8 +126,6 @@ def test_a_keyword_that_a_receiver_added_does_not_have_to_fit(receiver, args, kw
         ({}, {}),
         ({"padding": "x" * 2000}, {}),
         ({}, {"kwargsrepr": "{***}"}),
-        ({"padding": "a secret"}, {"kwargsrepr": "{'padding': '***'}"}),
-        ({"padding": 1234}, {"kwargsrepr": "{'padding': '<Redacted>'}"}),
     ],
 )
 def test_the_callers_own_keywords_have_to_fit(receiver, kwargs, options):
@@ -197,16 +200,67 @@ def test_the_headers_of_a_refused_message_do_not_pass_for_its_workflow():
 
 def test_a_worker_that_decodes_a_misfit_does_not_send_it_back_to_one_that_cannot():
     own, message = OwnCapabilities(CONSUMER), delivery("known", [1, 2, 3])
-    first = deliver(undecodable("known", "(JSONDecodeError)"), OwnCapabilities(CONSUMER))
+    first = deliver(undecodable("known", "(JSONDecodeError)"), old := OwnCapabilities(CONSUMER))
     message.headers[HEADER] = first.message.header.dump()
     call = deliver(message, own).message.header.call_signature
-    assert call == first.message.header.call_signature
     assert not own.current().can_run("known", "q", call)
+    assert not old.current().can_run("known", "q", call)
+    assert own.current().can_run("known", "q", first.message.header.call_signature)
+
+
+def test_one_bad_body_does_not_rule_a_worker_out_for_others():
+    old, new = OwnCapabilities(CONSUMER), OwnCapabilities(CONSUMER)
+    deliver(undecodable("known", "(JSONDecodeError)"), new)
+    call = deliver(undecodable("known", "unsupported type 'money'"), old).message.header
+    assert new.current().can_run("known", "q", call.call_signature)
+    assert not old.current().can_run("known", "q", call.call_signature)
+
+
+def with_body(body, content_type=JSON):
+    options = {"content_encoding": "binary", "accept": {content_type}}
+    return Message(
+        body, headers={"task": "known", "id": "id"}, content_type=content_type, **options
+    )
+
+
+def test_a_heartbeat_lists_only_the_latest_failures():
+    own = OwnCapabilities(CONSUMER)
+    for number in range(MAX_UNDECODED + 5):
+        kept = deliver(with_body(json.dumps([[{**MONEY, "__type__": f"t{number}"}], {}, {}])), own)
+    assert len(own.current().undecoded) == MAX_UNDECODED
+    assert not own.current().can_run("known", "q", kept.message.header.call_signature)
+
+
+@pytest.mark.parametrize("decoder", [partial(getattr, json), import_module])
+def test_a_decoder_that_looks_a_value_up_does_not_put_it_in_the_reason(monkeypatch, decoder):
+    monkeypatch.setitem(kombu_json._decoders, "money", decoder)
+    kept = deliver(with_body(json.dumps([[{**MONEY, "__value__": "secret"}], {}, {}])))
+    assert "Error)" in str(kept.problem)
+    assert "secret" not in str(kept.problem)
 
 
 @pytest.mark.parametrize(
-    ("misses", "state"), [(0, State.PARKED), (classify.MAX_BLIND_MISSES, State.FAILED)]
+    ("body", "named"),
+    [
+        (b"cabsent\nPrice\n.", "'absent'"),
+        (b"cjson\nPrice\n.", "'Price'"),
+        (b"cbuiltins\ngetattr\n(cbuiltins\nint\nVsecret\ntR.", "(AttributeError)"),
+    ],
 )
+def test_the_reason_names_what_pickle_lacks_and_no_value(body, named):
+    reason = str(deliver(with_body(body, PICKLE)).problem)
+    assert named in reason
+    assert "secret" not in reason
+
+
+def test_a_worker_that_holds_a_pickled_task_notes_its_call_signature(monkeypatch):
+    monkeypatch.setattr(ConsumerHook, "_far_off", lambda *_: FarOff())
+    monkeypatch.setattr(hook_module, "accepted_content", lambda *_, **__: {PICKLE})
+    kept = deliver(with_body(pickle.dumps([[1], {"padding": ""}, {}]), PICKLE))
+    assert kept.message.header.call_signature == '[1,"padding"]'
+
+
+@pytest.mark.parametrize(("misses", "state"), [(0, State.PARKED), (MAX_BLIND_MISSES, State.FAILED)])
 def test_workers_that_have_not_tried_a_body_are_not_awaited_for_ever(monkeypatch, misses, state):
     own, header = OwnCapabilities(CONSUMER), {HEADER: Header(misses=misses).dump()}
     kept = deliver(undecodable("known", "(JSONDecodeError)", **header), own)
@@ -218,7 +272,9 @@ def classified(monkeypatch, kept, own, other):
     """With no patience, and one other worker."""
     no_cutoffs = SimpleNamespace(run=lambda *_: {})
     monkeypatch.setattr(classify.connections, "Database", lambda **_: no_cutoffs)
-    monkeypatch.setattr(classify, "WorkerRegistry", lambda: other)
+    registry = WorkerRegistry()
+    registry._workers = {1: other}
+    monkeypatch.setattr(classify, "WorkerRegistry", lambda: registry)
     with override_settings(CELERY_SAFEGUARDS={"MAX_REQUEUES": 0}):
         [row] = classify.Classifier(Environment(app), lambda: own).classify([kept])
     return row
