@@ -41,10 +41,13 @@ def test_a_broker_outage_is_called_one(site):
     wait_until(lambda: not site.database.execute("SELECT 1 FROM celery_safeguards_heartbeat"))
     task_id = site.run(lambda: tasks.send.delay(1, "Ada"))
 
-    [(kind, text)] = problems(site).items()
+    def once_its_record_is_fresh():
+        found = problems(site)
+        return "out of reach of 1 live worker" in found.get("broker", "") and found
+
+    [(kind, text)] = wait_until(once_its_record_is_fresh).items()
     assert kind == "broker"
     assert "does not answer" in text
-    assert "out of reach of 1 live worker" in text
     [shown] = site.run(lambda: safeguards("show", task_id, "--json").json)
     assert "the broker is away" in shown["next"]
     assert "relay" not in shown["next"]
