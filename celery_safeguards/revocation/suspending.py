@@ -48,11 +48,13 @@ def store(task: Task, header: Header, scopes: Sequence[str], paused_scope: str) 
     def write(connection: Connection) -> None:
         namespace, origin = environment.namespace, environment.origin(connection)
         with sql.transaction(connection):
-            if lifecycle.keep(connection, namespace, origin, own, row) and own.row_id is not None:
+            if not lifecycle.keep(connection, namespace, origin, own, row) or own.row_id is None:
+                return  # Another copy has started.
+            if scopes != received.header.scopes:
                 scope_index.remove(connection, [own.row_id])
                 scope_index.add(connection, namespace, {own.row_id: scopes})
-                if header.once is not None:  # A worker of release 0.1 would take it for a copy.
-                    starts.forget(connection, header.once)
+            if header.once is not None:  # A worker of release 0.1 would take it for a copy.
+                starts.forget(connection, header.once)
 
     # With no time-out: stored late and also sent back, one that was not tracked would run twice.
     Database(own.alias, outlives_rollback=True).run(write)

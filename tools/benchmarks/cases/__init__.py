@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from tools.benchmarks.cases import relaying, revoking, scripts, sending, tracking, working
+from tools.benchmarks.cases import pausing, relaying, revoking, scripts, sending, tracking, working
 from tools.benchmarks.cases.relaying import OUR_RELAY
 from tools.benchmarks.contenders import (
     CONTROL,
@@ -163,6 +163,7 @@ WIDE = {
     "relay-held": case("a relay beside a million held rows", relaying.crowded, state="held"),
     "ended": case("send, relay and run beside a million ended rows", tracking.beside_ended),
     "restart": case("from `kill -9` to the next start of an `acks_late` task", tracking.restart),
+    "pause": case("pause and resume 1,000 and 50,000 queued tasks", pausing.pause_and_resume),
     "no-tasks": case("a transaction that sends nothing", sending.send_nothing),
     "idle": case("queries of an idle worker", working.idle),
     "parking": case("park 100,000 unknown messages", working.parking),

@@ -1,3 +1,4 @@
+import json
 from functools import cache
 from pathlib import Path
 from time import monotonic, sleep
@@ -5,15 +6,16 @@ from time import monotonic, sleep
 from celery import group
 from django.db import connection, models, transaction
 
-from celery_safeguards import revoke, safe_task
+from celery_safeguards import pause, pending, resume, revoke, safe_task
 from celery_safeguards.models import Revocation, StoredMessage
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.loop import Relay
 from tests.project.celery import app
-from tools.benchmarks.project.tasks import no_op, plain
+from tools.benchmarks.project.tasks import no_op, plain, stop_clock
 
 unscoped = safe_task(name="unscoped")(no_op)
 scoped = safe_task(name="scoped", scope="campaign:{serial}")(no_op)
+in_one_scope = safe_task(name="in_one_scope", scope="everyone")(no_op)
 once = safe_task(name="once", once=True)(no_op)
 
 
@@ -41,6 +43,7 @@ def send_unknown(serial: int) -> None:
 SENDERS = {
     "task": unscoped.delay,
     "scoped": scoped.delay,
+    "in_one_scope": in_one_scope.delay,
     "once": once.delay,
     "undecorated": plain.delay,
     "delay_on_commit": plain.delay_on_commit,
@@ -64,6 +67,27 @@ def _relay() -> Relay:
 
 def count_rows(state: str) -> int:
     return StoredMessage.objects.filter(namespace=app.main, state=state).count()
+
+
+def set_paused(is_paused: bool) -> None:
+    (pause if is_paused else resume)("everyone")
+
+
+def count_pending() -> int:
+    return pending("everyone")
+
+
+def has_started() -> bool:
+    """Whether a task that was paused has run since."""
+    return StoredMessage.objects.filter(state="succeeded", paused_at__isnull=False).exists()
+
+
+def report_so_far(path: str) -> dict[str, object]:
+    """From a task at the back of the queue."""
+    stop_clock.delay(path)
+    while not Path(path).exists():
+        sleep(0.01)
+    return json.loads(Path(path).read_text())
 
 
 def count_scopes() -> int:
