@@ -94,6 +94,8 @@ def plan(
     needs_stamp = _stamp_added_scopes(app, header, relation, successors)
     awaited = awaitable if waits else []
     may_be_held = own is not None and (bool(awaited) or not opened)
+    if may_be_held and (options.get("eta") or options.get("countdown")):
+        header.call_signature = _signature_of(args, kwargs)  # So that `status` need not decode it.
     planned = Plan(policy, header, awaited, needs_stamp, may_be_held)
     if own.durable if own else task is not None and conf.settings().all_tasks is True:
         planned.is_tracked = True

@@ -1,11 +1,14 @@
 """The calls whose signature a producer writes in our header."""
 
+from datetime import datetime, timedelta, timezone
+
 import pytest
 from celery import Celery
 from django.db import transaction
 
 from celery_safeguards import safe_task
 from celery_safeguards.message import HEADER, Header
+from celery_safeguards.producer import plans
 
 app = Celery(broker="memory://", set_as_current=False, fixups=[])
 app.conf.task_default_queue = "signed"
@@ -62,3 +65,17 @@ def test_nor_in_eager_mode(monkeypatch):
 def test_arguments_of_the_wrong_type_get_celerys_error():
     with pytest.raises(TypeError, match="must be a list or tuple"):
         app.send_task("signed.plain", 5, **MASK)
+
+
+@pytest.mark.parametrize(
+    ("options", "written"),
+    [
+        ({}, None),
+        ({"countdown": 86_400}, '[1,"force"]'),
+        ({"eta": datetime.now(timezone.utc) + timedelta(days=1)}, '[1,"force"]'),
+    ],
+    ids=["now", "countdown", "eta"],
+)
+def test_a_call_that_may_be_held_has_its_signature(options, written):
+    plan = plans.plan(safe.app, safe, safe.name, [1], {"force": True}, options)
+    assert plan.header.call_signature == written
