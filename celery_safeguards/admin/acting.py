@@ -43,7 +43,7 @@ class Action:
 ACTIONS = {
     "replay": Action(
         actions.replay,
-        lambda storage, shown: actions.replay_warnings(storage, shown.groups(), shown),
+        actions.replay_warnings,
         "Replayed",
         CHANGE,
         "Each is sent to its queue again now, with the same arguments.",

@@ -49,7 +49,7 @@ def replay(terminal: Terminal, parsed: Namespace) -> None:
     elif parsed.dry_run:
         oldest = Snapshot.take(storage, actions.narrowed("replay", selection), MAX_FORESEEN)
         among = f"Of the oldest {len(oldest):,}, " if len(oldest) == MAX_FORESEEN else ""
-        for warning in actions.replay_warnings(storage, oldest.groups(), oldest):
+        for warning in actions.replay_warnings(storage, oldest):
             terminal.note(among + warning)
 
 

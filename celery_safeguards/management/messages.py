@@ -26,7 +26,9 @@ def add_list(parser: ArgumentParser) -> None:
 def list_(terminal: Terminal, parsed: Namespace) -> None:
     """List stored messages, the oldest first."""
     storage = options.open_storage(terminal)
-    selection = search.widened(options.selection(storage, parsed))
+    selection = options.selection(storage, parsed)
+    if not parsed.ids:  # Those may go on to `replay`, which would repeat an ended task.
+        selection = search.widened(selection)
     found = search.groups(storage, selection)
     search.require_known_names(storage, selection, found)
     if 0 < parsed.limit <= MAX_MERGED:

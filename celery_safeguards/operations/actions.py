@@ -130,17 +130,10 @@ def _replayed(
                 yield [row for row in batch if row.id in headers]
 
 
-def replay_warnings(
-    storage: Storage, found: Sequence[Group], snapshot: Snapshot | None = None
-) -> list[str]:
-    """Before a replay. Only with their snapshot does it know which are revoked, or paused."""
+def replay_warnings(storage: Storage, snapshot: Snapshot) -> list[str]:
     obstacles = Obstacles(storage)
-    if snapshot is None:
-        for group in found:
-            obstacles.add_group(group)
-    else:
-        for _, rows in _batches(storage, snapshot.targets(), snapshot.states, Outcome()):
-            obstacles.add(row for row in rows if row.size)
+    for _, rows in _batches(storage, snapshot.targets(), snapshot.states, Outcome()):
+        obstacles.add(row for row in rows if row.size)
     return obstacles.sentences()
 
 
@@ -170,6 +163,8 @@ def discard(storage: Storage, snapshot: Snapshot, listener: Listener) -> Outcome
                         outcome.bodiless += not is_done
                         remaining[target_of(row)] -= 1
                         history.record_tasks(storage, "discard", [row] * is_done)
+                        if is_done and not listener([row]):
+                            return replace(outcome, is_cut_short=True)
                         continue
                     for leased in _lease(database, [row.id], snapshot.states, outcome):
                         if _end(storage.app, database, leased, outcome, events):

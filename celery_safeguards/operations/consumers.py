@@ -43,7 +43,11 @@ class Consumers:
         )
 
     def has_no_worker(self) -> bool:
-        return not (self._served or self.cut_off or self._storage.broker_error or self._answering)
+        if self._served or self.cut_off or self._storage.broker_error:
+            return False
+        with suppress(Exception):  # No answer proves nothing.
+            return not self._answering
+        return False
 
     @cached_property
     def unread(self) -> dict[str, int]:
@@ -57,7 +61,8 @@ class Consumers:
             return {}
         with suppress(Exception):  # The broker has just gone, which the next look will say.
             suspects = ask_broker(lambda: self._with_backlog(suspects))
-        return {queue: waiting[queue] for queue in suspects if queue not in self._answering}
+            return {queue: waiting[queue] for queue in suspects if queue not in self._answering}
+        return {}
 
     def _waiting(self) -> dict[str, int]:
         storage = self._storage
@@ -86,7 +91,4 @@ class Consumers:
     def _answering(self) -> set[str]:
         """The queues of the workers that answer Celery's remote control."""
         app = self._storage.app
-        with suppress(Exception):
-            if census.can_ask(app):
-                return set(ask_broker(lambda: census.consumers(app)))
-        return set()
+        return set(ask_broker(lambda: census.consumers(app))) if census.can_ask(app) else set()

@@ -50,11 +50,6 @@ class Obstacles:
         for (alias, namespace), batch in alike.items():
             self._add(alias, namespace, batch)
 
-    def add_group(self, group: queries.Group) -> None:
-        """All that can be told without its rows."""
-        if cause := self._lack_of_workers(group.namespace, group.task, group.queue, None):
-            self._counts[cause] += group.total
-
     def causes(self) -> list[str]:
         """Each follows "it"."""
         return list(self._counts)

@@ -132,6 +132,9 @@ def _with_workers(
     ]
     if able:
         verb = "may be able to decode" if is_undecoded(row.shape) else "can run"
+        if calls == (None,):
+            has_task = f"{counted(len(able), 'live worker')} can run this task, such as {able[0]}"
+            return [*sentences, f"{has_task}. Whether its arguments fit cannot be read here."]
         return [*sentences, f"{counted(len(able), 'live worker')} {verb} it, such as {able[0]}."]
     cause = fit.why_not([relay.capabilities for relay in workers], row.task, calls[0])
     nobody = f"No live worker on queue {row.queue} can run it: {explained(cause)}."

@@ -120,6 +120,8 @@ class ParkedThrottle:
             back = self._database.run(_with_row_in, _BACK, sent)
             _note_returns(sent.values(), [sent[key].at for key in back])
             away = {k: s for k, s in sent.items() if k not in back and s.quiet_since > since}
+            # On a queue that is never empty, nothing else shows that an untracked one was taken.
+            self._release({s.call for k, s in sent.items() if k not in back and k not in away})
             if away := self._without_taken(queue, away):
                 self._in_flight[queue] = away
             else:

@@ -8,7 +8,16 @@ from django.db import connection
 
 HERE = Path(__file__).parent
 VERSIONS = sorted((path.name for path in HERE.glob("v[0-9]*")), key=lambda name: int(name[1:]))
-TABLES = ("message", "revocation", "heartbeat", "worker", "observation", "pause", "scope")
+TABLES = (
+    "message",
+    "revocation",
+    "heartbeat",
+    "worker",
+    "observation",
+    "pause",
+    "scope",
+    "history",
+)
 
 
 def read(version):

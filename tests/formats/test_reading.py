@@ -45,8 +45,9 @@ def load_records(site, samples):
     site.run(frozen.insert, "start", recent)
     for table in ("worker", "observation", "scope"):
         site.run(frozen.insert, table, samples.get(table, ()))
-    unnumbered = [{k: v for k, v in row.items() if k != "id"} for row in samples.get("pause", ())]
-    site.run(frozen.insert, "pause", unnumbered)
+    for table in ("pause", "history"):  # The database numbers these.
+        rows = [{k: v for k, v in row.items() if k != "id"} for row in samples.get(table, ())]
+        site.run(frozen.insert, table, rows)
 
 
 def assert_ran(site, runs):
@@ -90,6 +91,7 @@ def test_rows(site, version, database):
     runs["failed"] = ("failed", True)
     assert_ran(site, runs)
     if tracked:
+        assert "operator" in site.manage("safeguards", "status", "--scope=campaign:3").stdout
         site.run(lambda: resume("campaign:3"))
         assert_ran(site, runs | {"is-paused": 3})
     left = f"SELECT 1 FROM {STORED} WHERE task <> 'eventful'"

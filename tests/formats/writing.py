@@ -11,7 +11,7 @@ from celery.utils import nodenames
 from django.db import transaction
 from django.utils.functional import SimpleLazyObject
 
-from celery_safeguards import pause, revoke
+from celery_safeguards import revoke
 from tests.formats import frozen
 from tests.support.waiting import wait_until
 
@@ -104,7 +104,7 @@ def write(site):
 
     rows += meet("errored") + meet("revoked", expires=ETA) + meet("passed")
     rows += stored("is-passed", "queued")
-    producer.run(lambda: pause("campaign:3"))
+    site.manage("safeguards", "pause", "campaign:3")
     producer.run(lambda: tasks.scoped.apply_async([3], task_id="is-paused", queue="started"))
     wait_until(lambda: stored("is-paused", "paused")[0]["worker"], "its scope to hold it")
     rows += (paused := stored("is-paused", "paused"))
@@ -147,5 +147,6 @@ def write(site):
         "observation": observations[:1],
         "pause": producer.run(frozen.select, "pause"),
         "scope": index,
+        "history": [row | {"actor": "operator"} for row in producer.run(frozen.select, "history")],
         "queued": entries,
     }

@@ -123,7 +123,7 @@ def safeguards(*arguments, fails=False):
 
 
 def listed(*filters):
-    return safeguards("list", "--ids", *filters).out.splitlines()
+    return [row["id"] for row in json.loads(safeguards("list", "--json", *filters).out)]
 
 
 class Bomb:

@@ -132,6 +132,13 @@ def test_the_rest_follow_only_if_the_first_do_not_come_back(relay, queue, monkey
     assert relay() == sent
 
 
+def test_they_follow_if_nothing_is_heard_of_the_first_for_a_minute(relay, wait):
+    park(25)
+    assert relay() == 10
+    wait(parked.REMEMBER_FOR + 1)
+    assert relay() == 15
+
+
 def test_those_in_line_at_a_slow_worker_do_not_count_as_taken(relay, queue, wait):
     park(25)
     relay()

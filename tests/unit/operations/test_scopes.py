@@ -95,6 +95,7 @@ def test_a_scopes_list_has_every_state_but_its_actions_leave_what_has_ended():
     assert listed("--scope", "a") == list(ids.values())
     assert listed("--scope", "a", "--all-namespaces", "--limit", "2") == list(ids.values())[:2]
 
+    assert safeguards("list", "--ids", "--scope", "a").out.split() == list(ids.values())[:4]
     assert "Would replay 3 messages" in safeguards("replay", "--scope", "a", "--dry-run").out
     assert "Discarded 4 messages" in safeguards("discard", "--scope", "a", "--no-input").out
     assert all(column("state")[ids[state]] == state for state in State.ALL[4:])
