@@ -136,7 +136,7 @@ def test_they_follow_if_nothing_is_heard_of_the_first_for_a_minute(relay, wait):
     park(25)
     assert relay() == 10
     wait(parked.REMEMBER_FOR + 1)
-    assert relay() == 15
+    assert relay() == 10 + 15  # The first are still on the queue.
 
 
 def test_those_in_line_at_a_slow_worker_do_not_count_as_taken(relay, queue, wait):
