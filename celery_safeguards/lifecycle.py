@@ -322,7 +322,18 @@ def keep(connection: Connection, namespace: str, origin: str, asked: Claim, row:
     if asked.is_revoked and row.state != State.FAILED:  # A relay ends it.
         changes += f", state = '{State.WAITING}', due_at = {sql.now(connection)}"
     _update(connection, changes, "id = %s AND claim = %s", header.dump(), asked.row_id, asked.id)
+    if row.state == State.PAUSED and asked.row_id is not None:
+        # Its producer may have indexed it under another namespace.
+        scope_index.add(connection, namespace, {asked.row_id: header.scopes or ()})
     return True
+
+
+def add_scopes(connection: Connection, namespace: str, asked: Claim, scopes: list[str]) -> None:
+    """The release of the worker that has claimed it gives it more than it was sent with."""
+    header = replace(asked.message.header, scopes=scopes, token=asked.row_id, resent=None)
+    condition = "id = %s AND claim = %s"
+    if _update(connection, "marks = %s", condition, header.dump(), asked.row_id, asked.id):
+        scope_index.add(connection, namespace, {asked.row_id or 0: scopes})
 
 
 def paused_row(row_id: int, message: Message, scope: str) -> Row:
@@ -639,11 +650,12 @@ def delete_failed(connection: Connection, ids: Sequence[int]) -> int:
 def discard_ended(connection: Connection, row_id: int) -> int:
     """Its message goes. Its row stays, since the broker may still have a copy."""
     changes = (
-        f"reason = CASE WHEN state = '{State.ERRORED}' THEN %s ELSE reason END, "
+        f"reason = CASE WHEN state = '{State.ERRORED}' THEN %s ELSE %s END, "
         f"state = '{State.REVOKED}', error = '', size = 0, envelope = '', body = %s"
     )
+    reasons = "it raised, and was discarded", "it was skipped, and then discarded"
     condition = f"id = {row_id:d} AND {_HAS_ENDED} AND size > 0 AND owner IS NULL"
-    return _update(connection, changes, condition, "it raised, and was discarded", b"")
+    return _update(connection, changes, condition, *reasons, b"")
 
 
 def delete_ended(connection: Connection, ids: Sequence[int]) -> int:
@@ -825,7 +837,8 @@ def _finalize_row(
 
 def _skip(connection: Connection, row: Row, owner: int, skip: Skipped) -> None:
     if row.is_tracked:
-        is_hidden = bool(row.message.header.hidden)
+        # A discarded one must not come back with a replay of all that is revoked.
+        is_hidden = bool(row.message.header.hidden) or skip.cause == "discarded"
         end(connection, {row.id: owner}, State.REVOKED, printable(skip.reason, 2000), is_hidden)
     else:
         delete(connection, [row])

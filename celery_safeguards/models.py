@@ -107,12 +107,17 @@ class Revocation(models.Model):
     scope = models.TextField()
     cutoff = models.BigIntegerField()
     covers_unstamped = models.BooleanField()
+    # When it last came to cover more. Release 0.1 does not say.
+    written_at = models.BigIntegerField(db_default=0)
 
     class Meta:
         db_table = "celery_safeguards_revocation"
         default_permissions = ("view",)
         permissions = (("revoke_scope", "Can revoke a scope"),)
-        indexes: ClassVar = [models.Index(fields=["namespace", "cutoff"], name="safeguards_cutoff")]
+        indexes: ClassVar = [
+            models.Index(fields=["namespace", "cutoff"], name="safeguards_cutoff"),
+            models.Index(fields=["namespace", "written_at"], name="safeguards_cutoff_written"),
+        ]
 
     def __str__(self) -> str:
         return self.scope

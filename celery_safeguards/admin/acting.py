@@ -54,6 +54,7 @@ ACTIONS = {
         "Discarded",
         DELETION,
         "They will never run: each result becomes REVOKED, and so does the rest of its workflow. "
+        "One that has ended keeps its result, and loses its message and its error. "
         "This cannot be undone.",
     ),
 }
@@ -174,7 +175,8 @@ def _not_yet_done(
 def _changes(storage: Storage, rest: Snapshot) -> Iterator[str]:
     batches = current_rows(storage, rest.targets(), State.ALL)
     states = Counter(row.state for _, rows in batches for row in rows)
-    states["no longer stored"] = len(rest) - states.total()
+    # A retry has a row of its own, which the question did not show.
+    states["retried, or no longer stored"] = len(rest) - states.total()
     for state, count in states.items():
         if count and state not in rest.states:
             yield f"Left {counted(count, 'message')} alone: changed meanwhile, and now {state}."

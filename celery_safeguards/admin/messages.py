@@ -100,7 +100,7 @@ class MessageAdmin(ScopeAdmin):
         task_ids = search.resolve_ids(storage, typed)
         if len(task_ids) > 1:
             return HttpResponseRedirect(self.section_url(q=typed))
-        task_id = task_ids[0] if task_ids else search.task_id_in(typed)
+        task_id = task_ids[0] if task_ids else search.as_celery_writes(search.task_id_in(typed))
         explanations = explain.explain(storage, task_id)
         namespace = explanations[0].row.namespace if explanations else None
         entries, now = history.of_task(storage, task_id, namespace), storage.now()

@@ -17,6 +17,7 @@ AHEAD_BY = 1
 FOREVER = END_OF_TIME
 # An extra row of a scope has an id that begins with this many digits of the scope's key.
 _SHARED_DIGITS = 20
+_EXTENT = ("cutoff", "covers_unstamped")
 
 
 class Cutoff(NamedTuple):
@@ -54,18 +55,23 @@ def _text(instant: int) -> str:
     return to_datetime(instant).isoformat(timespec="microseconds")
 
 
-def _forward_only(greatest: str, new: str) -> str:
-    return ", ".join(
-        f"{column} = {greatest}({REVOCATIONS}.{column}, {new.format(column)})"
-        for column in ("cutoff", "covers_unstamped")
-    )
-
-
-_ON_CONFLICT = {
-    "postgresql": f"ON CONFLICT (id) DO UPDATE SET {_forward_only('GREATEST', 'excluded.{}')}",
-    "sqlite": f"ON CONFLICT (id) DO UPDATE SET {_forward_only('MAX', 'excluded.{}')}",
-    "mysql": f"ON DUPLICATE KEY UPDATE {_forward_only('GREATEST', 'VALUES({})')}",
+# How an upsert begins, its function for the greater value, and how it names a new one.
+_UPSERTS = {
+    "postgresql": ("ON CONFLICT (id) DO UPDATE SET", "GREATEST", "excluded.{}"),
+    "sqlite": ("ON CONFLICT (id) DO UPDATE SET", "MAX", "excluded.{}"),
+    "mysql": ("ON DUPLICATE KEY UPDATE", "GREATEST", "VALUES({})"),
 }
+
+
+def _forward_only(connection: Connection, is_dated: bool) -> str:
+    start, greatest, new = _UPSERTS[connection.vendor]
+    both = {name: (f"{REVOCATIONS}.{name}", new.format(name)) for name in _EXTENT}
+    changes = [f"{name} = {greatest}({old}, {given})" for name, (old, given) in both.items()]
+    if is_dated:  # First, since MySQL assigns in order.
+        covers_more = " OR ".join(f"{given} > {old}" for old, given in both.values())
+        now, former = new.format("written_at"), f"{REVOCATIONS}.written_at"
+        changes.insert(0, f"written_at = CASE WHEN {covers_more} THEN {now} ELSE {former} END")
+    return f"{start} {', '.join(changes)}"
 
 
 def key(namespace: str, scope: str) -> str:
@@ -94,15 +100,23 @@ def add_extra(connection: Connection, cutoffs: Mapping[tuple[str, str], Cutoff])
 def _upsert(connection: Connection, by_id: Mapping[str, tuple[tuple[str, str], Cutoff]]) -> None:
     # Always in the order of the keys: A, B against B, A would deadlock.
     rows = sorted((row_id, *name, *cutoff[:2]) for row_id, (name, cutoff) in by_id.items())
+    is_dated = schema.is_ready(connection)  # A revocation works before `migrate` too.
+    columns = "id, namespace, scope, cutoff, covers_unstamped" + ", written_at" * is_dated
+    values = "%s, %s, %s, %s, %s" + f", {sql.now(connection)}" * is_dated
     for batch in sql.chunks(rows):
         sql.execute(
             connection,
-            f"INSERT INTO {schema.table(connection, REVOCATIONS)} "
-            f"(id, namespace, scope, cutoff, covers_unstamped) "
-            f"VALUES {', '.join(['(%s, %s, %s, %s, %s)'] * len(batch))} "
-            f"{_ON_CONFLICT[connection.vendor]}",
+            f"INSERT INTO {schema.table(connection, REVOCATIONS)} ({columns}) "
+            f"VALUES {', '.join([f'({values})'] * len(batch))} "
+            f"{_forward_only(connection, is_dated)}",
             [value for row in batch for value in row],
         )
+
+
+def written_at(connection: Connection, namespace: str, scope: str) -> int:
+    """When the scope's cutoff last came to cover more, or 0."""
+    statement = f"SELECT MAX(written_at) FROM {schema.table(connection, REVOCATIONS)} WHERE id = %s"
+    return int(sql.fetch(connection, statement, [key(namespace, scope)])[0][0] or 0)
 
 
 def cutoffs(connection: Connection, namespace: str, scopes: Iterable[str]) -> dict[str, Cutoff]:

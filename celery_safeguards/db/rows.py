@@ -268,7 +268,7 @@ def _untimed(namespace: str, origin: str, row: Row) -> list[object]:
         row.in_doubt,
         message.header.once is not None,
         row.owner,
-        row.size,
+        row.size if message.body else 0,  # Its column also says whether it can be replayed.
         message.header.dump(),
         row.envelope,
         message.body_bytes(),

@@ -1,6 +1,5 @@
 """`safeguards replay`, `discard` and `adopt`."""
 
-import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,7 +21,6 @@ from celery_safeguards.utils.text import printable
 
 #: Of how many messages a dry run says what would stand in their way.
 MAX_FORESEEN = 10_000
-_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 
 
 def add_replay(parser: ArgumentParser) -> None:
@@ -89,7 +87,7 @@ def _selection(storage: Storage, parsed: Namespace) -> Selection:
 def _whole_id(storage: Storage, typed: str) -> str:
     """Only a UUID is completed: "order-123" may be a whole id, and not mean "order-1234"."""
     task_id = options.one_id(storage, typed)
-    if task_id != printable(typed) and not _UUID.fullmatch(task_id):
+    if task_id != printable(typed) and not search.UUID.fullmatch(task_id):
         raise CommandError(
             f"No stored message has the id {quoted(typed)}. Did you mean {quoted(task_id)}? "
             "Nothing was changed."

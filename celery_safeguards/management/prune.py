@@ -17,14 +17,14 @@ MAX_SCOPES_NAMED = 10
 def add_prune(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--older-than", type=options.age, required=True, metavar="AGE", help="such as 30d")
-    add("--only", choices=["failed", "cutoffs", "history"], help="leave the other kinds alone")
+    add("--only", choices=["failed", "cutoffs", "history"], help="this kind and no other")
     add("--no-input", "--noinput", action="store_true", help="accepted for scripts; it never asks")
     options.add_dry_run(parser)
     options.add_namespace(parser)
 
 
 def prune(terminal: Terminal, parsed: Namespace) -> None:
-    """Delete old failed messages, cutoffs and history. Never a pause, or a forever cutoff."""
+    """Delete old failed messages and cutoffs. Never a pause, or a forever cutoff."""
     storage = options.open_storage(terminal)
     now = storage.now()
     pruning = Pruning(storage, options.namespace(storage, parsed), now - parsed.older_than)
@@ -35,7 +35,7 @@ def prune(terminal: Terminal, parsed: Namespace) -> None:
         _prune_failed(terminal, pruning, parsed.dry_run)
     if parsed.only in (None, "cutoffs"):
         _prune_cutoffs(terminal, pruning, parsed.dry_run, parsed.dry_run and parsed.only is None)
-    if parsed.only in (None, "history"):
+    if parsed.only == "history":  # Workers prune that, and keep it longer than most would name.
         _prune_history(terminal, pruning, parsed.dry_run)
 
 

@@ -106,6 +106,11 @@ class Migration(migrations.Migration):
             "historyentry",
             models.Index(fields=["namespace", "action", "made_at"], name="safeguards_history_age"),
         ),
+        migrations.AddField("revocation", "written_at", models.BigIntegerField(db_default=0)),
+        migrations.AddIndex(
+            "revocation",
+            models.Index(fields=["namespace", "written_at"], name="safeguards_cutoff_written"),
+        ),
         migrations.AddField("heartbeat", "origin", models.CharField(max_length=100, db_default="")),
         migrations.AlterField(
             "storedmessage",

@@ -55,15 +55,15 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     owner: int = field(default_factory=random_id)
 
-    def left_alone(self) -> list[str]:
+    def left_alone(self, verb: str = "Left") -> list[str]:
         causes = {
             "being sent or changed by someone else. Try again in a moment": self.busy,
             "written by a newer release of celery_safeguards. Use that release": self.newer,
             "not known to be for this broker and database. See `status`": self.foreign,
             "running. Only Celery's revoke(terminate=True) stops that": self.running,
-            "it has ended, and its arguments were not kept": self.bodiless,
+            "its arguments were not kept": self.bodiless,
         }
-        return [f"Left {counted(n, 'message')} alone: {why}." for why, n in causes.items() if n]
+        return [f"{verb} {counted(n, 'message')} alone: {why}." for why, n in causes.items() if n]
 
     def caveats(self) -> list[str]:
         notes = [*self.warnings]
@@ -131,10 +131,11 @@ def _replayed(
 
 
 def replay_warnings(storage: Storage, snapshot: Snapshot) -> list[str]:
-    obstacles = Obstacles(storage)
-    for _, rows in _batches(storage, snapshot.targets(), snapshot.states, Outcome()):
+    obstacles, outcome = Obstacles(storage), Outcome()
+    for _, rows in _batches(storage, snapshot.targets(), snapshot.states, outcome):
         obstacles.add(row for row in rows if row.size)
-    return obstacles.sentences()
+        outcome.bodiless += sum(not row.size for row in rows)
+    return outcome.left_alone("Will leave") + obstacles.sentences()
 
 
 def _with_requeues_reset(header: Header) -> str:

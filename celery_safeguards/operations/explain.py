@@ -61,7 +61,7 @@ def explain(storage: Storage, task_id: str) -> list[Explanation]:
 
 def not_found(storage: Storage, task_id: str) -> str:
     """What can be said of a task that has no row."""
-    now = storage.now()
+    now, task_id = storage.now(), search.as_celery_writes(task_id)
     traces = [history.describe(entry, now) for entry in history.of_task(storage, task_id, limit=1)]
     if last_try := story.earlier_tries(storage, task_id).get("Last try"):
         traces.append(f"Its last try on record was at {readable_stored(last_try, 1000)}.")

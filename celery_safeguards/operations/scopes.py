@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from celery_safeguards.db import pauses, revocations, scope_index
 from celery_safeguards.db.revocations import FOREVER, Cutoff
@@ -14,6 +14,7 @@ from celery_safeguards.operations.queries import Selection
 from celery_safeguards.operations.storage import OperationError, Storage
 from celery_safeguards.revocation import pausing
 from celery_safeguards.scopes import validated
+from celery_safeguards.utils.timestamps import to_datetime
 
 #: With `failed`, since a replay would meet the cutoff or the pause.
 _NOT_STARTED = (*State.STORED, State.PAUSED, State.QUEUED)
@@ -173,16 +174,31 @@ def unrevoke_scopes(storage: Storage, scopes: Sequence[str], *, dry_run: bool = 
         if not (cutoff := cutoff_of(storage, scope)):
             sentences.append(f"Scope {quoted(scope)} is not revoked, so there is nothing to undo.")
             continue
+        written_at = storage.main.run(revocations.written_at, storage.namespace, scope)
         if not dry_run and storage.main.run(revocations.remove, storage.namespace, scope):
             history.record_scopes(storage, "unrevoke", [scope])
         text = (
             f"{'Would unrevoke' if dry_run else 'Unrevoked'} scope {quoted(scope)}, which was "
             f"revoked {history.extent(cutoff.instant)}: its tasks are no longer skipped."
         )
-        if skipped := _count(storage, skipped_by(storage, scope)):
-            text += (
-                f" It has skipped {counted(skipped, 'task')}. To bring those back: "
-                f"{command('replay --skipped-by', scope)}."
-            )
-        sentences.append(text)
+        sentences.append(text + _way_back(storage, scope, written_at))
     return sentences
+
+
+def _way_back(storage: Storage, scope: str, written_at: int) -> str:
+    """What earlier revocations skipped may have been rebuilt since, and would then run twice."""
+    selection = skipped_by(storage, scope)
+    total, latest = (
+        _count(storage, each) for each in (selection, replace(selection, active_since=written_at))
+    )
+    if not total:
+        return ""
+    if latest == total:
+        way = command("replay --skipped-by", scope)
+        return f" It has skipped {counted(total, 'task')}. To bring those back: {way}."
+    since = to_datetime(written_at).isoformat()
+    return (
+        f" Its last revocation has skipped {counted(latest, 'task')}, and earlier ones "
+        f"{total - latest:,}. To bring back the last one's: "
+        f"{command(f'replay --since {since} --skipped-by', scope)}."
+    )

@@ -1,5 +1,6 @@
 """Finding messages in every database, the oldest first, and the live relays."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from celery_safeguards.utils.text import printable, suggest
 from celery_safeguards.utils.timestamps import span
 
 MAX_NAMES_COMPARED = 5000
+UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.IGNORECASE)
 MIN_ID_PREFIX = 8
 MAX_IDS_RESOLVED = 20
 
@@ -122,6 +124,11 @@ def resolve_ids(storage: Storage, typed: str) -> list[str]:
         return [text]
     whole = [task_id for task_id in near if len(task_id) == len(text)]
     return sorted(whole if whole or len(text) < MIN_ID_PREFIX else near)[:MAX_IDS_RESOLVED]
+
+
+def as_celery_writes(task_id: str) -> str:
+    """For an id that has no row. A UUID may have been typed in capitals."""
+    return task_id.lower() if UUID.fullmatch(task_id) else task_id
 
 
 def ambiguity(typed: str, task_ids: Sequence[str]) -> str:

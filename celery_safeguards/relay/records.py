@@ -6,8 +6,9 @@ A write may be lost with its process. A relay then sends a copy, or a worker wri
 import logging
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from math import inf
 from time import monotonic
@@ -33,8 +34,9 @@ GATHER_FOR = 0.1
 TRY_AGAIN_AFTER = 1
 MAX_WAIT = 60
 MAX_BYTES = 32 * 2**20
-#: Seconds for which a revoked id is written again, since its sender may not have written its row.
-REPEAT_REVOKED_FOR = 5 * GATHER_FOR
+#: Seconds after which a revoked id is written again, as its sender may have been late with its row.
+#: Much later, that could undo a replay.
+REPEAT_REVOKED_AFTER, REPEAT_REVOKED_WITHIN = 0.5, 2
 
 
 class Records:
@@ -47,6 +49,8 @@ class Records:
         self._rows: dict[int, tuple[tuple[App, Row], float]] = {}
         #: By namespace and task id: when it was revoked through Celery.
         self._revoked: dict[tuple[str, str], float] = {}
+        #: The same, once it has been written.
+        self._to_repeat: deque[tuple[tuple[str, str], float]] = deque()
         self._bytes, self._written_at, self._last_created = 0, -inf, 0
         self._has_thread = threading.Lock()
 
@@ -86,7 +90,7 @@ class Records:
 
     @property
     def _has_work(self) -> bool:
-        return bool(self._sent or self._rows or self._revoked)
+        return bool(self._sent or self._rows or self._revoked or self._to_repeat)
 
     def _is_turn(self) -> bool:
         if is_turn := monotonic() - self._written_at > GATHER_FOR / 2:
@@ -157,13 +161,19 @@ class Records:
         return self._last_created
 
     def _write_revoked(self, connection: Connection) -> None:
-        now, entries = monotonic(), self._revoked.copy()
-        for namespace in {namespace for namespace, _ in entries}:
-            for task_ids in sql.chunks(task_id for its, task_id in entries if its == namespace):
+        now, again = monotonic(), []
+        with suppress(IndexError):
+            while now - self._to_repeat[0][1] > REPEAT_REVOKED_AFTER:
+                key, revoked_at = self._to_repeat.popleft()
+                again += [key] * (now - revoked_at < REPEAT_REVOKED_WITHIN)
+        new = self._revoked.copy()
+        keys = [*new, *again]
+        for namespace in {namespace for namespace, _ in keys}:
+            for task_ids in sql.chunks(task_id for its, task_id in keys if its == namespace):
                 lifecycle.revoke_ids(connection, namespace, task_ids)
-        for key, revoked_at in entries.items():
-            if now - revoked_at > REPEAT_REVOKED_FOR:
-                self._revoked.pop(key, None)
+        for key, revoked_at in new.items():
+            self._to_repeat.append((key, revoked_at))
+            self._revoked.pop(key, None)
 
     def _write_sent(self, connection: Connection) -> None:
         for batch in sql.chunks(self._sent.copy().items()):
@@ -180,6 +190,9 @@ class Records:
         for key, revoked_at in self._revoked.copy().items():
             if revoked_at < before:
                 self._revoked.pop(key, None)
+        with suppress(IndexError):
+            while self._to_repeat[0][1] < before:
+                self._to_repeat.popleft()
         self._bytes = sum(row.size for (_, row), _ in self._rows.copy().values())
 
 

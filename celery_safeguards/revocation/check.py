@@ -19,7 +19,7 @@ from celery_safeguards.claim import Claim, Ending, SentBack
 from celery_safeguards.compat import patches
 from celery_safeguards.compat.celery import current_task, current_worker_task
 from celery_safeguards.compat.patches import Method
-from celery_safeguards.db import connections, pauses, revocations, rows, scope_index, sql
+from celery_safeguards.db import connections, pauses, revocations, rows, sql
 from celery_safeguards.db.revocations import reason_to_skip
 from celery_safeguards.db.rows import State
 from celery_safeguards.db.sql import Connection
@@ -176,7 +176,7 @@ def _why_not_run(
             created_at = None
             if unindexed and unindexed.row_id is not None:
                 its_own = connections.Database(unindexed.alias, timeout=database.timeout)
-                created_at = its_own.run(_index, namespace, header, unindexed.row_id)
+                created_at = its_own.run(_index, namespace, header.scopes or [], unindexed)
             reason, paused = database.run(_read_scopes, namespace, header, created_at)
             # A broadcast's queue is this worker's alone, so nothing could bring it back.
             exchange = (task.request.delivery_info or {}).get("exchange")
@@ -224,10 +224,11 @@ def _log_outage(error: Exception) -> None:
     log.once(logging.ERROR, "cutoffs", template, describe(error))
 
 
-def _index(connection: Connection, namespace: str, header: Header, row_id: int) -> int | None:
-    """Add the scopes that its row may lack. Returns when that row was created."""
-    scope_index.add(connection, namespace, {row_id: header.scopes or ()})
-    return rows.created_at(connection, row_id)
+def _index(connection: Connection, namespace: str, scopes: list[str], claimed: Claim) -> int | None:
+    """Add the scopes that its row lacks. Returns when that row was created."""
+    if scopes != claimed.message.header.scopes:
+        lifecycle.add_scopes(connection, namespace, claimed, scopes)
+    return rows.created_at(connection, claimed.row_id or 0)
 
 
 def _read_scopes(

@@ -50,7 +50,7 @@ def store(task: Task, header: Header, scopes: Sequence[str], paused_scope: str) 
         with sql.transaction(connection):
             if not lifecycle.keep(connection, namespace, origin, own, row) or own.row_id is None:
                 return  # Another copy has started.
-            if scopes != received.header.scopes:
+            if header.scopes is None:  # A map, which waits for the scopes of its items.
                 scope_index.remove(connection, [own.row_id])
                 scope_index.add(connection, namespace, {own.row_id: scopes})
             if header.once is not None:  # A worker of release 0.1 would take it for a copy.

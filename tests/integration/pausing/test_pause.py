@@ -228,6 +228,15 @@ def test_a_paused_task_spends_no_patience(site):
     wait_for_states(site, succeeded=1)
 
 
+def test_a_task_that_another_app_sent_stays_paused(site):
+    other = site.start_producer(safeguards={"NAMESPACE": "web"})
+    other.run(lambda: send.delay(1, "from the web"))
+    wait_for_states(site, queued=1)
+    site.run(lambda: pause("campaign:1"))
+    site.start_worker()
+    wait_until(lambda: site.run(pending, "campaign:1") == 1 and states(site) == {"paused": 1})
+
+
 def test_a_worker_with_no_bootstep_pauses_too(site):
     site.start_worker(bootstep=False)
     site.run(lambda: (pause("campaign:1"), send.delay(1, "waits")))

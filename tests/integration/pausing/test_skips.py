@@ -45,6 +45,17 @@ def test_a_scope_that_a_release_adds_covers_what_is_queued(site):
     site.start_worker()
     wait_for_states(site, revoked=2, paused=2, succeeded=2)
     assert site.ledger.values("sent") == [77, 77]
+    warned = site.manage("safeguards", "replay", "--skipped-by=customer:77", "--dry-run").stderr
+    assert "2 messages will be skipped" in warned
+
+
+def test_a_message_too_large_to_keep_is_not_replayed_over_the_brokers_copy(site):
+    task_id = site.run(lambda: tasks.other.delay("x" * 300_000))
+    wait_for_states(site, queued=1)
+    refused = site.manage("safeguards", "replay", task_id, check=False)
+    assert "its arguments were not kept" in refused.stderr
+    site.start_worker(pool="solo")
+    wait_for_states(site, succeeded=1)
 
 
 @pytest.mark.corner

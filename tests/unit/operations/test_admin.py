@@ -362,7 +362,7 @@ def test_tasks_that_change_while_the_question_waits_are_left_alone_and_counted(a
     cursor.execute("UPDATE celery_safeguards_message SET state = task_id WHERE task_id <> 'same'")
     text = said(confirm(admin_client, asked))
     assert "Discarded 1 message." in text
-    for now_is in ("waiting", "succeeded", "no longer stored"):
+    for now_is in ("waiting", "succeeded", "retried, or no longer stored"):
         assert f"Left 1 message alone: changed meanwhile, and now {now_is}." in text
     assert listed() == ["waiting"]
 

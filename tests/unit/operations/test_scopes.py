@@ -1,7 +1,9 @@
 """Pausing, revoking and counting a scope from the command line, and the record of who did."""
 
+import json
 import re
 import shlex
+from uuid import uuid4
 
 import pytest
 from django.db import connections
@@ -9,13 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from celery_safeguards import metrics, pause, resume, revoke
+from celery_safeguards.db.connections import Database
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.rows import State, stored_header
 from celery_safeguards.message import Header
 from celery_safeguards.models import HistoryEntry, ScopeEntry, StoredMessage
 from celery_safeguards.operations import history, scopes
 from celery_safeguards.operations.storage import Storage
+from celery_safeguards.revocation import new_cutoffs
 from celery_safeguards.utils.timestamps import END_OF_TIME, span
+from tests.project import app
 from tests.support.operations import DAY, beat, column, listed, now, safeguards, store, track
 
 pytestmark = [pytest.mark.django_db(databases="__all__"), pytest.mark.usefixtures("tables")]
@@ -128,10 +133,10 @@ def test_rows_that_release_0_1_wrote_are_in_their_scope_too():
 
 
 def test_unrevoke_names_the_replay_of_what_the_scope_skipped_and_of_nothing_else():
-    skipped = track("revoked", PERSIAN, reason=f"scope {PERSIAN!r} was revoked forever")
+    assert f"'{PERSIAN}'" in safeguards("revoke", PERSIAN, "--forever").out
+    skipped = track("revoked", PERSIAN, age=0, reason=f"scope {PERSIAN!r} was revoked forever")
     for reason in ("it was discarded", "the campaign is gone", "scope 'b' was revoked forever"):
         track("revoked", PERSIAN, "b", reason=reason)
-    assert f"'{PERSIAN}'" in safeguards("revoke", PERSIAN, "--forever").out
     assert "Would unrevoke" in safeguards("unrevoke", PERSIAN, "--dry-run").out
     assert status(PERSIAN)["forever"]
 
@@ -174,8 +179,7 @@ def test_who_did_what_is_recorded_and_pruned(monkeypatch):
     assert "Revoked forever by grace" in safeguards("status", "--scope", "a").out
 
     HistoryEntry.objects.using("default").filter(actor="ada").update(made_at=1)
-    assert "Would delete 2 records" in safeguards("prune", "--older-than=1d", "--dry-run").out
-    assert "Deleted 0" in safeguards("prune", "--older-than=1d", "--only=failed").out
+    assert "records" not in safeguards("prune", "--older-than=1d").out
     assert "Deleted 2 records" in safeguards("prune", "--older-than=1d", "--only=history").out
     assert len(history.recent(ada)) == 4
 
@@ -216,3 +220,53 @@ def test_the_gauges_of_tracked_tasks_leave_the_backlog_as_it_was():
     assert 90 <= gauges["oldest_queued_seconds"]["celery",] < 400
     assert gauges["median_queued_seconds"] == {("celery",): 4}
     assert gauges["recently_errored"] == {("shop.bill", "celery"): 1}
+
+
+def test_a_discarded_task_does_not_come_back_with_those_that_were_revoked():
+    discarded, skipped = track("held", "a"), track("revoked", "a")
+    StoredMessage.objects.using("default").filter(task_id=discarded).update(
+        marks=json.dumps({"v": 1, "token": column("id")[discarded]})
+    )
+    safeguards("discard", discarded, "--no-input")
+
+    foreseen = safeguards("replay", "--state=revoked", "--dry-run").err
+    safeguards("replay", "--state=revoked", fails=True)
+
+    assert "Will leave 1 message alone: its arguments were not kept" in foreseen
+    assert column("state") == {discarded: "revoked", skipped: "waiting"}
+
+
+def test_unrevoke_tells_the_last_revocations_tasks_from_those_of_earlier_ones():
+    reason = "scope 'a' was revoked forever"
+    track("revoked", "a", age=DAY, reason=reason)
+    safeguards("revoke", "a")
+    mistaken = track("revoked", "a", age=0, reason=reason)
+    safeguards("revoke", "a", "--before", "1h ago")
+
+    said = safeguards("unrevoke", "a").out
+
+    assert "has skipped 1 task, and earlier ones 1" in said
+    safeguards(*said.split("`")[1].split()[2:])
+    assert [task_id for task_id, state in column("state").items() if state == "waiting"] == [
+        mistaken
+    ]
+
+
+def test_each_new_cutoff_is_noticed_once_whatever_its_time(monkeypatch):
+    monkeypatch.setattr(new_cutoffs, "READ_EVERY", 0)
+    cutoffs, seen = new_cutoffs.NewCutoffs(Database(), "project"), []
+    safeguards("revoke", "custmer:43", "--forever")
+    cutoffs.for_each_batch(seen.extend)
+
+    safeguards("unrevoke", "custmer:43")
+    safeguards("revoke", "customer:43", "--forever")
+    safeguards("revoke", "backdated", "--before", "2h ago")
+    for _ in range(2):
+        cutoffs.for_each_batch(seen.extend)
+
+    assert sorted(seen) == ["backdated", "custmer:43", "customer:43"]
+
+
+def test_the_result_backend_is_asked_about_an_id_in_capitals():
+    app.backend.mark_as_done(task_id := str(uuid4()), None)
+    assert "says SUCCESS" in str(safeguards("show", task_id.upper(), fails=True).error)
