@@ -175,18 +175,17 @@ def test_any_history_runs_exactly_the_tasks_that_the_model_says(deploy):
                 redeliver(site, self.copyable[position % len(self.copyable)])
                 self.is_in_order = False
 
-        @precondition(lambda self: self.model.queued)
+        # No precondition on the queue: it depends on earlier examples, which Hypothesis forbids.
         @rule()
         def empty_the_broker(self):
-            if may_happen("emptying"):
+            if self.model.queued and may_happen("emptying"):
                 site.broker.redis.client().flushall()
                 self.model.queued = [t for t in self.model.queued if t.created is not None]
                 self.is_in_order = False
 
-        @precondition(lambda self: self.model.queued)
         @rule()
         def kill_the_worker(self):
-            if may_happen("death"):
+            if self.model.queued and may_happen("death"):
                 worker.kill()
                 self.gate = site.hold("busy")
                 # In front of the others, which so stay queued.
