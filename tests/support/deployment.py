@@ -18,7 +18,7 @@ from tests.support.environment import child_environment
 from tests.support.gates import Gate
 from tests.support.ledger import Ledger
 from tests.support.options import Options, merge
-from tests.support.process import START_TIMEOUT, Process
+from tests.support.process import Process, run
 from tests.support.producer import Producer
 from tests.support.servers import SharedServers
 
@@ -119,14 +119,8 @@ class Deployment:
         self, arguments: Sequence[str], options: Options, *, check: bool = True, input: str = ""
     ) -> subprocess.CompletedProcess[str]:
         __tracebackhide__ = True
-        done = subprocess.run(
-            [options.python, *MANAGE[1:], *arguments],
-            input=input,
-            capture_output=True,
-            text=True,
-            timeout=START_TIMEOUT,
-            **self._popen_options(self._new_name("manage"), options),
-        )
+        popen_options = self._popen_options(self._new_name("manage"), options)
+        done = run([options.python, *MANAGE[1:], *arguments], input, **popen_options)
         if check and done.returncode:
             raise AssertionError(
                 f"{' '.join(arguments)} exited with {done.returncode}:\n{done.stdout}{done.stderr}"

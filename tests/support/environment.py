@@ -6,7 +6,6 @@ from pathlib import Path
 from tests.support.servers.sqs import DUMMY_AWS_ENVIRONMENT
 
 ROOT = Path(__file__).parents[2]
-QUICK_START = Path(__file__).with_name("quick_start")
 
 # These would override a test's settings, and could name somebody's real servers.
 FOREIGN_PREFIXES = ("AWS_", "CELERY_", "OTEL_", "PGHOST", "PGSERVICE", "SENTRY_")
@@ -21,14 +20,12 @@ def isolate_this_process() -> None:
 def child_environment() -> dict[str, str]:
     # Without cached bytecode, each process takes several times as long to start.
     dropped = (*FOREIGN_PREFIXES, "PYTHONDONTWRITEBYTECODE")
-    # Benchmarks measure processes as users start them.
-    paths = [ROOT, QUICK_START] if "PYTEST_VERSION" in os.environ else [ROOT]
     return {
         **{name: value for name, value in os.environ.items() if not name.startswith(dropped)},
         **DUMMY_AWS_ENVIRONMENT,
         "C_FORCE_ROOT": "1",
         "DJANGO_SETTINGS_MODULE": "tests.project.settings",
         "PYTHONFAULTHANDLER": "1",
-        "PYTHONPATH": os.pathsep.join(map(str, paths)),
+        "PYTHONPATH": str(ROOT),
         "PYTHONUNBUFFERED": "1",
     }

@@ -6,14 +6,32 @@ import signal
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import psutil
 
-from tests.support import reaper
+from tests.support import fork_server, reaper
 from tests.support.waiting import TIMEOUT, wait_until
 
 START_TIMEOUT = 120.0
+
+
+def run(command: Sequence[str], input: str, **options: Any) -> subprocess.CompletedProcess[str]:
+    """Run it to its end, and capture its output."""
+    with TemporaryFile("w+") as stdin, TemporaryFile("w+") as out, TemporaryFile("w+") as errors:
+        stdin.write(input)
+        stdin.seek(0)
+        child = fork_server.popen(command, stdin=stdin, stdout=out, stderr=errors, **options)
+        reaper.watch("group", child.pid)
+        try:
+            wait_until(lambda: child.poll() is not None, f"{command} to end", timeout=START_TIMEOUT)
+        finally:
+            child.send_signal(signal.SIGKILL)
+            reaper.forget("group", child.pid)
+        out.seek(0)
+        errors.seek(0)
+        return subprocess.CompletedProcess(command, child.wait(), out.read(), errors.read())
 
 
 class Process:
@@ -22,7 +40,7 @@ class Process:
         self.log = log
         self.name = log.stem
         self._popen_options = popen_options
-        self._popen: subprocess.Popen[bytes] | None = None
+        self._popen: fork_server.Forked | subprocess.Popen[bytes] | None = None
         self._has_group = False
 
     @property
@@ -37,15 +55,9 @@ class Process:
         if self.running:
             raise RuntimeError(f"{self.name} is already running")
         self.kill()
-        with self.log.open("ab") as log:
-            self._popen = subprocess.Popen(
-                self.command,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                **self._popen_options,
-            )
+        with self.log.open("ab") as log, Path(os.devnull).open("rb") as nothing:
+            streams = {"stdin": nothing, "stdout": log, "stderr": log}
+            self._popen = fork_server.popen(self.command, **streams, **self._popen_options)
         self._has_group = True
         reaper.watch("group", self.pid)
 

@@ -251,7 +251,7 @@ def test_a_queued_task_stays_discarded(site):
     [task_id] = send(site, "plain", "unwanted")
     for _ in range(3):
         last = site.manage("safeguards", "discard", task_id, "--no-input", check=False)
-    assert "it has ended" in last.stderr
+    assert "its arguments were not kept" in last.stderr
     site.start_worker(pool="solo").wait_for_log(DUPLICATE)
     assert (started(site), site.client.state(task_id)) == ([], "REVOKED")
 
