@@ -5,8 +5,8 @@ The count expires with `result_expires`. The chord's body would then never run, 
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
-from celery.backends.redis import RedisBackend
 from django.db.models import Q
 
 from celery_safeguards import canvas, conf
@@ -29,8 +29,9 @@ class Chords:
         self._database = Database(alias, background=True)
 
     def step(self) -> float | None:
-        backend = self._app.backend
-        if not (isinstance(backend, RedisBackend) and backend.expires):
+        backend: Any = self._app.backend
+        # Celery's Redis backend cannot be imported without redis-py.
+        if not (hasattr(backend, "redis") and backend.expires):
             return None
         pause = min(float(backend.expires) / 4, RENEW_EVERY)
         if not (self._is_first() and self._database.run(schema.is_ready)):
