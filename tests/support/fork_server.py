@@ -22,8 +22,9 @@ from pathlib import Path
 from typing import IO, Any
 
 ROOT = Path(__file__).parents[2]
+# Not Celery's consumer: Sentry must patch a function before that imports it.
 LIBRARIES = (
-    *("celery.bin.celery", "celery.apps.worker", "celery.app.amqp", "celery.worker.consumer"),
+    *("celery.bin.celery", "celery.apps.worker", "celery.app.amqp"),
     *("django.core.management", "django.db.migrations", "django.db.models", "django.urls"),
     *("psutil", "psycopg", "redis"),
 )
