@@ -12,6 +12,19 @@ DUMMY_AWS_ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 
+# moto polls with no lock, so two workers can be handed the same message at once.
+SERVE = """
+from moto.server import main
+from moto.sqs.models import SQSBackend
+
+def receive_in_turn(self, name, *args, receive=SQSBackend.receive_message, **kwargs):
+    with self.get_queue(name)._messages_lock:
+        return receive(self, name, *args, **kwargs)
+
+SQSBackend.receive_message = receive_in_turn
+main()
+"""
+
 
 class SQS(Server):
     """moto's imitation of SQS. It keeps nothing across a restart."""
@@ -30,7 +43,7 @@ class SQS(Server):
         return Path(sys.executable)
 
     def _arguments(self) -> list[object]:
-        return ["-m", "moto.server", "--host", self.host, "--port", self.port]
+        return ["-c", SERVE, "--host", self.host, "--port", self.port]
 
     def _environment(self) -> dict[str, str]:
         return DUMMY_AWS_ENVIRONMENT
