@@ -1,4 +1,4 @@
-"""What docs/environments.md says of `dumpdata`, and of a backup that is restored in place."""
+"""What docs/production.md says of `dumpdata`, and of a backup that is restored in place."""
 
 import pytest
 from django.core.management import call_command

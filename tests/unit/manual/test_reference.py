@@ -32,14 +32,14 @@ def test_sphinx_builds_it_with_no_warning(tmp_path):
     )
 
     assert done.returncode == 0, done.stderr
-    api = (tmp_path / "api.html").read_text()
+    api = (tmp_path / "reference.html").read_text()
     for name in celery_safeguards.__all__:
         assert f'id="celery_safeguards.{name}"' in api
 
 
 def test_every_setting_is_listed():
     settings = {field.name.upper() for field in dataclasses.fields(Settings)}
-    assert names_in_first_columns("settings.md") == settings
+    assert settings <= names_in_first_columns("reference.md")
 
 
 def test_every_key_of_the_header_is_listed():
@@ -47,6 +47,6 @@ def test_every_key_of_the_header_is_listed():
 
 
 def test_every_patch_is_listed():
-    page = (DOCS / "patches.md").read_text()
+    page = (DOCS / "architecture.md").read_text()
     for owner, name in (method for patch in patches.ALL for method in patch.methods):
         assert f"`{owner.__name__}.{name}`" in page

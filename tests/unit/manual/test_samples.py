@@ -36,13 +36,11 @@ with capture_tasks() as captured:
     assert [task.state for task in captured.run()] == ["REVOKED", "SUCCESS"]
     export.delay(1, 2)
     assert [task.state for task in captured.run()] == ["SUCCESS"]
-""",
-    "pausing.md": """
-from celery_safeguards.testing import capture_tasks
 
+campaign = Campaign.objects.create()
 with capture_tasks() as captured:
-    send_message.delay(campaign.pk + 1, 1)
-    send_message.delay(campaign.pk, 1)
+    send_reminder.delay(campaign.pk + 1, 1)
+    send_reminder.delay(campaign.pk, 1)
     assert [task.state for task in captured.run()] == ["REVOKED", "SUCCESS"]
     assert stalled_campaigns() == [campaign]
 """,

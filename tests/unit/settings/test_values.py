@@ -48,7 +48,7 @@ def test_the_namespace_is_the_celery_apps_name_unless_set(settings):
 
 
 def test_the_manual_lists_every_key():
-    page = (Path(__file__).parents[3] / "docs/settings.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference.md").read_text()
     assert re.findall(r"^\| `([A-Z_]+)` \|", page, re.MULTILINE) == KEYS
 
 
