@@ -12,6 +12,7 @@ from tests.support.deployment import Deployment
 from tests.support.options import Options
 from tests.support.servers import MariaDB, Postgres, SharedServers
 from tools.benchmarks.contenders import Contender
+from tools.benchmarks.meter import COUNTING
 from tools.benchmarks.profiling import Profiler
 from tools.benchmarks.queues import RabbitQueue, RedisQueue
 from tools.benchmarks.report import Report, Samples
@@ -23,6 +24,8 @@ class Stack:
     database: str = "postgres"
     broker: str = "redis"
     result_backend: bool = False
+    #: On a PostgreSQL that a `Meter` can read.
+    counting: bool = False
 
 
 DEFAULT_STACK = Stack()
@@ -44,6 +47,8 @@ class Lab(ExitStack):
         self._scale, self._rounds, self._rivals, self._profiler = scale, rounds, rivals, profiler
         durable = {kind: {"durable": True} for kind in (Postgres, MariaDB)}
         self._servers = self.enter_context(SharedServers(durable))
+        counting = {Postgres: {"durable": True, **COUNTING}}
+        self._counting_servers = self.enter_context(SharedServers(counting))
         self._directory = self.enter_context(tempfile.TemporaryDirectory(prefix="benchmarks-"))
 
     @property
@@ -115,7 +120,8 @@ class Lab(ExitStack):
             settings={"ADAPTER": adapter, "LOGGING": ONLY_WARNINGS, **contender.settings},
         )
         directory = Path(tempfile.mkdtemp(dir=self._directory))
-        deployment = Deployment(options, self._servers, directory, cleanup)
+        servers = self._counting_servers if stack.counting else self._servers
+        deployment = Deployment(options, servers, directory, cleanup)
         url = deployment.broker.settings()["broker_url"]
         queue = RabbitQueue(url) if stack.broker == "rabbitmq" else RedisQueue(url)
         cleanup.callback(queue.close)

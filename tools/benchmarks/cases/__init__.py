@@ -4,7 +4,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from tools.benchmarks.cases import pausing, relaying, revoking, scripts, sending, tracking, working
+from tools.benchmarks.cases import (
+    pausing,
+    relaying,
+    revoking,
+    scripts,
+    sending,
+    steady,
+    tracking,
+    working,
+)
 from tools.benchmarks.cases.relaying import OUR_RELAY
 from tools.benchmarks.contenders import (
     CONTROL,
@@ -189,5 +198,8 @@ WIDE = {
     "operations": case("the admin and each command, on up to a million rows", scripts.operations),
 }
 
-CASES = {**HEADLINE, **WIDE}
-SETS = {"headline": HEADLINE, "wide": WIDE, "all": CASES}
+#: In no set.
+LONG = {"steady": case("an hour at a steady load", steady.steady)}
+
+CASES = {**HEADLINE, **WIDE, **LONG}
+SETS = {"headline": HEADLINE, "wide": WIDE, "all": {**HEADLINE, **WIDE}}

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
 from time import monotonic, sleep
@@ -82,16 +82,18 @@ def send_nothing(count: int, *, writes: bool) -> None:
                 _counter.exists()
 
 
-def send_paced(serials: range, interval: float) -> list[tuple[float, float]]:
+def send_paced(
+    serials: range, interval: float, kinds: Sequence[str] = ("task",)
+) -> list[tuple[float, float]]:
     """For each transaction: when its block ended, and when its COMMIT returned."""
-    send_one, ended, committed = adapter.SENDERS["task"], [], []
+    senders, ended, committed = [adapter.SENDERS[kind] for kind in kinds], [], []
     first = monotonic()
     for position, serial in enumerate(serials):
         sleep(max(first + position * interval - monotonic(), 0))
         with transaction.atomic():
             transaction.on_commit(lambda: committed.append(monotonic()))
             _update()
-            send_one(serial)
+            senders[position % len(senders)](serial)
             ended.append(monotonic())
     return list(zip(ended, committed, strict=True))
 
