@@ -25,6 +25,7 @@ R = TypeVar("R")
 CALL_TIMEOUT = 1.5
 #: Seconds for which one query that hangs spares the next callers the wait.
 BACK_OFF = 10
+MAX_DEADLOCKS = 3
 #: What Django's test runner and pytest-django raise in a test that may not use the database.
 BANS_ON_QUERIES = (AssertionError, RuntimeError)
 
@@ -51,7 +52,8 @@ _overdue: PerProcess[_Overdue] = PerProcess(lambda alias: _Overdue())
 class Database:
     """Runs queries on one alias, and leaves Django's connections as it found them.
 
-    A query is a function that takes a connection. If that turns out to be lost, it may run twice.
+    A query is a function that takes a connection. It may run again if that turns out to be lost,
+    or after a deadlock.
 
     :param timeout: Seconds after which `DatabaseTimeout` is raised, though the query goes on. It
         does not apply inside the caller's transaction.
@@ -75,9 +77,15 @@ class Database:
         self._outlives_rollback, self._is_background = outlives_rollback, background
 
     def run(self, query: Callable[Concatenate[Connection, P], R], *a: P.args, **kw: P.kwargs) -> R:
-        def harmlessly(connection: Connection) -> R:
-            with schema.isolation(connection):
-                return query(connection, *a, **kw)
+        def harmlessly(connection: Connection, tries_left: int = MAX_DEADLOCKS) -> R:
+            try:
+                with schema.isolation(connection):
+                    return query(connection, *a, **kw)
+            except OperationalError as error:
+                # Two batches can lock the same rows in different orders.
+                if not (tries_left and sql.is_deadlock(error) and sql.is_idle(connection)):
+                    raise
+            return harmlessly(connection, tries_left - 1)
 
         return self._run(harmlessly)
 

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from itertools import chain
+from operator import attrgetter
 from os import urandom
 from typing import Any, Final
 
@@ -204,6 +206,7 @@ def write(
     """INSERT, in the quickest way. Returns the instant of writing.
 
     With `once`, a row whose id is there already stays as it is, and the instant may be 0.
+    Two writers of the same rows would deadlock, unless both take the rows by id, then their scopes.
     """
     target = f"{table(connection)} ({_WRITTEN_COLUMNS})"
     ending = sql.unless_present(connection) if once else ""
@@ -219,7 +222,8 @@ def write(
         if may_skip_disk:
             statement += f", {sql.without_waiting_for_disk(connection)}"
         params = [*_untimed(namespace, origin, rows[0]), *times]
-        if entries := scopes and scope_index.entries(namespace, scopes):  # In one round trip.
+        # In one round trip. PostgreSQL runs a WITH that nothing reads after its main statement.
+        if entries := scopes and scope_index.entries(namespace, scopes):
             indexing = scope_index.insertion(connection, ", ".join(["(%s, %s, %s)"] * len(entries)))
             statement, params = (
                 f"WITH scopes AS ({indexing}) {statement}",
@@ -227,26 +231,32 @@ def write(
             )
         written = sql.fetch(connection, statement, params)
         return int(written[0][0]) if written else 0
-    scope_index.add(connection, namespace, scopes)
-    now = sql.clock(connection)
-    if sql.has_psycopg3(connection) and not sql.in_pipeline(connection) and not once:
+    with sql.transaction(connection) if scopes else nullcontext():
+        now = sql.clock(connection)
+        for batch in in_batches(sorted(rows, key=attrgetter("id"))):
+            _insert(connection, [_values(namespace, origin, row, now) for row in batch], ending)
+        scope_index.add(connection, namespace, scopes)
+    return now
+
+
+def _insert(connection: Connection, values: list[list[object]], ending: str) -> None:
+    target = f"{table(connection)} ({_WRITTEN_COLUMNS})"
+    if sql.has_psycopg3(connection) and not sql.in_pipeline(connection) and not ending:
         statement = f"COPY {target} FROM STDIN (FORMAT BINARY)"
         with connection.wrap_database_errors, sql.cursor(connection).copy(statement) as copy:
             copy.set_types(list(_WRITTEN.values()))
-            for row in rows:
-                copy.write_row(_values(namespace, origin, row, now))
-        return now
-    for batch in in_batches(rows):
-        values = [_values(namespace, origin, row, now) for row in batch]
-        if connection.vendor == "postgresql":  # The drivers are slow with many parameters.
-            source = f"SELECT * FROM json_to_recordset(%s) AS new ({_RECORD_TYPE})"
-            records = [dict(zip(_WRITTEN, each, strict=True)) for each in values]
-            params = [json.dumps(records, default=lambda body: f"\\x{body.hex()}")]
-        else:
-            source = "VALUES " + ", ".join([f"({sql.placeholders(len(_WRITTEN))})"] * len(batch))
-            params = [value for each in values for value in each]
-        sql.execute(connection, f"INSERT INTO {target} {source} {ending}", params)
-    return now
+            for each in values:
+                copy.write_row(each)
+        return
+    params: list[object]
+    if connection.vendor == "postgresql":  # The drivers are slow with many parameters.
+        source = f"SELECT * FROM json_to_recordset(%s) AS new ({_RECORD_TYPE})"
+        records = [dict(zip(_WRITTEN, each, strict=True)) for each in values]
+        params = [json.dumps(records, default=lambda body: f"\\x{body.hex()}")]
+    else:
+        source = "VALUES " + ", ".join([f"({sql.placeholders(len(_WRITTEN))})"] * len(values))
+        params = [value for each in values for value in each]
+    sql.execute(connection, f"INSERT INTO {target} {source} {ending}", params)
 
 
 def _untimed(namespace: str, origin: str, row: Row) -> list[object]:

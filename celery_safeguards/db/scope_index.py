@@ -14,13 +14,13 @@ def key(namespace: str, scope: str) -> int:
 
 
 def entries(namespace: str, scopes_by_row: Mapping[int, Iterable[str]]) -> list[tuple[int, ...]]:
-    """Each has the same id whoever writes it."""
+    """Each has the same id whoever writes it, and they come in the same order."""
     keys = {scope: key(namespace, scope) for scope in set().union(*scopes_by_row.values())}
-    return [
+    return sorted(
         (keys[scope] ^ row_id, keys[scope], row_id)
         for row_id, scopes in scopes_by_row.items()
         for scope in scopes
-    ]
+    )
 
 
 def insertion(connection: Connection, values: str) -> str:

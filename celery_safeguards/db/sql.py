@@ -29,8 +29,12 @@ _CLOCKS = {
 VENDORS = frozenset({*_CLOCKS, "sqlite"})
 # Both versions of psycopg give these as `info.transaction_status`.
 _IDLE, _IN_ERROR, _LOST = 0, 3, 4
+# PostgreSQL's and MySQL's.
+_DEADLOCK_CODES = ("40P01", 1213)
 # On a connection of our own, which has one session and one thread at a time: its last statement.
 _LAST = "safeguards_last"
+# Set inside `transaction`. On MySQL nothing else tells, and a second BEGIN would commit the first.
+_HAS_BEGUN = "safeguards_has_begun"
 
 
 class _HostClock:
@@ -150,7 +154,7 @@ def is_idle(connection: Connection) -> bool:
     if compat.is_wrapped_by_test(connection):  # Its transaction must never commit.
         return False
     if connection.vendor == "mysql":
-        return not in_transaction(connection)
+        return not (in_transaction(connection) or _HAS_BEGUN in vars(connection))
     if connection.vendor == "sqlite":
         return not session.in_transaction
     if in_pipeline(connection):
@@ -175,6 +179,12 @@ def may_have_written(connection: Connection) -> bool:
     if getattr(connection, "mysql_is_mariadb", False):
         return bool(fetch(connection, "SELECT @@in_transaction")[0][0])
     return True
+
+
+def is_deadlock(error: Error) -> bool:
+    cause = error.__cause__
+    codes = (getattr(cause, "sqlstate", None), getattr(cause, "pgcode", None), *error.args[:1])
+    return any(code in _DEADLOCK_CODES for code in codes)
 
 
 class TransactionLost(Error):
@@ -221,12 +231,15 @@ def transaction(connection: Connection) -> Iterator[None]:
         start = "SET TRANSACTION" if in_transaction(connection) else "BEGIN"
         execute(connection, f"{start} ISOLATION LEVEL READ COMMITTED")
     try:
+        vars(connection)[_HAS_BEGUN] = True
         yield
         _end(connection, "COMMIT")
     except BaseException:
         with suppress(Error):
             _end(connection, "ROLLBACK")
         raise
+    finally:
+        vars(connection).pop(_HAS_BEGUN, None)
 
 
 def _end(connection: Connection, statement: str) -> None:

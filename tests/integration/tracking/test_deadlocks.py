@@ -1,0 +1,85 @@
+"""Several processes write the same rows at once."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from django.db import connection, transaction
+
+from celery_safeguards import lifecycle
+from celery_safeguards.db import scope_index, sql
+from celery_safeguards.db.connections import Database
+from celery_safeguards.db.rows import Row
+from celery_safeguards.message import Header, Message
+from tests.integration.tracking.helpers import TABLE
+from tests.support.waiting import wait_until
+
+
+def row(row_id, *scopes):
+    header = Header(token=row_id, scopes=list(scopes))
+    return Row.of_sent(Message.unreadable("task", str(row_id), "celery", header))
+
+
+def store(*rows, before_commit=lambda: None):
+    lifecycle.store(connection, "shop", "", rows, before_commit)
+
+
+def count(site, table):
+    return site.database.execute(f"SELECT COUNT(*) FROM {table}")[0][0]
+
+
+def test_a_batch_takes_rows_and_scopes_in_the_order_of_a_claim(site):
+    @site.run
+    def _():
+        with ThreadPoolExecutor() as threads, transaction.atomic():
+            # A claim's one statement, in two halves. And then a further row, as in a batch.
+            connection.cursor().execute("SELECT 1")
+            store(row(1))
+            batch = threads.submit(store, row(2, "a"), row(1, "a"))
+            blocked_by_us = (
+                "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
+            )
+            wait_until(lambda: sql.fetch(connection, blocked_by_us))
+            scope_index.add(connection, "shop", {1: ["a"]})
+            store(row(2, "a"))
+        batch.result()
+
+    assert (count(site, TABLE), count(site, "celery_safeguards_scope")) == (2, 2)
+
+
+@pytest.mark.parametrize("database", ["postgres", "psycopg2", "mysql"])
+def test_the_loser_of_a_deadlock_tries_again(site, database):
+    @site.run
+    def tries():
+        store(row(1), row(2))
+        both_have_one, tries = threading.Barrier(2), []
+
+        def update(own, *ids):
+            tries.append(ids)
+            with sql.transaction(own):
+                for row_id in ids:
+                    change = f"UPDATE {TABLE} SET attempts = attempts + 1 WHERE id = {row_id}"
+                    sql.execute(own, change)
+                    if row_id == ids[0] and tries.count(ids) == 1:
+                        both_have_one.wait()
+
+        def on_callers_connection(ids):
+            connection.ensure_connection()
+            Database().run(update, *ids)
+
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(on_callers_connection, [(1, 2), (2, 1)]))
+        return len(tries)
+
+    assert tries > 2
+    assert list(site.database.execute(f"SELECT attempts FROM {TABLE}")) == [(2,), (2,)]
+
+
+@pytest.mark.parametrize("database", ["postgres", "mysql"])
+def test_scoped_rows_are_rolled_back_with_the_write_that_holds_them(site, database):
+    @site.run
+    def _():
+        with pytest.raises(ZeroDivisionError):
+            store(row(1, "a"), row(2, "a"), before_commit=lambda: 1 / 0)
+
+    assert (count(site, TABLE), count(site, "celery_safeguards_scope")) == (0, 0)
