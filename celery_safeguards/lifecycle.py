@@ -209,6 +209,11 @@ def delete(connection: Connection, rows: Sequence[Row]) -> None:
     _delete(connection, [row.id for row in rows], unsynced, are_indexed)
 
 
+def delete_unclaimed(connection: Connection, row_id: int, owner: int) -> None:
+    """A tracked row whose message another row now has. A worker that receives it writes it anew."""
+    _delete(connection, [row_id], f"owner = {owner:d} AND claim IS NULL")
+
+
 def supersede(connection: Connection, newest: Row, ids: range) -> list[str]:
     """Delete the unsent ticks of a beat entry that has a newer one. Returns their task ids."""
     is_unsent = f"state = '{State.WAITING}' AND (owner IS NULL OR due_at <= {sql.now(connection)})"

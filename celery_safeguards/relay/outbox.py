@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
 from itertools import groupby
@@ -14,12 +15,13 @@ from kombu import Connection
 
 from celery_safeguards import backends, conf, lifecycle, lineage, signals
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.rows import Row, State, in_batches
+from celery_safeguards.db.rows import Row, State, derived_id, in_batches
 from celery_safeguards.lifecycle import LEASE, Failure, Skipped
 from celery_safeguards.policy import backend_of
 from celery_safeguards.relay import records
+from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.publisher import Attempt, Publisher
-from celery_safeguards.relay.transport import PublishResult
+from celery_safeguards.relay.transport import PartlyRefused, PublishResult
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App, Request
 from celery_safeguards.utils.text import describe
@@ -130,7 +132,7 @@ class OutboxPublisher:
                 self._announce(sent)
         if unanswered := [rows[position] for position in unsettled if position in result.tried]:
             self.doubt(unanswered)
-        failures = [(rows[position], error) for position, error in result.refused]
+        failures = [(self._to_retry(rows[at], error), error) for at, error in result.refused]
         # A message can itself break the connection, and must not block the rest for ever.
         if (
             unsettled
@@ -143,6 +145,24 @@ class OutboxPublisher:
             self.release([rows[position] for position in unsettled])
         if failures:
             self.retry_later(failures)
+
+    def _to_retry(self, row: Row, error: Exception) -> Row:
+        """A queue that took the message would claim its row, and so end the tries for the others.
+
+        So they go on in a row that is not the token's. Each queue drops the copies that follow.
+        """
+        if not isinstance(error, PartlyRefused):
+            return row
+        if not row.is_tracked:
+            self.doubt([row])
+            return row
+        message = replace(row.message, header=replace(row.message.header, resent=True))
+        rest = replace(row, id=derived_id(row.id), message=message, in_doubt=True)
+        if row.is_stored:
+            rest.state, rest.owner, rest.delay = State.WAITING, self.owner, LEASE
+            self.database.run(Environment(self.app).store, [rest])
+            self.database.run(lifecycle.delete_unclaimed, row.id, self.owner)
+        return rest
 
     def _announce(self, rows: list[Row]) -> None:
         for row in rows:

@@ -20,6 +20,7 @@ from celery_safeguards.compat.kombu import encode_amqp_properties, stop_waiting_
 from celery_safeguards.message import Message
 from celery_safeguards.relay.transport import (
     ATTEND_EVERY,
+    PartlyRefused,
     PublishResult,
     Survey,
     Transport,
@@ -32,6 +33,8 @@ from celery_safeguards.utils.text import digest
 SURELY_SMALL = 4000
 MAX_KEY_BYTES = 255
 MARKER_PREFIX = "celery_safeguards.marker."
+#: Headers that name further queues.
+_COPY_TO = ("CC", "BCC")
 
 
 class RabbitMQTransport(Transport):
@@ -176,7 +179,7 @@ class RabbitMQTransport(Transport):
                 self.connection.drain_events()
                 self._result.progressed_at = monotonic()
         except ChannelError as error:
-            self._refuse_settled(self._last_tag, True, error)
+            self._result.refused += [(at, error) for at, _ in self._settled(self._last_tag, True)]
             self._returned.clear()
             self._proven.clear()
             self._confirmed.channel.close()
@@ -198,11 +201,11 @@ class RabbitMQTransport(Transport):
                 self._result.sent.append(position)
 
     def _on_nack(self, tag: int, multiple: bool) -> None:
-        error = MessageNacked("the broker declined it; the queue may be full")
-        self._refuse_settled(tag, multiple, error)
-
-    def _refuse_settled(self, tag: int, multiple: bool, error: Exception) -> None:
-        self._result.refused.extend((at, error) for at, _ in self._settled(tag, multiple))
+        for position, message in self._settled(tag, multiple):
+            has_one_queue = not message.exchange and message.headers.keys().isdisjoint(_COPY_TO)
+            kind = MessageNacked if has_one_queue else PartlyRefused
+            error = kind("the broker declined it; the queue may be full")
+            self._result.refused.append((position, error))
 
     def _settled(self, tag: int, multiple: bool) -> list[tuple[int, Message]]:
         tags = [t for t in self._unconfirmed if t <= tag] if multiple else [tag]

@@ -32,6 +32,10 @@ class Unroutable(Exception):
         )
 
 
+class PartlyRefused(Exception):
+    """One of a message's queues has declined it. Any others may have taken it."""
+
+
 @dataclass(slots=True)
 class PublishResult:
     """What has become of a batch so far, by position. One thread fills it while another watches."""

@@ -14,6 +14,7 @@ from tests.integration.commit import tasks
 from tests.integration.commit.helpers import (
     BRIEFLY,
     TABLE,
+    all_that_ran,
     commit_call,
     left_to_the_relay,
     queued,
@@ -92,6 +93,33 @@ def test_a_nacked_message_waits_for_room(site):
     assert queued(site, "small") == [0, 1]
     retry_now(site)
     assert (queued(site, "small"), rows(site)) == ([2], [])
+
+
+@pytest.mark.deployment(safeguards={"REQUEUE_DELAY": 0.3, "MAX_REQUEUES": 1000})
+def test_a_message_that_one_of_its_queues_nacks_starts_once_in_each(site):
+    news = Exchange("news", "fanout")
+    one_only = {"x-max-length": 1, "x-overflow": "reject-publish"}
+    queues = [Queue("celery"), Queue("roomy", news), Queue("full", news, queue_arguments=one_only)]
+    with channel_of(site) as channel:
+        for queue in queues:
+            queue.declare(channel=channel)
+    site.client.send_task("note", exchange="", routing_key="full", queue=queues[2])
+    wait_until(lambda: site.client.queue_length("full") == 1)
+    worker = site.start_worker(queues=["celery", "roomy"], celery={"task_queues": queues})
+
+    @site.run
+    def _():
+        route = {"exchange": "news", "routing_key": "any", "declare": []}
+        commit_call(tasks.job, "committed", **route)
+        tasks.job.apply_async(["direct"], **route)
+
+    site.ledger.wait_for("ran", 2)
+    wait_until(lambda: worker.logs().count("another copy of it has started") >= 2)
+    assert sorted(site.ledger.values("ran")) == ["committed", "direct"]
+
+    site.client.app.control.add_consumer("full")
+    site.ledger.wait_for("ran", 4)
+    assert all_that_ran(site) == ["committed", "committed", "direct", "direct"]
 
 
 @pytest.mark.corner
