@@ -9,7 +9,7 @@ from pathlib import Path
 from time import monotonic
 
 from tests.support.environment import isolate_this_process
-from tools.benchmarks.cases import CASES, HEADLINE, LONG, SETS, WIDE
+from tools.benchmarks.cases import CASES, HEADLINE, LONG, QUEUES, SETS, WIDE
 from tools.benchmarks.lab import Lab
 from tools.benchmarks.profiling import Profiler
 
@@ -36,7 +36,12 @@ def positive(kind: type) -> object:
 def parse_arguments() -> argparse.Namespace:
     listing = [
         f"{title} cases:\n" + "\n".join(f"  {n:17}{c.description}" for n, c in cases.items())
-        for title, cases in [("headline", HEADLINE), ("wide", WIDE), ("long", LONG)]
+        for title, cases in [
+            ("headline", HEADLINE),
+            ("queues", QUEUES),
+            ("wide", WIDE),
+            ("long", LONG),
+        ]
     ]
     parser = argparse.ArgumentParser(
         prog="python -m tools.benchmarks",
@@ -45,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("cases", nargs="*", help="case names, or headline (the default), wide, or all for both")
+    add("cases", nargs="*", help="case names, or headline (the default), queues, wide or all")
     add("--quick", action="store_true", help="a twentieth of each size, two rounds: a trial run")
     add("--scale", type=positive(float), help="multiply each size by this")
     add("--rounds", type=positive(int), help="this many rounds, in place of each case's own")

@@ -1,16 +1,12 @@
 """Who is measured, and how each is set up."""
 
-import subprocess
-import sys
-import sysconfig
-import venv
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tests.support.environment import ROOT
+from tools.benchmarks.environments import python_with
 
-OUTPUT = ROOT / "build" / "benchmarks"
+ADAPTERS = "tools.benchmarks.project.adapters"
 
 
 @dataclass(frozen=True)
@@ -26,6 +22,14 @@ class Contender:
     #: The kind of task that it sends: a key of its adapter's `SENDERS`, or "group".
     kind: str = "task"
     app_class: str = "celery.Celery"
+    #: What follows `python -m` to start its worker.
+    worker: tuple[str, ...] = ("celery", "--app=tests.project", "worker")
+    #: A program of its environment that runs beside its workers.
+    companion: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)
+    #: Its Redis needs an append-only file.
+    append_only: bool = False
+    min_python: tuple[int, ...] = ()
 
     @property
     def is_ours(self) -> bool:
@@ -41,10 +45,8 @@ class Contender:
         )
 
     def python(self) -> Path:
-        return _environment(self.adapter, self.requirements) if self.requirements else _PYTHON
+        return python_with(self.adapter, self.requirements, self.min_python)
 
-
-_PYTHON = Path(sys.executable)
 
 STOCK = Contender("stock", "stock")
 #: A second stock process. Its distance from 1 is the noise of the run.
@@ -73,18 +75,39 @@ JAIMINHO = Contender(
     ("django-jaiminho==2.2.1",),
 )
 
-
-def _environment(name: str, requirements: tuple[str, ...]) -> Path:
-    """A virtual environment that falls back on ours, so Celery, Django and drivers are the same."""
-    directory = OUTPUT / "environments" / name
-    python, record = directory / "bin" / "python", directory / "installed.txt"
-    shared = sysconfig.get_path("purelib")
-    wanted = "\n".join([sys.version, shared, *requirements])
-    if not record.exists() or record.read_text() != wanted:
-        print(f"Installing {' '.join(requirements)} into {directory}", file=sys.stderr)
-        venv.create(directory, clear=True, symlinks=True)
-        (next(directory.glob("lib/*/site-packages")) / "shared.pth").write_text(shared)
-        options = ["--quiet", "--disable-pip-version-check", "--no-warn-conflicts"]
-        subprocess.run([python, "-m", "pip", "install", *options, *requirements], check=True)
-        record.write_text(wanted)
-    return python
+PROCRASTINATE = Contender(
+    "procrastinate",
+    "procrastinate",
+    ("procrastinate.contrib.django",),
+    {
+        "PROCRASTINATE_IMPORT_PATHS": [f"{ADAPTERS}.procrastinate"],
+        "RETRY_STALLED_CRON": "*/10 * * * *",  # Its manual's.
+    },
+    ("procrastinate[django]==3.12.0",),
+    worker=("django", "procrastinate", "worker"),
+)
+OX = Contender(
+    "django-ox",
+    "ox",
+    ("django_ox",),
+    # Without persistent connections, which its manual advises, it connects for each task.
+    {"TASKS": {"default": {"BACKEND": "django_ox.backend.OxBackend"}}, "CONN_MAX_AGE": 600},
+    ("django-ox[backport]==1.9.1",),
+    worker=("django", "ox_worker"),
+)
+RELIER = Contender(
+    "Relier",
+    "relier",
+    requirements=("relier==0.1.7",),
+    worker=(
+        *("celery", "--app=relier.tasks.app", "worker", f"--include={ADAPTERS}.relier"),
+        "--queues=high_priority,default,low_priority,re-queue",
+    ),
+    companion=("rl", "run-resurrector", "--loglevel=warning"),
+    env={
+        "RELIER_REDIS_URL": "{broker_url}",
+        "RELIER_LOG_LEVEL": "WARNING",
+        "RELIER_OTEL_ENABLED": "false",
+    },
+    append_only=True,
+)

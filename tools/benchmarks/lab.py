@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.support.deployment import Deployment
 from tests.support.options import Options
 from tests.support.servers import MariaDB, Postgres, SharedServers
-from tools.benchmarks.contenders import Contender
+from tools.benchmarks.contenders import ADAPTERS, Contender
 from tools.benchmarks.meter import COUNTING
 from tools.benchmarks.profiling import Profiler
 from tools.benchmarks.queues import RabbitQueue, RedisQueue
@@ -54,6 +54,10 @@ class Lab(ExitStack):
     @property
     def postgres(self) -> Postgres:
         return self._servers.get(Postgres)
+
+    @property
+    def has_rivals(self) -> bool:
+        return self._rivals and not self._profiler
 
     def scaled(self, count: int) -> int:
         return max(round(count * self._scale), 2)
@@ -106,11 +110,12 @@ class Lab(ExitStack):
         return self._rivals or not contender.requirements
 
     def _site(self, contender: Contender, stack: Stack, cleanup: ExitStack) -> Site:
-        adapter = f"tools.benchmarks.project.adapters.{contender.adapter}"
+        adapter = f"{ADAPTERS}.{contender.adapter}"
         options = Options(
             database=stack.database,
             broker=stack.broker,
             backend="redis" if stack.result_backend else None,
+            append_only=contender.append_only,
             python=str(contender.python()),
             plugin=contender.is_ours,
             apps=contender.apps,
@@ -123,6 +128,11 @@ class Lab(ExitStack):
         servers = self._counting_servers if stack.counting else self._servers
         deployment = Deployment(options, servers, directory, cleanup)
         url = deployment.broker.settings()["broker_url"]
+        env = {name: value.format(broker_url=url) for name, value in contender.env.items()}
+        deployment.options = options.but(env=env)
+        if contender.companion:
+            program, *arguments = contender.companion
+            deployment.start_process(contender.python().with_name(program), *arguments)
         queue = RabbitQueue(url) if stack.broker == "rabbitmq" else RedisQueue(url)
         cleanup.callback(queue.close)
         return Site(contender, deployment, queue)

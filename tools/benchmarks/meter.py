@@ -45,13 +45,31 @@ class Meter:
         self._server = self._database.server
         self._server.execute("CREATE EXTENSION IF NOT EXISTS pg_stat_statements")
         lock_file = self._server.directory / "data" / "postmaster.pid"
+        self._redis = site.deployment.broker.redis
         self._pid = int(lock_file.read_text().split()[0])
 
     def read(self) -> dict[str, float]:
         """Totals so far. A session reports its buffers up to ten seconds late."""
         [totals] = self._server.execute(TOTALS.format(name=self._database.names["default"]))
         counts = zip(["statements", "buffers", "wal"], map(float, totals), strict=True)
-        return {**dict(counts), "database cpu": cpu_seconds(self._pid)}
+        with self._redis.client() as client:
+            info = client.info()
+        return {
+            **dict(counts),
+            "database cpu": cpu_seconds(self._pid),
+            "redis commands": info["total_commands_processed"],
+        }
+
+    def redis_bytes(self) -> int:
+        """Of its keys alone: the server's own figure moves with its clients' buffers."""
+        with self._redis.client() as client:
+            return sum(client.memory_usage(key, samples=0) or 0 for key in set(client.scan_iter()))
+
+    def compact(self) -> int:
+        """Rewrite the tables with their live rows alone. Returns their bytes, with indexes."""
+        tables = [name for name in self.sizes() if " " not in name]
+        self._database.execute(f"VACUUM FULL {', '.join(tables)}")
+        return sum(self.sizes().values())
 
     def sizes(self) -> dict[str, int]:
         """The bytes of each "table", and of each "table index"."""

@@ -4,7 +4,8 @@ The table is on a private PostgreSQL with its default settings, vacuumed and ana
 through `call_command` and pages through Django's test client, in a process that is already up, so
 the figures leave out the start of Python and Django. Each is the median of its rounds.
 
-There are two tables: "stored" is a backlog as release 0.1 wrote it, and "scopes" has tracked tasks.
+There are two tables: "stored" is a backlog as release 0.1 wrote it, and "scopes" has tracked tasks,
+of which nine tenths have ended. `--tables admin` times the admin's pages on the second.
 """
 
 import argparse
@@ -136,6 +137,18 @@ SCOPE_STEPS = [
     "scrape()",
     "replay --state errored --dry-run",
 ]
+PAGES = [
+    "overview/",
+    "storedmessage/?state=any",
+    "storedmessage/?state=succeeded",
+    "storedmessage/?state=errored&task=shop.task_3",
+    "storedmessage/?newer_than=12h&older_than=6h",
+    "storedmessage/?scope=small",
+    "storedmessage/?scope=large",
+    "storedmessage/?q=task_1",
+    f"storedmessage/?q={TASK_ID}",
+    f"storedmessage/task/?id={TASK_ID}",
+]
 CALLS = {
     "pause": pause,
     "resume": resume,
@@ -194,6 +207,11 @@ def measure(servers, table, rows, rounds):
             producer.begin(function, *args)
             return producer.result(MAX_STEP_SECONDS)
 
+        if table == "admin":
+            run(fill_tracked, rows)
+            for page in PAGES:
+                yield page, run(seconds_for, f"{ADMIN}/{page}", rounds)
+            return
         if table == "scopes":
             print(f"Tasks in the small and the large scope: {run(fill_tracked, rows)}")
             for step in SCOPE_STEPS:
@@ -214,7 +232,7 @@ def main():
     )
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--tables", nargs="+", choices=[*TABLES, "admin"], default=TABLES)
     arguments = parser.parse_args()
     if min(arguments.rows) < 10_000 or max(arguments.rows) > 2_000_000 or arguments.rounds < 1:
         parser.error("--rows is from 10000 to 2000000, and --rounds at least 1")

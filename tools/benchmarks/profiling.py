@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tools.benchmarks.contenders import OUTPUT
+from tools.benchmarks.environments import OUTPUT
 from tools.benchmarks.sites import Site
 
 LINES = 35

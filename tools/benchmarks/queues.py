@@ -50,6 +50,9 @@ class RedisQueue:
             arrivals.append((popped[1], monotonic()))
         return [(self._serial(message), arrived_at) for message, arrived_at in arrivals]
 
+    def empty_server(self) -> None:
+        self._redis.flushall()
+
     def repeat_first(self, count: int) -> None:
         """Copy a message until the queue has `count`."""
         message = self._redis.lindex(QUEUE, 0)

@@ -8,7 +8,8 @@ from typing import Any
 #: For each contender's label, one value a round.
 Samples = dict[str, list[float]]
 
-UNITS = {"µs": 1e6, "ms": 1e3, "rows/s": 1, "queries/s": 1, "bytes": 1}
+#: Any other unit is a count.
+UNITS = {"µs": 1e6, "ms": 1e3}
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class Report:
         targets: Mapping[str, Target] | None = None,
     ) -> None:
         """Times are given in seconds. `targets` are for the ratios to the first of `against`."""
-        values = {label: [v * UNITS[unit] for v in rounds] for label, rounds in samples.items()}
+        factor = UNITS.get(unit, 1)
+        values = {label: [v * factor for v in rounds] for label, rounds in samples.items()}
         self.tables.append({"case": self.case, "title": title, "unit": unit, "samples": values})
         baselines = [label for label in against if all(values.get(label, [0]))]
         lines = [["", unit, *(f"/ {label}" for label in baselines)]]

@@ -1,17 +1,18 @@
 """One contender's database, queue and processes."""
 
 import signal
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import psutil
 
-from tests.support.deployment import CELERY, Deployment
+from tests.support.deployment import Deployment
 from tests.support.producer import Producer
 from tests.support.waiting import wait_until
 from tools.benchmarks.contenders import Contender
-from tools.benchmarks.project import run_job
+from tools.benchmarks.project import run_job, starts
 from tools.benchmarks.queues import RabbitQueue, RedisQueue, WrongResult, verify
 
 MAX_JOB_SECONDS = 900
@@ -43,12 +44,24 @@ class Agent:
 
 
 class Worker:
-    def __init__(self, site: "Site", pool: str) -> None:
+    def __init__(
+        self, site: "Site", pool: str, concurrency: int = 1, *, is_remote: bool = False
+    ) -> None:
+        """One that `is_remote` has a temporary folder of its own, as one on another host has."""
         # Not `start_worker`, which logs each task and turns off gossip and heartbeats.
-        options = [f"--pool={pool}", "--concurrency=1", "--without-mingle"]
-        self.process = site.deployment.start_process(
-            site.deployment.options.python, *CELERY[1:], "worker", *options
-        )
+        command = [*site.contender.worker, f"--concurrency={concurrency}"]
+        self._is_celery = command[0] == "celery"
+        if self._is_celery:
+            name = f"worker-{len(site.deployment.processes)}@localhost"
+            command += [f"--pool={pool}", "--without-mingle", f"--hostname={name}"]
+        env = {"TMPDIR": tempfile.mkdtemp(dir=site.directory)} if is_remote else {}
+        python = site.deployment.options.python
+        self.process = site.deployment.start_process(python, "-m", *command, env=env)
+
+    def wait_until_ready(self) -> None:
+        """Only Celery's workers say when they are."""
+        if self._is_celery:
+            self.process.wait_until_ready(self.process.log.with_suffix(".ready").exists)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -99,6 +112,25 @@ class Site:
     def verify_drained(self) -> None:
         what = f"the table of {self.label} to drain"
         wait_until(lambda: not self.agent.call("waiting"), what, show=self.logs)
+
+    def wait_for_starts(self, serials: range) -> dict[int, float]:
+        """When each task started. So far, every task of this site must have done so just once."""
+        wait_until(
+            lambda: starts.count(self.directory) >= serials.stop or not self.worker.process.running,
+            f"the tasks of {self.label} to start",
+            timeout=MAX_JOB_SECONDS,
+            show=self.logs,
+        )
+        if not self.worker.process.running:
+            raise RuntimeError(f"The worker of {self.label} exited:\n{self.logs()}")
+        self.verify_finished()
+        started = starts.read(self.directory)
+        verify(self.label, range(serials.stop), [serial for serial, _ in started])
+        return {serial: moment for serial, moment in started if serial in serials}
+
+    def verify_finished(self) -> None:
+        what = f"the rows of {self.label} to say that they succeeded"
+        wait_until(lambda: not self.agent.call("unfinished"), what, show=self.logs)
 
     def verify_plugin(self, is_imported: bool) -> None:
         if is_imported != self.contender.is_ours:

@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tools.benchmarks.cases import (
+    costs,
+    durable_queues,
     pausing,
     relaying,
     revoking,
@@ -12,6 +14,7 @@ from tools.benchmarks.cases import (
     sending,
     steady,
     tracking,
+    upkeep,
     working,
 )
 from tools.benchmarks.cases.relaying import OUR_RELAY
@@ -124,7 +127,17 @@ HEADLINE = {
     "revoke": case("`revoke` with a million tasks queued", revoking.with_tasks_queued),
 }
 
+#: Beside procrastinate, django-ox and Relier.
+QUEUES = {
+    "queues-speed": case(
+        "the call, the worker, the whole task, and commit to start", durable_queues.speed
+    ),
+    "queues-cost": case("statements and bytes per task", durable_queues.cost),
+    "queues-restart": case("from `kill -9` to the next start", durable_queues.restart),
+}
+
 WIDE = {
+    "capacity": case("tasks a second on one PostgreSQL, and what each costs it", costs.capacity),
     "floors": case("stock Celery, with the least that durability adds", floors),
     "rabbitmq": case("send and relay on RabbitMQ", on_rabbitmq),
     "mysql": case("send and relay on MariaDB", on_stack, stack=Stack("mysql")),
@@ -172,7 +185,11 @@ WIDE = {
     "relay-held": case("a relay beside a million held rows", relaying.crowded, state="held"),
     "ended": case("send, relay and run beside a million ended rows", tracking.beside_ended),
     "restart": case("from `kill -9` to the next start of an `acks_late` task", tracking.restart),
-    "pause": case("pause and resume 1,000 and 50,000 queued tasks", pausing.pause_and_resume),
+    "pause": case("pause and resume 1,000 and 5,000 queued tasks", pausing.pause_and_resume),
+    "recovery": case("send 1,000 and 100,000 tasks again after Redis is emptied", upkeep.recovery),
+    "pruning": case("prune 1,000 and 200,000 rows", upkeep.pruning),
+    "signatures": case("`signatures` on 10 and 1,000 tasks", upkeep.signatures),
+    "admin": case("the admin's pages beside a million ended rows", scripts.admin),
     "no-tasks": case("a transaction that sends nothing", sending.send_nothing),
     "idle": case("queries of an idle worker", working.idle),
     "parking": case("park 100,000 unknown messages", working.parking),
@@ -198,8 +215,8 @@ WIDE = {
     "operations": case("the admin and each command, on up to a million rows", scripts.operations),
 }
 
-#: In no set.
+#: Not even in `all`.
 LONG = {"steady": case("an hour at a steady load", steady.steady)}
 
-CASES = {**HEADLINE, **WIDE, **LONG}
-SETS = {"headline": HEADLINE, "wide": WIDE, "all": {**HEADLINE, **WIDE}}
+CASES = {**HEADLINE, **QUEUES, **WIDE, **LONG}
+SETS = {"headline": HEADLINE, "queues": QUEUES, "wide": WIDE, "all": {**HEADLINE, **QUEUES, **WIDE}}

@@ -17,7 +17,7 @@ OTHER_AFTER = 2
 
 def pause_and_resume(lab: Lab) -> None:
     per_task, waits = defaultdict(list), defaultdict(list)
-    for size in (1000, lab.scaled(50_000)):
+    for size in (1000, lab.scaled(5000)):
         with lab.sites([IN_ONE_SCOPE], pool="prefork") as [site]:
             working.run(site, 10)
             per_task[f"never paused, of {size:,}"].append(working.run(site, size)["time"])

@@ -18,6 +18,11 @@ def operations(lab: Lab) -> None:
     _run("tools.benchmarks.operations", "--rounds", lab.rounds(5), "--rows", *_sizes(lab))
 
 
+def admin(lab: Lab) -> None:
+    rows = max(lab.scaled(1_110_000), MIN_SIZE)  # A tenth of them are queued.
+    _run("tools.benchmarks.operations", "--rounds", lab.rounds(3), "--rows", rows, "--tables=admin")
+
+
 def _sizes(lab: Lab) -> list[int]:
     return sorted({max(lab.scaled(size), MIN_SIZE) for size in SIZES})
 

@@ -124,7 +124,7 @@ def latency(lab: Lab, contenders: Sequence[Contender], targets: Mapping[str, Tar
         verify(site.label, serials, [serial for serial, _ in arrivals] + site.queue.take_all())
         return {
             start: median(arrived_at - moments[serial][index] for serial, arrived_at in arrivals)
-            for index, start in enumerate(["block", "commit"])
+            for index, start in enumerate(["call", "block", "commit"])
         }
 
     with lab.sites(contenders) as sites:

@@ -1,6 +1,6 @@
 """What tracking costs as the table grows, and how soon it notices a death."""
 
-import tempfile
+from collections.abc import Sequence
 from time import monotonic, sleep
 
 from tests.support.waiting import wait_until
@@ -8,11 +8,14 @@ from tools.benchmarks.cases import relaying, working
 from tools.benchmarks.cases.relaying import OUR_RELAY
 from tools.benchmarks.contenders import OURS, Contender
 from tools.benchmarks.lab import Lab, Stack
-from tools.benchmarks.report import Target
+from tools.benchmarks.project import starts
+from tools.benchmarks.queues import verify
+from tools.benchmarks.report import Samples, Target
 from tools.benchmarks.sites import Site, Worker
 
 #: Seconds for which a worker is left to give its signs of life, before it is killed.
 SETTLE_FOR = 2
+MAX_WAIT = 120
 
 
 def beside_ended(lab: Lab) -> None:
@@ -58,23 +61,38 @@ def restart(lab: Lab) -> None:
     ]:
         contender: Contender = OURS.but(label)
         with lab.sites([contender], stack) as [site]:
-            rounds = range(lab.rounds(5))
-            samples[label] = [_kill_and_wait(site, is_remote) for _ in rounds]
+            samples[label] = kill_and_wait([site], lab.rounds(5), is_remote)[site.label]
     lab.report.table("From `kill -9` to the next start; target ≤ 3,500", samples, "ms", against=())
 
 
-def _kill_and_wait(site: Site, is_remote: bool) -> float:
-    """A worker with a temporary folder of its own is as one on another host."""
-    starts = site.directory / f"starts-{site.serials(1).start}"
-    starts.touch()
-    folder = tempfile.mkdtemp(dir=site.directory) if is_remote else str(site.directory)
-    doomed = site.deployment.start_worker(env={"TMPDIR": folder})
-    site.agent.call("send_late", str(starts))
-    wait_until(starts.read_text, show=site.logs)
-    other = site.deployment.start_worker()
-    sleep(SETTLE_FOR)
-    killed_at = monotonic()
-    doomed.kill()
-    wait_until(lambda: len(starts.read_text().split()) == 2, show=site.logs)
-    other.stop()
-    return float(starts.read_text().split()[1]) - killed_at
+def kill_and_wait(sites: Sequence[Site], rounds: int, is_remote: bool = True) -> Samples:
+    """All sites at once, since they only wait. A round's survivor is the next to be killed."""
+    samples: Samples = {site.label: [] for site in sites}
+
+    def start_workers() -> None:
+        for site in sites:
+            site.worker = Worker(site, "prefork", is_remote=is_remote)
+        for site in sites:
+            site.worker.wait_until_ready()
+
+    def wait_for_starts(site: Site, count: int) -> None:
+        wait_until(lambda: starts.count(site.directory) >= count, timeout=MAX_WAIT, show=site.logs)
+
+    start_workers()
+    for serial in range(rounds):
+        doomed, killed_at = [site.worker for site in sites], []
+        for site in sites:
+            site.agent.call("send", site.serials(1), kind="hanging", per_transaction=1)
+            wait_for_starts(site, 2 * serial + 1)
+        start_workers()
+        sleep(SETTLE_FOR)
+        for worker in doomed:
+            killed_at.append(monotonic())
+            worker.process.kill()
+        for site, moment in zip(sites, killed_at, strict=True):
+            wait_for_starts(site, 2 * serial + 2)
+            site.verify_finished()
+            started = starts.read(site.directory)
+            verify(site.label, 2 * [*range(serial + 1)], [each for each, _ in started])
+            samples[site.label].append(started[-1][1] - moment)
+    return samples

@@ -6,7 +6,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from importlib import import_module
+from importlib import import_module, invalidate_caches
 from pathlib import Path
 from time import monotonic, sleep
 
@@ -35,6 +35,11 @@ def prepare() -> None:
 
 def has_plugin() -> bool:
     return "celery_safeguards" in sys.modules
+
+
+def load(module: str) -> None:
+    invalidate_caches()
+    import_module(module)
 
 
 def start_profile() -> None:
@@ -84,18 +89,19 @@ def send_nothing(count: int, *, writes: bool) -> None:
 
 def send_paced(
     serials: range, interval: float, kinds: Sequence[str] = ("task",)
-) -> list[tuple[float, float]]:
-    """For each transaction: when its block ended, and when its COMMIT returned."""
-    senders, ended, committed = [adapter.SENDERS[kind] for kind in kinds], [], []
+) -> list[tuple[float, float, float]]:
+    """For each transaction: when it began, when its block ended, and when its COMMIT returned."""
+    senders, began, ended, committed = [adapter.SENDERS[kind] for kind in kinds], [], [], []
     first = monotonic()
     for position, serial in enumerate(serials):
         sleep(max(first + position * interval - monotonic(), 0))
+        began.append(monotonic())
         with transaction.atomic():
             transaction.on_commit(lambda: committed.append(monotonic()))
             _update()
             senders[position % len(senders)](serial)
             ended.append(monotonic())
-    return list(zip(ended, committed, strict=True))
+    return list(zip(began, ended, committed, strict=True))
 
 
 def leave_backlog(serials: range) -> None:

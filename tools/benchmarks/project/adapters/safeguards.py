@@ -1,35 +1,33 @@
 import json
 from functools import cache
+from io import StringIO
 from pathlib import Path
-from time import monotonic, sleep
+from time import sleep
+from types import SimpleNamespace
 
 from celery import group
+from django.core.management import call_command
 from django.db import connection, models, transaction
 
 from celery_safeguards import pause, pending, resume, revoke, safe_task
 from celery_safeguards.models import Revocation, StoredMessage
 from celery_safeguards.relay import publisher
 from celery_safeguards.relay.loop import Relay
+from celery_safeguards.worker.retention import Retention
 from tests.project.celery import app
+from tools.benchmarks.project import starts
 from tools.benchmarks.project.tasks import no_op, plain, stop_clock
+
+DAY = 24 * 3600 * 10**6
 
 unscoped = safe_task(name="unscoped")(no_op)
 scoped = safe_task(name="scoped", scope="campaign:{serial}")(no_op)
 in_one_scope = safe_task(name="in_one_scope", scope="everyone")(no_op)
 once = safe_task(name="once", once=True)(no_op)
-
-
-@safe_task(name="late", acks_late=True)
-def late(path: str) -> None:
-    """Its first start lasts until it is killed."""
-    with Path(path).open("a") as starts:
-        starts.write(f"{monotonic()}\n")
-    if len(Path(path).read_text().split()) == 1:
-        sleep(600)
-
-
-def send_late(path: str) -> None:
-    late.delay(path)
+noted = safe_task(name="noted")(starts.note)
+noted_scoped = safe_task(name="noted_scoped", scope="campaign:{serial}")(starts.note)
+noted_late = safe_task(name="noted_late", acks_late=True)(starts.note)
+hanging = safe_task(name="hanging", acks_late=True)(starts.note_and_hang)
 
 
 def send_group(serials: range) -> None:
@@ -45,6 +43,10 @@ SENDERS = {
     "scoped": scoped.delay,
     "in_one_scope": in_one_scope.delay,
     "once": once.delay,
+    "noted": noted.delay,
+    "noted_scoped": noted_scoped.delay,
+    "noted_late": noted_late.delay,
+    "hanging": hanging.delay,
     "undecorated": plain.delay,
     "delay_on_commit": plain.delay_on_commit,
     "unknown": send_unknown,
@@ -53,6 +55,10 @@ SENDERS = {
 
 def waiting() -> int:
     return count_rows("waiting")
+
+
+def unfinished() -> int:
+    return StoredMessage.objects.exclude(state="succeeded").count()
 
 
 def relay(count: int) -> None:
@@ -90,6 +96,17 @@ def report_so_far(path: str) -> dict[str, object]:
     return json.loads(Path(path).read_text())
 
 
+def prune_ended() -> None:
+    """A worker's own loop, until it would rest."""
+    retention = Retention("default", app.main, SimpleNamespace(rank=0))
+    while retention.step() == 0:
+        pass
+
+
+def command(*arguments: str) -> None:
+    call_command("safeguards", *arguments, stdout=StringIO())
+
+
 def count_scopes() -> int:
     return Revocation.objects.count()
 
@@ -100,17 +117,19 @@ def revoke_each(serials: range) -> None:
             revoke(f"campaign:{serial}")
 
 
-def store_messages(count: int, state: str) -> None:
+def store_messages(count: int, state: str, days_ago: int = 0) -> None:
     """Copy the one stored message, as rows that failed or are held for a day or more."""
-    due_at = "NULL" if state == "failed" else "due_at + 86400000000 + n"
+    due_at = "NULL" if state == "failed" else f"due_at + {DAY} + n"
     columns = {"id": "n", "task_id": "gen_random_uuid()", "owner": "NULL", "due_at": due_at}
+    columns["created_at"] = f"created_at - {days_ago * DAY}"
     _copy_row(StoredMessage, count, state=f"'{state}'", **columns)
 
 
-def store_ended(count: int) -> None:
-    """Copy the one row, as those of tasks that have just succeeded."""
+def store_ended(count: int, days_ago: int = 0) -> None:
+    """Copy the one row, as those of tasks that have succeeded."""
     columns = {"id": "(random() * 4e18)::int8 + n", "task_id": "gen_random_uuid()", "claim": "n"}
-    columns |= {"envelope": "''", "body": "''", "size": "0", "ended_at": "aged_from"}
+    columns |= {"envelope": "''", "body": "''", "size": "0"}
+    columns |= dict.fromkeys(["ended_at", "aged_from"], f"aged_from - {days_ago * DAY} - n")
     _copy_row(StoredMessage, count, state="'succeeded'", **columns)
 
 
