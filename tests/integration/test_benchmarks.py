@@ -6,24 +6,28 @@ import pytest
 
 from tests.support.environment import ROOT
 
+pytestmark = [pytest.mark.postgres, pytest.mark.redis]
 
-@pytest.mark.postgres
-@pytest.mark.redis
-def test_a_quick_run_measures_us_and_stock(tmp_path):
-    path = tmp_path / "figures.json"
+
+def tables_of_quick_run(directory, *cases):
+    path = directory / "figures.json"
     options = ["--quick", "--no-rivals", f"--json={path}"]
-
     run = subprocess.run(
-        [sys.executable, "-m", "tools.benchmarks", "bulk", "relay", "worker", *options],
+        [sys.executable, "-m", "tools.benchmarks", *cases, *options],
         cwd=ROOT,
         capture_output=True,
         text=True,
     )
-
     assert run.returncode == 0, run.stdout + run.stderr
+    return json.loads(path.read_text())["tables"]
+
+
+def test_a_quick_run_measures_us_and_stock(tmp_path):
+    tables = tables_of_quick_run(tmp_path, "bulk", "relay", "worker")
+
     rounds = {
         (table["case"], label): len(values)
-        for table in json.loads(path.read_text())["tables"]
+        for table in tables
         for label, values in table["samples"].items()
     }
     assert rounds == {
@@ -35,3 +39,11 @@ def test_a_quick_run_measures_us_and_stock(tmp_path):
         ("worker", "safeguards"): 2,
         ("worker", "safeguards, scoped"): 2,
     }
+
+
+def test_only_the_contenders_own_statements_are_counted(tmp_path):
+    tables = tables_of_quick_run(tmp_path, "queues-cost")
+
+    [statements] = [each["samples"] for each in tables if each["title"].startswith("Statements")]
+    assert statements["stock"] == [3]  # BEGIN, UPDATE and COMMIT.
+    assert statements["safeguards"][0] >= 5  # With an INSERT and a claim at least.
