@@ -66,17 +66,13 @@ class Claim:
         return bool(self.message.header.hidden)
 
 
-_HEADER_FIELDS = [each.name for each in fields(Header)]
-_OF_HEADER = attrgetter(*_HEADER_FIELDS)
+_OF_HEADER = attrgetter(*(each.name for each in fields(Header)))
 _OF_MESSAGE = attrgetter(*(each.name for each in fields(Message) if each.name != "header"))
 _OF_CLAIM = attrgetter(*(each.name for each in fields(Claim) if each.name != "message"))
 
 
 def _unpickle(claim: Sequence[Any], message: Sequence[Any], header: Sequence[Any]) -> Claim:
-    named = {
-        name: value for name, value in zip(_HEADER_FIELDS, header, strict=True) if value is not None
-    }
-    whole: list[Any] = [*message, Header(**named)]
+    whole: list[Any] = [*message, Header(*header)]
     return Claim(Message(*whole), *claim)
 
 

@@ -1,6 +1,7 @@
 """A finished task message, as the broker and the table hold it, and our header on it."""
 
 import json as plain_json
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
@@ -23,10 +24,13 @@ HEADER = "safeguards"
 VERSION = 1
 
 _encode = plain_json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_BARE = _encode({"v": VERSION})
+# What `dump` writes for most tasks.
+_USUAL = re.compile(
+    rf'\{{"v":{VERSION}(?:,"token":([1-9]\d{{0,18}}))?(?:,"stamp":([1-9]\d{{0,18}}))?\}}', re.ASCII
+)
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True)
 class Header:
     #: For a tracked task: what all copies of the message share. It is the id of their row.
     token: int | None = None
@@ -91,9 +95,11 @@ class Header:
     @classmethod
     def load(cls, text: object) -> "Header":
         """Read a header that anyone may have written: what makes no sense is left out."""
+        if isinstance(text, str) and (usual := _USUAL.fullmatch(text)):
+            token, stamp = int(usual[1] or 0), int(usual[2] or 0)
+            if _is_id(token) and _is_instant(stamp):
+                return cls(token=token or None, stamp=stamp or None)
         header = cls()
-        if text == _BARE:
-            return header
         try:
             fields = plain_json.loads(text) if isinstance(text, str) else None
         except (ValueError, RecursionError):
@@ -361,4 +367,7 @@ def epoch_seconds(app: App, facts: Mapping[str, Any], name: str) -> float | None
 
 
 def _without(fields: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if name not in names}
+    left = dict(fields)
+    for name in left.keys() & names:
+        del left[name]
+    return left

@@ -36,6 +36,12 @@ def test_a_header_survives_being_written_and_read(header):
     assert Header.load(loaded.dump()) == loaded
 
 
+@given(*[st.none() | st.integers(-1, 2**64) | st.sampled_from([0, 2**63 - 1, 2**63])] * 2)
+def test_the_usual_header_reads_the_same_however_it_is_spaced(token, stamp):
+    text = Header(token=token, stamp=stamp).dump()
+    assert Header.load(text) == Header.load(json.dumps(json.loads(text)))
+
+
 @given(headers)
 def test_whatever_its_header_says_a_message_fails_within_its_patience(header):
     message, now = replace(MESSAGE, header=Header.load(header)), NOW
