@@ -208,20 +208,13 @@ def write(
     With `once`, a row whose id is there already stays as it is, and the instant may be 0.
     Two writers of the same rows would deadlock, unless both take the rows by id, then their scopes.
     """
-    target = f"{table(connection)} ({_WRITTEN_COLUMNS})"
     ending = sql.unless_present(connection) if once else ""
     scopes = {row.id: row.message.header.scopes for row in rows if row.message.header.scopes}
-    if connection.vendor == "postgresql" and len(rows) == 1:
-        clock, times = sql.now(connection), _times(rows[0], 0)
-        is_dated = rows[0].created_at is not None
-        statement = (
-            f"INSERT INTO {target} VALUES ({sql.placeholders(len(_WRITTEN) - 3)}, "
-            f"{0 if is_dated else clock} + %s::int8, {clock} + %s::int8, {clock} + %s::int8) "
-            f"{ending} RETURNING {clock}"
-        )
+    is_postgresql = connection.vendor == "postgresql"
+    if len(rows) == 1 and (is_postgresql or (sql.is_mariadb(connection) and not scopes)):
+        statement, params = _insertion(connection, namespace, origin, rows[0], ending)
         if may_skip_disk:
             statement += f", {sql.without_waiting_for_disk(connection)}"
-        params = [*_untimed(namespace, origin, rows[0]), *times]
         # In one round trip. PostgreSQL runs a WITH that nothing reads after its main statement.
         if entries := scopes and scope_index.entries(namespace, scopes):
             indexing = scope_index.insertion(connection, ", ".join(["(%s, %s, %s)"] * len(entries)))
@@ -237,6 +230,20 @@ def write(
             _insert(connection, [_values(namespace, origin, row, now) for row in batch], ending)
         scope_index.add(connection, namespace, scopes)
     return now
+
+
+def _insertion(
+    connection: Connection, namespace: str, origin: str, row: Row, ending: str
+) -> tuple[str, list[object]]:
+    """One statement that also reads the clock."""
+    clock, offset = sql.now(connection), "%s::int8" if connection.vendor == "postgresql" else "%s"
+    statement = (
+        f"INSERT INTO {table(connection)} ({_WRITTEN_COLUMNS}) "
+        f"VALUES ({sql.placeholders(len(_WRITTEN) - 3)}, "
+        f"{clock if row.created_at is None else 0} + {offset}, {clock} + {offset}, "
+        f"{clock} + {offset}) {ending} RETURNING {clock}"
+    )
+    return statement, _values(namespace, origin, row, 0)
 
 
 def _insert(connection: Connection, values: list[list[object]], ending: str) -> None:
@@ -259,8 +266,8 @@ def _insert(connection: Connection, values: list[list[object]], ending: str) -> 
     sql.execute(connection, f"INSERT INTO {target} {source} {ending}", params)
 
 
-def _untimed(namespace: str, origin: str, row: Row) -> list[object]:
-    message = row.message
+def _values(namespace: str, origin: str, row: Row, now: int) -> list[object]:
+    message, sent_at = row.message, now - span(row.age or 0)
     return [
         row.id,
         FORMAT if row.is_tracked else 1,
@@ -282,18 +289,10 @@ def _untimed(namespace: str, origin: str, row: Row) -> list[object]:
         message.header.dump(),
         row.envelope,
         message.body_bytes(),
+        row.created_at or sent_at,
+        None if row.delay is None else now + span(row.delay),
+        None if row.age is None else sent_at,
     ]
-
-
-def _values(namespace: str, origin: str, row: Row, now: int) -> list[object]:
-    return [*_untimed(namespace, origin, row), *_times(row, now)]
-
-
-def _times(row: Row, now: int) -> list[int | None]:
-    """`created_at`, `due_at` and `aged_from`."""
-    sent_at = now - span(row.age or 0)
-    due_at = None if row.delay is None else now + span(row.delay)
-    return [row.created_at or sent_at, due_at, None if row.age is None else sent_at]
 
 
 def shape_of(message: Message) -> str:

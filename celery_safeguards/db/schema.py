@@ -110,8 +110,7 @@ def _identity(connection: Connection, prefix: str) -> Sequence[object]:
         path = sql.fetch(connection, "SELECT file FROM pragma_database_list WHERE seq = 0")[0][0]
         return [path, os.stat(path).st_ino] if path else [connection.alias]
     if connection.vendor == "mysql":  # MariaDB has no id for a server.
-        is_mariadb = connection.mysql_is_mariadb  # type: ignore[attr-defined]
-        server = "UNIX_TIMESTAMP(create_time)" if is_mariadb else "@@server_uuid"
+        server = "UNIX_TIMESTAMP(create_time)" if sql.is_mariadb(connection) else "@@server_uuid"
         statement = (
             f"SELECT {server}, DATABASE() FROM information_schema.tables "
             "WHERE table_schema = DATABASE() AND table_name = %s"

@@ -69,6 +69,10 @@ def has_psycopg3(connection: Connection) -> bool:
     return bool(compat.driver_of(connection).__name__ == "psycopg")
 
 
+def is_mariadb(connection: Connection) -> bool:
+    return getattr(connection, "mysql_is_mariadb", False)
+
+
 def cursor(connection: Connection) -> Any:
     # The driver's cursor: Django's would show task arguments to DEBUG logging and to tracers.
     if connection.connection is None:
@@ -157,7 +161,7 @@ def is_idle(connection: Connection) -> bool:
         return not (in_transaction(connection) or _HAS_BEGUN in vars(connection))
     if connection.vendor == "sqlite":
         return not session.in_transaction
-    if in_pipeline(connection):
+    if _LAST not in vars(connection) and in_pipeline(connection):
         with connection.wrap_database_errors, _synced(connection):
             pass
     return bool(session.info.transaction_status in (_IDLE, _LOST))
@@ -176,7 +180,7 @@ def may_have_written(connection: Connection) -> bool:
         return False
     if connection.vendor == "postgresql":
         return fetch(connection, "SELECT txid_current_if_assigned()")[0][0] is not None
-    if getattr(connection, "mysql_is_mariadb", False):
+    if is_mariadb(connection):
         return bool(fetch(connection, "SELECT @@in_transaction")[0][0])
     return True
 

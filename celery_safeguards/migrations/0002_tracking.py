@@ -1,6 +1,8 @@
 from typing import Any
 
+from django.apps.registry import Apps
 from django.db import migrations, models
+from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 
 STATES = "waiting held parked failed paused queued running succeeded errored revoked passed"
 FIELDS: dict[str, Any] = {
@@ -23,6 +25,14 @@ FIELDS: dict[str, Any] = {
     "ended_at": models.BigIntegerField(null=True),
     "aged_from": models.BigIntegerField(null=True),
 }
+
+
+def store_bodies_uncompressed(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
+    """PostgreSQL takes longer to compress a large body than to write it, and few stay for long."""
+    if schema_editor.connection.vendor == "postgresql":
+        schema_editor.execute(
+            "ALTER TABLE celery_safeguards_message ALTER COLUMN body SET STORAGE EXTERNAL"
+        )
 
 
 class Migration(migrations.Migration):
@@ -131,6 +141,11 @@ class Migration(migrations.Migration):
                 fields=["state", "namespace", "worker", "queue", "aged_from", "id"],
                 name="safeguards_age",
             ),
+        ),
+        migrations.RunPython(
+            store_bodies_uncompressed,
+            migrations.RunPython.noop,
+            hints={"model_name": "storedmessage"},
         ),
         # Last: `db.schema` looks for it, and MySQL commits each step by itself.
         migrations.AddField("storedmessage", "in_doubt", models.BooleanField(db_default=False)),

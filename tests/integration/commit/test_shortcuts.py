@@ -1,5 +1,6 @@
 """What makes a call fast must change nothing else."""
 
+import json
 import signal
 
 import pytest
@@ -9,6 +10,8 @@ from django.test import override_settings
 
 from celery_safeguards.models import StoredMessage
 from tests.integration.end_to_end import tasks
+from tests.integration.tracking.helpers import TABLE, entries
+from tests.integration.tracking.tasks import plain
 from tests.project.celery import app
 from tests.project.models import Item
 from tests.project.probes import pause_at
@@ -93,3 +96,20 @@ def test_a_commit_that_is_interrupted_or_cut_off_leaves_django_able_to_reconnect
         site.database.proxy.restore()
         site.run(commit_tasks, 1)
     assert site.client.queue_length() == 3
+
+
+@pytest.mark.parametrize("database", ["postgres", "mysql"])
+def test_one_statement_writes_a_large_row_as_it_is_and_dates_its_message(site, database):
+    @site.run
+    def created_at():
+        with transaction.atomic():
+            plain.delay("a" * 100_000)
+        row = StoredMessage.objects.get()
+        assert b"a" * 100_000 in bytes(row.body)
+        return row.created_at
+
+    [entry] = entries(site)
+    assert json.loads(entry["headers"]["safeguards"])["stamp"] == created_at
+    if database == "postgres":
+        stored = site.database.execute(f"SELECT pg_column_size(body) FROM {TABLE}")
+        assert stored[0][0] > 100_000
