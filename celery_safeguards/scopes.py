@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from inspect import Parameter
+from inspect import Parameter, isfunction
 from string import Formatter
 from typing import Any, TypeAlias
 
@@ -62,6 +62,17 @@ def _as_delivered(value: Any) -> Any:
         return value.value if isinstance(value, Enum) else value
 
 
+def _positional_as_called(function: Any, names: Sequence[str], bind: bool) -> list[str] | None:
+    """A decorator may supply an argument. If its wrapper names the others, those count."""
+    while isfunction(function) and hasattr(function, "__wrapped__"):
+        parameters = signature(function, follow_wrapped=False).parameters.values()
+        own = [p.name for p in parameters if p.kind in _POSITIONAL][1 if bind else 0 :]
+        if all(p.kind is not Parameter.VAR_POSITIONAL for p in parameters):
+            return own if set(own) <= set(names) else None
+        function = function.__wrapped__
+    return None
+
+
 @dataclass(frozen=True)
 class _Rule:
     fields: frozenset[str]
@@ -78,8 +89,10 @@ class Scopes:
     ) -> None:
         parameters = list(signature(function).parameters.values())[1 if bind else 0 :]
         self.task = function.__name__
-        self._positional = [p.name for p in parameters if p.kind in _POSITIONAL]
         self._names = [p.name for p in parameters if p.kind not in _VARIADIC]
+        self._positional = _positional_as_called(function, self._names, bind) or [
+            p.name for p in parameters if p.kind in _POSITIONAL
+        ]
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.specs: Sequence[Any] = specs if isinstance(specs, list | tuple) else [specs]
         self._rules = [self._rule(spec) for spec in self.specs]

@@ -3,9 +3,11 @@
 from datetime import date
 from decimal import Decimal
 from enum import IntEnum
+from functools import wraps
 from uuid import UUID, uuid4
 
 import pytest
+from django.db import transaction
 from django.db.models import TextChoices
 from hypothesis import given
 from hypothesis import strategies as st
@@ -81,6 +83,22 @@ def test_a_bound_task_leaves_out_self_and_a_template_can_look_inside_an_argument
     assert scopes_of(task, {"id": 7}) == ["order:007"]
     with pytest.raises(ValueError, match=r"do not fill its scope 'order:.*KeyError: 'id'"):
         task.delay({})
+
+
+def test_an_argument_that_a_decorator_supplies_shifts_no_other():
+    def deliver(client, campaign_id, recipient):
+        pass
+
+    @wraps(deliver)
+    def with_client(campaign_id, recipient):
+        deliver("client", campaign_id, recipient)
+
+    @wraps(send)
+    def with_other_names(first, second):
+        send(first, second)
+
+    for function in (with_client, transaction.atomic(with_client), with_other_names):
+        assert scopes_of(scoped("campaign:{campaign_id}", function), 7, 8) == ["campaign:7"]
 
 
 def test_scope_for_picks_the_scope_that_its_fields_fill():
