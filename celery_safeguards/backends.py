@@ -1,9 +1,12 @@
 """Asking a result backend whether it is there, and what it has on a task."""
 
 import logging
+import sys
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from datetime import timezone
-from typing import NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from celery import states
 from celery.backends.base import DisabledBackend
@@ -12,12 +15,16 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from django.db import Error, connections
 from kombu.exceptions import ContentDisallowed
 
+from celery_safeguards.contrib import results
 from celery_safeguards.policy import backend_of
 from celery_safeguards.utils import log
 from celery_safeguards.utils.calls import raise_if_interrupt
 from celery_safeguards.utils.protocols import App, Backend
 from celery_safeguards.utils.text import describe
 from celery_safeguards.utils.timestamps import from_datetime
+
+if TYPE_CHECKING:
+    from celery.backends.redis import RedisBackend
 
 _PROBE_ID = "celery-safeguards-probe"
 
@@ -65,6 +72,28 @@ def takes_results(backend: Backend) -> bool:
         with suppress(Exception):
             backend.forget(_PROBE_ID)
     return True
+
+
+def chord_renewer(app: App) -> Callable[[Collection[str]], None] | None:
+    """What keeps these chords' finished parts from expiring. None if we cannot, or need not."""
+    if not (backend := app.backend).expires:
+        return None
+    if _is_a(backend, "celery.backends.redis", "RedisBackend"):
+        return partial(_renew_in_redis, cast("RedisBackend", backend))
+    if _is_a(backend, "django_celery_results.backends.database", "DatabaseBackend"):
+        return partial(results.renew_chords, app)
+    return None
+
+
+def _is_a(backend: Backend, module: str, name: str) -> bool:
+    """With no import, since its package may be missing."""
+    return isinstance(backend, getattr(sys.modules.get(module), name, ()))
+
+
+def _renew_in_redis(backend: "RedisBackend", groups: Collection[str]) -> None:
+    for group in groups:
+        for suffix in ("", ".j", ".s", ".t"):
+            backend.expire(backend.get_key_for_group(group, suffix), backend.expires)
 
 
 def _drop_lost_connections() -> None:

@@ -48,6 +48,7 @@ class WorkerRequest(Protocol):
 class Backend(Protocol):
     persistent: bool
     is_async: bool
+    expires: float | None
     serializer: str
     content_type: str
 

@@ -1,15 +1,14 @@
-"""Keeping Redis's count of a chord for as long as one of its members waits in one database.
+"""Keeping a chord's finished parts for as long as one of its members waits in one database.
 
-The count expires with `result_expires`. The chord's body would then never run, without a word.
+They expire with `result_expires`. The chord's body would then never run, without a word.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
 
 from django.db.models import Q
 
-from celery_safeguards import canvas, conf
+from celery_safeguards import backends, canvas, conf
 from celery_safeguards.db import schema, sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import FORMAT, READ_COLUMNS, Row, State
@@ -29,16 +28,12 @@ class Chords:
         self._database = Database(alias, background=True)
 
     def step(self) -> float | None:
-        backend: Any = self._app.backend
-        # Celery's Redis backend cannot be imported without redis-py.
-        if not (hasattr(backend, "redis") and backend.expires):
+        if (renew := backends.chord_renewer(self._app)) is None:
             return None
-        pause = min(float(backend.expires) / 4, RENEW_EVERY)
+        pause = min(float(self._app.backend.expires or 0) / 4, RENEW_EVERY)
         if not (self._is_first() and self._database.run(schema.is_ready)):
             return min(pause, LOOK_EVERY)
-        for group in set(self._groups()):
-            for suffix in ("", ".j", ".s", ".t"):
-                backend.expire(backend.get_key_for_group(group, suffix), backend.expires)
+        renew(set(self._groups()))
         return pause
 
     def _groups(self) -> Iterator[str]:

@@ -4,7 +4,7 @@ import pytest
 from celery import chord
 from django.db import transaction
 
-from celery_safeguards import revoke
+from celery_safeguards import pause, resume, revoke
 from tests.integration.commit.helpers import rolled_back, rows
 from tests.integration.other_packages import tasks
 from tests.support.waiting import wait_until
@@ -58,6 +58,27 @@ def test_each_ending_is_a_row_of_its_table(site):
     expected["lost"] = ("job", "FAILURE")
     wait_until(lambda: results(site) == expected, show=lambda: results(site))
     assert rows(site) == ["failed"]
+
+
+def test_a_paused_chord_keeps_its_finished_members_through_the_clean_up(site):
+    celery = {"result_backend": "django-db", "result_extended": True, "result_expires": 4}
+    site.start_worker(celery=celery)
+
+    @site.run
+    def _():
+        pause("order:slow")
+        header = [tasks.job.s(value).set(task_id=value) for value in ("quick", "slow")]
+        chord(header, tasks.gather.s().set(task_id="body")).delay()
+        tasks.job.apply_async(["alone"], task_id="alone")
+
+    wait_until(lambda: results(site).keys() == {"quick", "alone"})
+    table = "django_celery_results_taskresult"
+    site.database.execute(f"UPDATE {table} SET date_done = '2020-01-01'")
+    is_old = f"SELECT task_id FROM {table} WHERE date_done < '2021-01-01'"
+    wait_until(lambda: site.database.execute(is_old) == [("alone",)])
+    site.run(lambda: tasks.job.app.backend.cleanup())
+    site.run(lambda: resume("order:slow"))
+    wait_until(lambda: results(site).keys() == {"quick", "slow", "body"})
 
 
 def test_an_ending_outlives_the_loss_of_its_connection(site):
