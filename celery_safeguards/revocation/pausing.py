@@ -50,8 +50,9 @@ def count_pending(namespace: str, scope: str) -> int:
     main, *others = map(Database, schema.aliases())
     databases = {main.run(schema.require).identity: main}
     for each in others:
-        if not is_banned_by_test(connections[each.alias]) and each.run(schema.is_ready):
-            databases.setdefault(each.run(schema.require).identity, each)
+        is_allowed = not is_banned_by_test(connections[each.alias])
+        if is_allowed and (found := each.run(schema.find, current=True)):
+            databases.setdefault(found.identity, each)
     return sum(each.run(rows.count_pending, namespace, scope) for each in databases.values())
 
 
@@ -85,9 +86,11 @@ class _Change(CommitHook):
     def after_commit(cls, alias: str, hooks: Sequence["_Change"]) -> None:
         if not hooks[0].is_written:
             Database(outlives_rollback=True).run(_write, hooks)
+        resumed = set()
         for (_, scope), is_paused in _last(hooks).items():
             (signals.paused if is_paused else signals.resumed).emit(None, scope=scope)
-        resumed = {scope for (_, scope), is_paused in _last(hooks).items() if not is_paused}
+            if not is_paused:
+                resumed.add(scope)
         due = [each for each in eager_calls if not resumed.isdisjoint(each[0])]
         eager_calls[:] = [each for each in eager_calls if resumed.isdisjoint(each[0])]
         call_each([call for _, call in due])

@@ -104,8 +104,7 @@ class Resuming:
         ids = run(_oldest, self._namespace, Holder.NOBODY, queue, sql.BATCH_ROWS)
         # A cutoff may have come between the worker's check and its write.
         revoked = self._covered(run(_headers, ids))
-        keys = run(_keys_of, ids)
-        paused = self._main.run(pauses.paused_keys, set().union(*keys.values()))
+        keys, paused = self._scope_keys(ids)
         holders = {}
         for row_id in ids:
             its_own = keys.get(row_id, set()) if row_id not in revoked else set()
@@ -139,14 +138,18 @@ class Resuming:
 
     def _let_go(self, ids: list[int], holder: int) -> list[int]:
         """Returns those that went. The others wait for another of their scopes."""
-        keys = self._database.run(_keys_of, ids) if holder != REVOKED else {}
-        paused = self._main.run(pauses.paused_keys, set().union(*keys.values()))
+        keys, paused = self._scope_keys(ids if holder != REVOKED else [])
         waiting = {row_id: min(own & paused) for row_id, own in keys.items() if own & paused}
         self._give(waiting)
         if free := [row_id for row_id in ids if row_id not in waiting]:
             self._database.run(lifecycle.resume, free)
             self._on_change()
         return free
+
+    def _scope_keys(self, ids: list[int]) -> tuple[dict[int, set[int]], set[int]]:
+        """Those of each row, and which of them all are paused."""
+        keys = self._database.run(_keys_of, ids)
+        return keys, self._main.run(pauses.paused_keys, set().union(*keys.values()))
 
     def _free_revoked(self, scopes: Sequence[str]) -> None:
         """Or they would wait for a resume that may never come."""

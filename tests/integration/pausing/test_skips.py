@@ -6,6 +6,7 @@ from celery.result import AsyncResult
 from django.db import transaction
 
 from celery_safeguards import pause, revoke
+from celery_safeguards.relay import records
 from tests.integration.pausing import tasks
 from tests.integration.tracking.helpers import TABLE, column, drain, wait_for_states
 from tests.project.models import Item
@@ -85,6 +86,8 @@ def test_celerys_own_revoke_holds_with_no_worker_up(site, broker, database):
         with transaction.atomic():
             uncommitted = tasks.other.delay("uncommitted")
             uncommitted.revoke()
+            # Only the commit is left to note it, once the write has been repeated.
+            wait_until(lambda: not records.of("default")._has_work)
         queued, far_off = (
             tasks.other.delay("queued"),
             tasks.other.apply_async(["held"], countdown=9000),
