@@ -1,6 +1,6 @@
 """One delivery of a tracked message: its claim on the row, and how it ends."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from functools import cache
@@ -126,6 +126,9 @@ class SentBack(Ignore):  # type: ignore[misc]
 
 class Paused(Ignore):  # type: ignore[misc]
     """The task has not begun, and waits in the table for a `resume`."""
+
+    #: In eager mode, its caller's way to apply it again, and so to learn its result.
+    on_resume: Callable[[Callable[[], Any]], object] = staticmethod(lambda apply: apply())
 
 
 def cause_of_skip(raised: object) -> TaskRevokedError | None:

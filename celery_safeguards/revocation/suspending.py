@@ -22,18 +22,18 @@ def suspend(task: Task, header: Header, scopes: Sequence[str], paused_scope: str
 
     Raises `Ignore`, or the error of a database that is away.
     """
-    request = task.request
+    request, paused = task.request, Paused()
     if request.is_eager:
         headers = {**(request.headers or {}), HEADER: header.dump()}
         again = task.signature_from_request(headers=headers)
-        pausing.eager_calls.append((scopes, again.apply))
+        pausing.eager_calls.append((scopes, lambda: paused.on_resume(again.apply)))
     else:
         store(task, header, scopes, paused_scope)
     queue = (request.delivery_info or {}).get("routing_key") or ""
     signals.suspended.emit(
         task.name, task_id=request.id, queue=queue, reason=pauses.reason(paused_scope)
     )
-    raise Paused
+    raise paused
 
 
 def store(task: Task, header: Header, scopes: Sequence[str], paused_scope: str) -> None:
