@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from asgiref.sync import AsyncToSync
 from celery import Celery, Task, canvas
 from celery.app.control import Control
+from celery.backends.base import Backend
 from celery.contrib.django.task import DjangoTask
 from celery.result import AsyncResult, EagerResult, ResultSet
 from django.db.transaction import Atomic
@@ -98,6 +99,16 @@ WORKFLOWS = Patch((Chain, "apply_async"), (canvas.group, "apply_async"), (Chord,
 ON_COMMIT = Patch((DjangoTask, "delay_on_commit"), (DjangoTask, "apply_async_on_commit"))
 #: `map`, `starmap` and `chunks` call a task as a function, with no hook before each item.
 CALL = Patch((Task, "__call__"))
+
+# Installed at the first `safe_task` with a scope.
+
+#: It calls some errbacks as functions, and nothing else tells those calls from a body's own.
+ERRBACKS = Patch((Backend, "_call_task_errbacks"))
+
+# Installed at the first eager workflow.
+
+#: A member that is skipped or paused must stop its own chain or chord, and not those beside it.
+EAGER_PARTS = Patch((Chain, "apply"), (Chord, "apply"))
 
 # Installed at the first call that waits for a commit.
 

@@ -99,10 +99,13 @@ def _apply(
     *more: object,
     **options: object,
 ) -> object:
-    if _being_called.get() is not task or not task.app.conf.task_always_eager:
+    is_call = _being_called.get() is task or eager.is_errback(options)
+    if not (is_call or eager.is_member()) or not task.app.conf.task_always_eager:
         return stock(task, args, kwargs, *more, **options)
     _being_called.set(None)  # An `apply()` in the task's body is not this call.
     options.update(patches.by_name(stock, 3, more))
+    if eager.is_member():
+        return eager.apply_member(stock, task, args, kwargs, options)
     noted = call_sites.note(task.app, task.name, args, options)
     return noted(eager.apply_task(stock, task, args, kwargs, options))
 
@@ -111,6 +114,7 @@ def _apply_workflow(
     stock: Method, workflow: Workflow, /, *args: object, **options: object
 ) -> object:
     if workflow.app.conf.task_always_eager:
+        patches.EAGER_PARTS.install(eager.apply_part)
         noted = call_sites.note_eager_workflow(workflow)
         return noted(eager.apply_workflow(stock, workflow, args, options))
     result = stock(workflow, *args, **options)
