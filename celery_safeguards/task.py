@@ -11,7 +11,7 @@ from celery_safeguards.compat import patches
 from celery_safeguards.contrib import lock_keys
 from celery_safeguards.policy import Policy, declared
 from celery_safeguards.producer import hooks
-from celery_safeguards.revocation import check
+from celery_safeguards.revocation import check, errbacks
 from celery_safeguards.scopes import Scopes, ScopeSpec
 from celery_safeguards.task_types import SafeTask
 
@@ -91,6 +91,8 @@ def safe_task(
         if function.__module__ != "celery_safeguards.tasks":
             hooks.install_for_waiting()
             patches.CALL.install(check.unless_item_is_revoked)
+        if scope is not None:
+            patches.ERRBACKS.install(errbacks.call_errbacks)
         scopes = Scopes([] if scope is None else scope, function, bind)
         policy = Policy(None if scope is None else scopes, on_commit, durable, bool(once))
         # Celery makes each option an attribute of the task's class, so any `base=` is left whole.

@@ -27,6 +27,7 @@ from celery_safeguards.lifecycle import DUPLICATE, Skipped
 from celery_safeguards.message import Header, Message
 from celery_safeguards.policy import Policy, is_broadcast, scopes_of
 from celery_safeguards.relay.ownership import Environment
+from celery_safeguards.revocation import errbacks
 from celery_safeguards.revocation.sending_back import send_back
 from celery_safeguards.revocation.skipping import Skip
 from celery_safeguards.revocation.suspending import suspend
@@ -64,6 +65,8 @@ def _store_started(task: Task) -> None:
 
 def unless_item_is_revoked(stock: Method, task: Task, /, *args: object, **kwargs: object) -> object:
     """A task's `__call__`, which passes over the skipped items of `map`, `starmap` and `chunks`."""
+    if errbacks.skip_if_revoked(task, args, kwargs):
+        return None
     mapper = current_task()
     if mapper is None or mapper.name not in canvas.MAPS:
         return stock(task, *args, **kwargs)
