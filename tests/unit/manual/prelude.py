@@ -8,7 +8,6 @@ from django.conf import settings
 from django.core.management import call_command
 from django.db import connection, models
 from django.test import override_settings
-from django.utils.log import configure_logging
 
 from tests.project import app
 from tests.unit.manual.pages import samples
@@ -51,7 +50,6 @@ def run_page(page, afterwards):
             exec(compile(text, f"{page.name}, block {number}", "exec"), names)
             with override_settings(CELERY_SAFEGUARDS=names.pop("CELERY_SAFEGUARDS", {})):
                 call_command("check", fail_level="WARNING")
-            configure_logging(settings.LOGGING_CONFIG, names.pop("LOGGING", None))
     app.finalize()
     exec(afterwards, names)
 

@@ -27,22 +27,15 @@ from celery_safeguards.testing import capture_tasks
 with capture_tasks() as captured:
     schedule.delay(campaign.pk)
     captured.run(schedule)
-    stop(campaign.pk)
-    start(campaign.pk)
+    start_anew(campaign.pk)
+    set_state(campaign.pk, "paused")
+    assert [task.state for task in captured.run()] == ["REVOKED", "REVOKED", "PAUSED"]
+    set_state(campaign.pk, "running")
     captured.run()
     assert campaign.sent == [1, 2], campaign.sent
-    schedule.delay(campaign.pk)
-    cancel(campaign.pk)
-    assert [task.state for task in captured.run()] == ["REVOKED", "SUCCESS"]
-    export.delay(1, 2)
-    assert [task.state for task in captured.run()] == ["SUCCESS"]
-
-campaign = Campaign.objects.create()
-with capture_tasks() as captured:
-    send_reminder.delay(campaign.pk + 1, 1)
-    send_reminder.delay(campaign.pk, 1)
-    assert [task.state for task in captured.run()] == ["REVOKED", "SUCCESS"]
-    assert stalled_campaigns() == [campaign]
+    set_state(campaign.pk, "cancelled")
+    schedule.delay(campaign.pk), send_message.delay(campaign.pk + 1, 1)
+    assert [task.state for task in captured.run()] == ["REVOKED", "REVOKED"]
 """,
     "monitoring.md": """
 page_billing("billing.send_invoice", task_id="7", reason="why", queue="celery")
