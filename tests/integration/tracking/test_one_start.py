@@ -216,12 +216,13 @@ def test_a_task_is_parked_in_its_own_row_and_released_from_there(site):
     @site.run
     def _():
         with transaction.atomic("shop"):
-            tasks.plain.delay("x")
+            for _ in range(2):  # One id that is sent twice is two tasks.
+                tasks.plain.apply_async(["x"], task_id="twice")
 
-    wait_for_states(site, alias="shop", parked=1)
+    wait_for_states(site, alias="shop", parked=2)
     site.start_worker(pool="solo")
-    wait_for_states(site, alias="shop", succeeded=1)
-    assert (started(site), states(site)) == (["x"], {})
+    wait_for_states(site, alias="shop", succeeded=2)
+    assert (started(site), states(site)) == (["x", "x"], {})
 
 
 def test_a_task_with_no_row_runs_and_gets_one(site):
