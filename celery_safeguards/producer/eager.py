@@ -11,9 +11,9 @@ from celery import states
 from celery.exceptions import TaskRevokedError
 from celery.result import EagerResult, allow_join_result, denied_join_result
 
-from celery_safeguards import lineage
+from celery_safeguards import canvas, lineage
 from celery_safeguards.claim import Paused, cause_of_skip
-from celery_safeguards.compat.celery import current_task
+from celery_safeguards.compat.celery import Chord, current_task
 from celery_safeguards.compat.patches import Method
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import transactions
@@ -137,7 +137,7 @@ class _Run:
     plan: Plan
     apply: Callable[[], Result]
     result: Result
-    members: dict[Path, Result] = field(default_factory=dict)
+    members: dict[Path, EagerResult] = field(default_factory=dict)
     #: The `id` of each skipped member's error. A body may raise one of that type too.
     skips: set[int] = field(default_factory=set)
     #: How often it is still to be applied. It never returns to 0 once that has raised.
@@ -178,8 +178,9 @@ _applying: ContextVar[_Part | None] = ContextVar("applying", default=None)
 
 def apply_workflow(stock: Method, workflow: Workflow, args: Args, options: Options) -> object:
     """`stock` is its `apply_async`."""
+    workflow = _with_body(workflow, args[1] if len(args) > 1 else options.get("kwargs"))
     plan = plans.plan(workflow.app, None, "", None, None, {**options, "chain": [workflow]})
-    if plan is None:
+    if plan is None or not any(canvas.steps_in(workflow)):
         return stock(workflow, *args, **options)
     plan.header.routes = None
     if not plan.awaited:
@@ -189,6 +190,15 @@ def apply_workflow(stock: Method, workflow: Workflow, args: Args, options: Optio
     run = _Run(plan, partial(stock, workflow, *args, **options), result)
     transactions.wait(_EagerCall(result, plan, run.start), plan.awaited)
     return result
+
+
+def _with_body(workflow: Workflow, kwargs: Any) -> Workflow:
+    """`chord(header)(body)` gives the body as a keyword, which Celery takes out as we do."""
+    if not (isinstance(workflow, Chord) and kwargs and kwargs.get("body")):
+        return workflow
+    whole = workflow.clone()
+    whole.body = kwargs.pop("body")
+    return cast(Workflow, whole)
 
 
 def apply_part(stock: Method, part: Any, /, *args: object, **options: object) -> object:
@@ -214,19 +224,20 @@ def is_member() -> bool:
 
 def apply_member(
     stock: Method, task: Task, args: Args | None, kwargs: Kwargs | None, options: Options
-) -> Result:
+) -> object:
     part = _applying.get()
     assert part is not None
     run, path = part.run, part.next_path()
     if path not in run.members:
-        _add_header(run.plan.header, options)
+        if run.plan.header.stamp or run.plan.header.inherited:  # Or nothing would read it.
+            _add_header(run.plan.header, options)
         apply = partial(stock, task, args, kwargs, **options)
         with setting(_applying, None):  # What its body applies is no member.
             run.members[path] = _settle(Awaited(""), apply, run.after_resume)
-    result: Any = run.members[path]
+    result = run.members[path]
     if result.state == states.REVOKED:
         run.skips.add(id(result.result))
-    return run.members[path]
+    return result
 
 
 def is_errback(options: Options) -> bool:

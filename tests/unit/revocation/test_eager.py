@@ -36,6 +36,11 @@ def flaky(self, shop):
         raise self.retry()
 
 
+@shared_task(bind=True)
+def headers(self):
+    return self.request.headers
+
+
 @shared_task
 def act(action, value=None):
     ran.append(action)
@@ -100,6 +105,21 @@ def test_a_paused_member_holds_what_follows_it_and_nothing_runs_twice():
     resume("shop:3")
     assert ran == [1, 4, 2, 3, 5]
     assert result.get() == [[[[[None, 1], 2], 3], [None, 4]], 5]
+
+
+def test_a_body_that_is_given_at_the_call_is_a_member():
+    pause("shop:1")
+    header = chord([act.si("return", 7)])
+    result = header(step.s(shop=1))
+    assert (ran, header.body) == (["return"], None)
+    resume("shop:1")
+    assert (ran, result.get()) == (["return", 1], [[7], 1])
+
+
+def test_a_workflow_with_no_scope_or_no_task_is_as_in_celery(settings):
+    assert (headers.si() | headers.si()).delay().get() is None
+    settings.CELERY_SAFEGUARDS = {"ALL_TASKS": True}
+    assert chain().delay() is None and group().delay().results == []
 
 
 def test_a_member_may_resume_another():
