@@ -85,7 +85,8 @@ def kill_and_wait(sites: Sequence[Site], rounds: int, is_remote: bool = True) ->
             site.agent.call("send", site.serials(1), kind="hanging", per_transaction=1)
             wait_for_starts(site, 2 * serial + 1)
         start_workers()
-        sleep(SETTLE_FOR)
+        # Or each kill would meet the same phase of a watcher's polls.
+        sleep(SETTLE_FOR + serial / rounds)
         for worker in doomed:
             killed_at.append(monotonic())
             worker.process.kill()
