@@ -93,7 +93,7 @@ OX = Contender(
     # Without persistent connections, which its manual advises, it connects for each task.
     {"TASKS": {"default": {"BACKEND": "django_ox.backend.OxBackend"}}, "CONN_MAX_AGE": 600},
     ("django-ox[backport]==1.9.1",),
-    worker=("django", "ox_worker"),
+    worker=("django", "ox_worker", "--verbosity=0"),  # Or it logs each task.
 )
 RELIER = Contender(
     "Relier",
