@@ -12,9 +12,11 @@ from pathlib import Path
 from tests.support.environment import isolate_this_process
 from tests.support.servers import ServerMissing
 from tools.chaos.brokers import BROKERS
-from tools.chaos.checker import Count, Violation
+from tools.chaos.databases import DATABASES
+from tools.chaos.faults import NoSuchFault
 from tools.chaos.options import Options
 from tools.chaos.run import Report, run
+from tools.chaos.verdict import Count, Violation
 
 EXAMPLES_SHOWN = 5
 
@@ -26,7 +28,7 @@ def main(arguments: list[str] | None = None) -> int:
     directory, began = Path(tempfile.mkdtemp(prefix="safeguards-chaos-")), time.monotonic()
     try:
         report = run(options, directory, partial(print, flush=True))
-    except (ServerMissing, KeyboardInterrupt) as error:
+    except (ServerMissing, NoSuchFault, KeyboardInterrupt) as error:
         shutil.rmtree(directory)
         sys.exit(str(error) or "Interrupted.")
     _show(report)
@@ -57,6 +59,7 @@ def _parse(arguments: list[str] | None) -> tuple[Options, bool]:
 
     add("seed", "decides the faults and the load, but not the timing", type=int)
     add("broker", "Redis runs with its append-only file on", choices=BROKERS)
+    add("database", "mysql is MariaDB, unless MySQL is among the test servers", choices=DATABASES)
     add(
         "mode",
         "once: the app's tasks have once=True; stock: no plugin, and the run must show losses",
@@ -64,6 +67,7 @@ def _parse(arguments: list[str] | None) -> tuple[Options, bool]:
     )
     add("tasks", "commit at least this many", type=_at_least(1))
     add("faults", "spread this many over the run", type=_at_least(0))
+    add("only", "the faults whose names contain one of these, as in freeze,Redis", type=_parts)
     add("rate", "tasks a second", type=_at_least(1))
     add("rounds", "instead: this many rounds of stop and start, with no fault", type=_at_least(1))
     parser.add_argument("--keep", action="store_true", help="keep the logs of a run that passes")
@@ -74,6 +78,10 @@ def _parse(arguments: list[str] | None) -> tuple[Options, bool]:
             parser.error("--rounds takes the place of --tasks, --faults and --rate")
         given["faults"] = 0
     return Options(**given), keeps_logs
+
+
+def _parts(text: str) -> tuple[str, ...]:
+    return tuple(part.strip() for part in text.split(",") if part.strip())
 
 
 def _at_least(least: int) -> Callable[[str], int]:

@@ -1,16 +1,14 @@
-"""The two brokers: how to reach each, whether it is empty, and what Celery dropped from it."""
+"""The two brokers: whether each is empty, and how Redis loses its data."""
 
-import json
-from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path
+import shutil
 
 from kombu import Connection
 
 from tests.support.servers import RabbitMQ, Redis
+from tests.support.waiting import wait_until
+from tools.chaos.evidence import QUEUES
 
-QUEUES = ("celery", "fast", "slow")
-#: Seconds. Celery's own hour is cut short once the load has ended.
+#: Seconds. Celery's own hour is cut short once the table has drained.
 VISIBILITY_TIMEOUT = 5
 
 
@@ -23,9 +21,6 @@ class ChaosRabbitMQ(RabbitMQ):
 
     def redeliver_abandoned(self) -> None:
         """RabbitMQ does so by itself."""
-
-    def dropped_calls(self) -> set[str]:
-        return set()  # It keeps a message until the ack.
 
     def _queues(self) -> list:
         with Connection(self.url) as connection:
@@ -49,50 +44,34 @@ class ChaosRedis(Redis):
         with self.client() as client:
             if any(map(client.llen, QUEUES)):
                 return  # Each retry that waits for the backlog would be multiplied.
-        options = {"visibility_timeout": VISIBILITY_TIMEOUT, "unacked_mutex_expire": 5}
+        # A killed worker may have left the usual mutex taken.
+        options = {"visibility_timeout": VISIBILITY_TIMEOUT, "unacked_mutex_key": "chaos"}
         with Connection(self.url, transport_options=options) as connection:
             connection.default_channel.qos.restore_visible(num=10_000, interval=1)
 
-    def dropped_calls(self) -> set[str]:
-        """kombu pops a message, and then registers it as unacked. A fault between loses it.
-
-        The append-only file does not say what a pop returned, so it is replayed to find out.
-        """
-        popped: dict[str, str] = {}
-        commands = self._journal()
+    def flush(self) -> None:
         with self.client() as client:
-            pipeline = client.pipeline(transaction=False)
-            while batch := list(islice(commands, 5000)):
-                pipeline.execute_command("SELECT", 1)
-                for command in batch:
-                    pipeline.execute_command(command[0].decode(), *command[1:])
-                for command, reply in zip(batch, pipeline.execute()[1:], strict=True):
-                    if command[0] == b"RPOP" and len(command) == 2 and reply:
-                        message = json.loads(reply)
-                        if call := message["headers"].get("chaos"):  # Not the answer to a ping.
-                            popped[message["properties"]["delivery_tag"]] = call["call"]
-                    elif command[:2] == [b"HSET", b"unacked"]:
-                        popped.pop(command[2].decode(), None)
-        return set(popped.values())
+            client.flushall()
 
-    def _journal(self) -> Iterator[list[bytes]]:
+    def kill_and_wipe(self) -> None:
+        self.kill()
+        shutil.rmtree(self.directory / "appendonlydir")
+
+    def follow(self, port: int) -> None:
         with self.client() as client:
-            client.config_set("appendonly", "no")
-        for path in sorted(self.directory.rglob("*.aof")):
-            for name, *arguments in _commands_in(path):
-                if name.upper() not in (b"SELECT", b"MULTI", b"EXEC", b"ZADD", b"ZREM"):
-                    yield [name.upper(), *arguments]
+            client.replicaof(self.host, port)
+            wait_until(lambda: client.info("replication")["master_link_status"] == "up")
+            # Until then, a kill would lose what the next fault is not meant to.
+            busy = ("aof_rewrite_in_progress", "aof_rewrite_scheduled")
+            wait_until(lambda: not any(map(client.info("persistence").get, busy)))
+
+    def promote(self) -> None:
+        with self.client() as client:
+            client.replicaof("NO", "ONE")
 
     def _arguments(self) -> list[object]:
-        # Never rewritten, so that the file is the whole history.
-        durable = ["--appendfsync", "always", "--auto-aof-rewrite-percentage", 0]
-        return [*super()._arguments(), *durable]
-
-
-def _commands_in(path: Path) -> Iterator[list[bytes]]:
-    with path.open("rb") as file:
-        while count := file.readline():
-            yield [file.read(int(file.readline()[1:]) + 2)[:-2] for _ in range(int(count[1:]))]
+        # Each write reaches the system before its answer, which is enough for a kill -9.
+        return [*super()._arguments(), "--appendfsync", "no", "--repl-diskless-sync-delay", 0]
 
 
 BROKERS = {"redis": ChaosRedis, "rabbitmq": ChaosRabbitMQ}

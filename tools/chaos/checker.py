@@ -1,47 +1,17 @@
-"""The judge. It reads the evidence alone: no table, header, stamp or cutoff of the plugin's."""
+"""The judge. It learns what ran from no table, header, stamp or cutoff of the plugin's."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from enum import Enum
+from collections import defaultdict
+from itertools import pairwise
 from math import inf
 
+from tests.support.ledger import Entry
+from tools.chaos import records
 from tools.chaos.evidence import CLEAN_UP, PREVIEW, Call, Evidence
+from tools.chaos.history import History, grouped
+from tools.chaos.timeline import Effect
+from tools.chaos.verdict import Count, Verdict, Violation
 
-
-class Violation(Enum):
-    LOST = "committed, not revoked, and never ran"
-    ROLLED_BACK = "ran, though rolled back"
-    EARLY = "ran before its commit"
-    WRONGLY_SKIPPED = "skipped, though no stop covered it"
-    OUTLIVED_CUTOFF = "started after a stop that covered it"
-    STARTED_IN_PAUSE = "started while its campaign was paused"
-    STRANDED = "campaigns left running with nothing queued"
-    DUPLICATED = "duplicates of our making, in spite of once=True"
-    UNREST = "failures to drain"
-
-
-class Count(Enum):
-    COMMITTED = "tasks committed"
-    RETRIES = "retries, and calls outside a transaction"
-    STOPS = "stops and cancels"
-    PAUSES = "pauses"
-    FINISHED = "calls that ran to their end"
-    REVOKED = "calls that a stop or a cancel revoked"
-    OUR_DUPLICATES = "duplicates of our making"
-    REPEATED_CLEAN_UPS = "the same of revoke_scope, which is safe to repeat and has no once=True"
-    REDELIVERED = "duplicates that the broker redelivered"
-    RESTARTS = "further starts after the process of the last had died"
-    REFUSED_COPIES = "copies that were dropped"
-    GIVEN_UP = "lost, and reported as failed"
-    DROPPED = "dropped by Celery as a worker took them"
-    FAILED = "ran and failed, with no retry"
-
-
-@dataclass
-class Verdict:
-    violations: dict[Violation, list[object]] = field(default_factory=lambda: defaultdict(list))
-    counts: Counter[Count] = field(default_factory=Counter)
+UNSCOPED = (CLEAN_UP, PREVIEW)
 
 
 def check(evidence: Evidence, *, once: bool) -> Verdict:
@@ -51,121 +21,136 @@ def check(evidence: Evidence, *, once: bool) -> Verdict:
 class _Checker:
     def __init__(self, evidence: Evidence, once: bool) -> None:
         self.verdict = Verdict()
+        self._add, self._once = self.verdict.add, once
         self._evidence, self._events = evidence, evidence.events
-        self._calls = {call.call: call for call in evidence.calls}
-        self._stops: dict[int, list[Call]] = defaultdict(list)
+        self._history = History(evidence)
+        self._timeline = self._history.timeline
+        self._records = grouped(evidence.records or (), "id")
         for call in evidence.calls:
-            self._count(Count.RETRIES if call.committed_at is None else Count.COMMITTED)
-            if call.name == CLEAN_UP and call.committed_at is not None:
-                self._stops[call.campaign].append(call)
-                self._count(Count.STOPS)
+            self._add(Count.RETRIES if call.committed_at is None else Count.COMMITTED)
+        self.verdict.counts[Count.STOPS] = sum(map(len, self._history.stops.values()))
         self._check_starts()
         self._check_pauses()
         self._check_skips()
-        self._check_duplicates(once)
-        excused_campaigns = self._check_endings()
-        self._report(Violation.STRANDED, sorted(evidence.unfinished - excused_campaigns))
-        self._report(Violation.UNREST, evidence.unrest)
+        self._check_duplicates()
+        self._check_records()
+        for campaign in sorted(evidence.unfinished - self._check_endings()):
+            self._add(Violation.STRANDED, campaign)
+        for cause in evidence.unrest:
+            self._add(Violation.UNREST, cause)
 
     def _check_starts(self) -> None:
         # Noted once the commit had returned, so every worker could see the stop by then.
         seen_at = {entry.call: entry.time for entry in self._events["stopped"]}
         for start in self._events["started"]:
-            call = self._calls.get(start.call)
+            call = self._history.calls.get(start.call)
             if call is None:
                 # Outside a transaction, the caller may have died before it could note the call.
-                self._report(Violation.ROLLED_BACK, [start] if start.is_atomic else [])
+                if start.is_atomic:
+                    self._add(Violation.ROLLED_BACK, start)
             elif call.committed_at and start.time < call.committed_at:
-                self._report(Violation.EARLY, [call])
-            elif self._is_covered(call, start.taken_at, lambda stop: seen_at.get(stop.call)):
-                self._report(Violation.OUTLIVED_CUTOFF, [call])
+                self._add(Violation.EARLY, call)
+            elif start.is_foreign:
+                self._add(Count.FOREIGN_STARTS)
+            elif self._history.is_covered(call, start.taken_at, lambda s: seen_at.get(s.call)):
+                self._add(Violation.OUTLIVED_CUTOFF, call)
 
     def _check_pauses(self) -> None:
         """A pause surely holds from the return of its commit until a resume has the row's lock."""
-        resumes, spans = defaultdict(list), defaultdict(list)
-        for resume in self._events["resuming"]:
-            resumes[resume.scope].append(resume.time)
+        resumes, spans = grouped(self._events["resuming"], "scope"), defaultdict(list)
         for pause in self._events["paused"]:
-            later = [time for time in resumes[pause.scope] if time > pause.locked_at]
+            later = [each.time for each in resumes[pause.scope] if each.time > pause.locked_at]
             spans[pause.scope].append((pause.time, min(later, default=inf)))
-            self._count(Count.PAUSES)
+            self._add(Count.PAUSES)
         for start in self._events["started"]:
-            its_own = (
-                () if start.name in (CLEAN_UP, PREVIEW) else spans[f"campaign:{start.campaign}"]
-            )
+            if start.name in UNSCOPED or start.is_foreign:
+                continue
+            its_own = spans[f"campaign:{start.campaign}"]
             if any(begin < start.taken_at and start.time < end for begin, end in its_own):
-                self._report(Violation.STARTED_IN_PAUSE, [start])
+                self._add(Violation.STARTED_IN_PAUSE, start)
 
     def _check_skips(self) -> None:
-        by_task_id = {call.task_id: call for call in self._calls.values()}
         for skip in self._events["skipped"]:
-            call = by_task_id.get(skip.task_id)
+            calls = self._history.calls_of_task[skip.task_id]
             if skip.cause == "guard":  # It has started.
                 continue
             if skip.cause == "duplicate":
-                self._count(Count.REFUSED_COPIES)
-            elif call is None or not self._is_covered(call, skip.time):
-                self._report(Violation.WRONGLY_SKIPPED, [call or skip])
+                self._add(Count.REFUSED_COPIES)
+            elif not any(self._history.is_covered(call, skip.time) for call in calls):
+                self._add(Violation.WRONGLY_SKIPPED, skip)
 
-    def _check_duplicates(self, once: bool) -> None:
-        deliveries = Counter(entry.publication for entry in self._events["delivered"])
-        starts: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for start in self._events["started"]:
-            starts[start.call, start.name][start.origin].append(start.publication)
-        last_starts = {start.pid: start for start in self._events["started"]}
-        last_of_call = {start.call: start for start in self._events["started"]}
-        cut_off = Counter(s.call for s in last_starts.values() if s is not last_of_call[s.call])
-        for (call, name), by_origin in starts.items():
-            # Each redelivery of a publication that started accounts for one more start.
-            brokers = sum(
-                min(len(started) - 1, sum(deliveries[one] - 1 for one in set(started)))
-                for started in by_origin.values()
-            )
-            ours = sum(map(len, by_origin.values())) - 1 - brokers
-            restarts = min(cut_off[call], ours)
-            self._count(Count.RESTARTS, restarts)
-            ours -= restarts
-            is_apps = name != CLEAN_UP
-            self._count(Count.OUR_DUPLICATES if is_apps else Count.REPEATED_CLEAN_UPS, ours)
-            self._count(Count.REDELIVERED, brokers)
-            if once and ours and is_apps:
-                self._report(Violation.DUPLICATED, [self._calls.get(call, call)])
+    def _check_duplicates(self) -> None:
+        for starts in self._history.starts.values():
+            for earlier, later in pairwise(starts):
+                self._add(self._why_again(earlier, later), later)
+
+    def _why_again(self, earlier: Entry, later: Entry) -> Count | Violation:
+        """That the broker delivered it again is no excuse."""
+        timeline, ending = self._timeline, self._history.ending(earlier)
+        if earlier.is_foreign or later.is_foreign or later.is_from_foreign:
+            return Count.FOREIGN_DUPLICATES
+        is_after_death = timeline.gone_at(earlier) <= later.time
+        if earlier.acks_late and is_after_death and timeline.died_with(earlier, ending):
+            return Count.RESTARTS
+        if self._once and earlier.name != CLEAN_UP:  # It waits for the database, and for its disk.
+            return Violation.DUPLICATED
+        if earlier.name in UNSCOPED and any(
+            timeline.was_database_away(each.time, each.time) for each in (earlier, later)
+        ):
+            return Count.UNCLAIMED
+        if timeline.may_be_forgotten(earlier) and timeline.had(
+            Effect.DATABASE_CRASHES, earlier.time, later.time
+        ):
+            return Count.FORGOTTEN
+        return Violation.DUPLICATED
+
+    def _check_records(self) -> None:
+        if self._evidence.records is None:
+            return
+        for record in self._evidence.records:
+            self._add(records.judge(record, self._history), record)
+        for task_id, calls in self._history.calls_of_task.items():
+            if calls and not calls[0].is_shared and not self._records[task_id]:
+                self._add(Violation.WRONG_RECORD, calls[0])
 
     def _check_endings(self) -> set[int]:
-        """Returns the campaigns that lost a task through no fault of the plugin's."""
-        finished = {entry.call for entry in self._events["finished"] + self._events["retried"]}
-        failed = {entry.call for entry in self._events["failed"]}
-        given_up = {entry.task_id for entry in self._events["given up"]}
-        excused, dropped = set(), self._evidence.dropped
-        for call in self._calls.values():
-            if call.call in finished:
-                self._count(Count.FINISHED)
-            elif self._is_covered(call, inf):
-                self._count(Count.REVOKED)
-            elif call.call in failed or call.task_id in given_up or call.call in dropped:
-                loss = Count.GIVEN_UP if call.task_id in given_up else Count.DROPPED
-                self._count(Count.FAILED if call.call in failed else loss)
-                if call.name not in (CLEAN_UP, PREVIEW):
-                    excused.add(call.campaign)
+        """Returns the campaigns that lost a task in a way that is accounted for."""
+        history, excused = self._history, set()
+        for call in history.calls.values():
+            if (outcomes := history.outcomes(history.starts[call.call])) - {"raised"}:
+                self._add(Count.FINISHED)
+                continue
+            if history.is_covered(call, inf):
+                self._add(Count.REVOKED)
+                continue
+            if outcomes:
+                self._add(Count.ERRORED)
+            elif any(record.state == "failed" for record in self._records[call.task_id]):
+                pass  # Its reason is judged with the records.
+            elif self._was_lost_as_in_stock(call):
+                self._add(Count.HANDED_OFF)
             else:
-                self._report(Violation.LOST, [call])
+                self._add(Violation.LOST, call)
+                continue
+            if call.name not in UNSCOPED:
+                excused.add(call.campaign)
         return excused
 
-    def _is_covered(
-        self,
-        call: Call,
-        moment: float,
-        time_of: Callable[[Call], float | None] = lambda stop: stop.committed_at,
-    ) -> bool:
-        """Whether a stop that came after the call had taken effect by that moment."""
-        if call.epoch is None or call.name == CLEAN_UP:
+    def _was_lost_as_in_stock(self, call: Call) -> bool:
+        """On the shared queue, if a fault struck while the broker or a worker had its message."""
+        history = self._history
+        traces = [*history.publications[call.call], *history.deliveries[call.call]]
+        if not call.is_shared or not traces or self._records[call.task_id]:
             return False
-        later = (stop for stop in self._stops[call.campaign] if stop.epoch >= call.epoch)
-        return any(time is not None and time < moment for time in map(time_of, later))
-
-    def _count(self, count: Count, number: int = 1) -> None:
-        self.verdict.counts[count] += number
-
-    def _report(self, violation: Violation, cases: Iterable[object]) -> None:
-        for case in cases:
-            self.verdict.violations[violation].append(case)
+        last = max(traces, key=lambda entry: entry.time)
+        if last.event == "delivered":
+            until = last.time + records.HELD_FOR
+        else:  # It has left the queue once a later one has.
+            later = (
+                history.deliveries[other.call][0].time
+                for other in history.calls.values()
+                if other.is_shared and history.deliveries[other.call]
+                if min(each.time for each in history.publications[other.call]) > last.time
+            )
+            until = min(later, default=inf)
+        return self._timeline.had(Effect.DROPS_MESSAGES, last.time, until)

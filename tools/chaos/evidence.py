@@ -9,12 +9,16 @@ from tests.support.ledger import Entry, Ledger
 
 CLEAN_UP = "revoke_scope"
 PREVIEW = "send_preview"
+#: The one queue that a stock worker and one of release 0.1 read too.
+SHARED = "shared"
+QUEUES = ("celery", "fast", "slow", SHARED)
 TABLE = "chaos_call"
-SCHEMA = f"""
-    CREATE TABLE {TABLE} (call text, task_id text, name text, campaign int, epoch int);
-    CREATE INDEX ON {TABLE} (campaign) WHERE name = '{CLEAN_UP}';
-    INSERT INTO campaigns_campaign (subject, body, state) VALUES ('First', '', 'stopped');
-"""
+SCHEMA = (
+    f"CREATE TABLE {TABLE} "
+    "(id text, task_id text, name varchar(20), campaign int, epoch int, is_shared boolean)",
+    f"CREATE INDEX stops ON {TABLE} (name, campaign)",
+    "INSERT INTO campaigns_campaign (subject, body, state) VALUES ('First', '', 'stopped')",
+)
 
 
 class Call(NamedTuple):
@@ -25,8 +29,19 @@ class Call(NamedTuple):
     name: str
     campaign: int
     epoch: int | None
-    #: By PostgreSQL's record. None for a call outside a transaction.
+    is_shared: bool
+    #: By PostgreSQL's record, or else when COMMIT was sent. None outside a transaction.
     committed_at: float | None
+
+
+class Record(NamedTuple):
+    """What the plugin says of a task. It is to be judged, and proves nothing."""
+
+    id: str
+    state: str
+    task: str
+    reason: str
+    worker: str | None
 
 
 @dataclass
@@ -35,20 +50,26 @@ class Evidence:
     events: dict[str, list[Entry]] = field(default_factory=lambda: defaultdict(list))
     #: The campaigns that are running, and have recipients left.
     unfinished: set[int] = field(default_factory=set)
-    #: The calls that Redis handed to a worker, which never got to register them.
-    dropped: set[str] = field(default_factory=set)
+    #: None for stock Celery, which keeps none.
+    records: list[Record] | None = None
     #: Why the run did not come to rest, if it did not.
     unrest: list[str] = field(default_factory=list)
 
 
-def gather(query: Callable[[str], list[tuple[Any, ...]]], ledger: Ledger) -> Evidence:
+def gather(
+    query: Callable[[str], list[tuple[Any, ...]]], committed_at: str, ledger: Ledger
+) -> Evidence:
+    """`committed_at` is the database's expression for that."""
     evidence = Evidence()
     for entry in ledger.entries():
         evidence.events[entry.event].append(entry)
-    committed_at = "extract(epoch FROM pg_xact_commit_timestamp(xmin))::float"
-    evidence.calls = [Call(*row) for row in query(f"SELECT *, {committed_at} FROM {TABLE}")]
+    sent_at = {call: entry.time for entry in evidence.events["committing"] for call in entry.calls}
+    evidence.calls = [
+        Call(*row, at or sent_at[row[0]])
+        for *row, at in query(f"SELECT {TABLE}.*, {committed_at} FROM {TABLE}")
+    ]
     evidence.calls += [
-        Call(entry.call, entry.task_id, entry.name, entry.campaign, entry.epoch, None)
+        Call(*(getattr(entry, name, None) for name in Call._fields))
         for entry in evidence.events["accepted"]
     ]
     unfinished = query(

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tools.chaos.checker import Count, Violation
 from tools.chaos.options import Options
 from tools.chaos.run import run
+from tools.chaos.verdict import Count, Violation
 
 pytestmark = [pytest.mark.postgres, pytest.mark.timeout(600)]
 
@@ -39,5 +39,4 @@ def test_no_round_of_stop_and_start_strands_a_campaign_or_outlives_its_cutoff(tm
     assert verdict.violations == {}, f"The logs are in {tmp_path}"
     assert verdict.counts[Count.STOPS] == 150
     assert verdict.counts[Count.REVOKED] > 50
-    assert verdict.counts[Count.DROPPED] == verdict.counts[Count.FAILED] == 0
-    assert verdict.counts[Count.OUR_DUPLICATES] == 0
+    assert verdict.counts[Count.ERRORED] == 0

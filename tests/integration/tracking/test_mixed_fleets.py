@@ -1,7 +1,5 @@
 """Stock workers, and those of release 0.1 as git has it, beside ours."""
 
-import subprocess
-
 import pytest
 from django.db import transaction
 
@@ -20,21 +18,17 @@ from tests.integration.tracking.helpers import (
 from tests.project.probes import die
 from tests.support.environment import ROOT
 from tests.support.producer import ProducerDied
+from tests.support.releases import extract_release_0_1
 from tests.support.waiting import assert_stays, wait_until
 
 pytestmark = pytest.mark.deployment(tasks=[tasks], safeguards={"RELAY_AFTER": 1})
-
-RELEASE_0_1 = "297eebb"
 
 
 @pytest.fixture(scope="session")
 def old(tmp_path_factory):
     """The options of a process of release 0.1."""
     folder = tmp_path_factory.mktemp("release")
-    top = subprocess.check_output(["git", "rev-parse", "--show-toplevel"], cwd=ROOT, text=True)
-    command = ["git", "archive", RELEASE_0_1, "celery_safeguards"]
-    archive = subprocess.check_output(command, cwd=top.strip())
-    subprocess.run(["tar", "--extract"], input=archive, cwd=folder, check=True)
+    extract_release_0_1(folder)
     return {"env": {"PYTHONPATH": f"{folder}:{ROOT}"}}
 
 

@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from tools.chaos import __main__ as command
-from tools.chaos.checker import Verdict, Violation
 from tools.chaos.run import Report
+from tools.chaos.verdict import Verdict, Violation
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ django.setup()
 
 from tools.chaos.site import load  # noqa: E402
 
-random.seed(os.environ.get("CHAOS_SEED"))
+random.seed(os.environ.get("CHAOS_LIFE"))
 match sys.argv[1:]:
     case "rounds", count:
         load.rounds(int(count))

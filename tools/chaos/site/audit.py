@@ -12,39 +12,52 @@ from pathlib import Path
 from uuid import uuid4
 
 from celery import Task, current_task
-from celery.exceptions import Retry
-from celery.signals import task_prerun
+from celery.exceptions import Ignore, Retry
+from celery.signals import task_prerun, worker_ready
 from django.db import connection, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
 from kombu.transport import pyamqp, virtual
 from mysite import app
 
 import celery_safeguards
-from celery_safeguards import Skip, signals
+from celery_safeguards import signals
 from tests.support.ledger import Ledger
-from tools.chaos.evidence import CLEAN_UP, PREVIEW, TABLE
+from tools.chaos.evidence import CLEAN_UP, PREVIEW, SHARED, TABLE
 
 #: Seconds before `task_prerun` at which the cutoff may have been read, with the claim.
 CHECKED_WITHIN = 0.02
+#: This share of the tasks is slow, so that a kill can find one in its body.
+SLOW_SHARE, SLOW_SECONDS = 0.03, 0.08
+#: This share of the sends goes to the shared queue.
+SHARED_SHARE = 0.05 if os.environ["CHAOS_MIXED"] else 0
 
-record = Ledger(Path(os.environ["CAMPAIGNS_DATA_DIR"]) / "ledger").record
+DIRECTORY = Path(os.environ["CAMPAIGNS_DATA_DIR"])
+FOREIGN, WORKER = os.environ.get("CHAOS_FOREIGN"), os.environ.get("CHAOS_WORKER")
+
+record = partial(Ledger(DIRECTORY / "ledger").record, life=os.environ.get("CHAOS_LIFE"))
 
 
 class Audited(Task):
     def apply_async(self, args=None, kwargs=None, **options):
         name = self.name.rpartition(".")[2]
         campaign = int(str(args[0]).removeprefix("campaign:"))
+        if options.get("retries"):
+            is_shared = self.request.chaos["is_shared"]
+        elif is_shared := name.startswith("send_") and random.random() < SHARED_SHARE:
+            options["queue"] = SHARED
         call = {
             "call": uuid4().hex,
             "task_id": options.setdefault("task_id", str(uuid4())),
             "name": name,
             "campaign": campaign,
             "epoch": None if name == PREVIEW else _epoch(campaign),
+            "is_shared": is_shared,
         }
         is_atomic = connection.in_atomic_block
-        options["headers"] = {"chaos": {**call, "is_atomic": is_atomic}}
+        header = {**call, "is_atomic": is_atomic, "is_from_foreign": bool(FOREIGN)}
+        options["headers"] = {**(options.get("headers") or {}), "chaos": header}
         if is_atomic:
-            with connection.cursor() as cursor:
-                cursor.execute(f"INSERT INTO {TABLE} VALUES (%s, %s, %s, %s, %s)", [*call.values()])
+            _write(call)
         if name == CLEAN_UP and not current_task:
             transaction.on_commit(partial(record, "stopped", call=call["call"]))
             options["countdown"] = random.choice([None, 0.1, 1])  # Often after the next start.
@@ -54,32 +67,49 @@ class Audited(Task):
         return result
 
     def __call__(self, *args, **kwargs):
-        request = self.request
-        record("started", **request.chaos, taken_at=request.taken_at)
+        request, run = self.request, uuid4().hex
+        facts = {"worker": WORKER, "is_foreign": bool(FOREIGN), "acks_late": self.acks_late}
+        record("started", **request.chaos, **facts, run=run, taken_at=request.taken_at)
+        ended = partial(record, "ended", run=run, call=request.chaos["call"])
+        if random.random() < SLOW_SHARE:
+            record("lingering")
+            time.sleep(SLOW_SECONDS)
         try:
             result = super().__call__(*args, **kwargs)
-        except Skip:
-            record("finished", call=request.chaos["call"])
+        except celery_safeguards.Skip:
+            ended(outcome="skipped")
             raise
         except Exception as error:
             connection.close()  # It may be broken, and would be used again.
-            outcome = "retried" if isinstance(error, Retry) else "failed"
-            record(outcome, call=request.chaos["call"], error=repr(error))
+            ended(outcome="retried" if isinstance(error, Retry) else "raised", error=repr(error))
             raise
-        record("finished", call=request.chaos["call"])
+        ended(outcome="returned")
         return result
 
 
 def install() -> None:
     app.Task = Audited
-    celery_safeguards.pause = partial(_pause, celery_safeguards.pause)
-    celery_safeguards.resume = partial(_resume, celery_safeguards.resume)
+    if FOREIGN == "0.1":  # The app's code is the same on every worker.
+        celery_safeguards.Skip = Ignore
+    else:
+        celery_safeguards.pause = partial(_pause, celery_safeguards.pause)
+        celery_safeguards.resume = partial(_resume, celery_safeguards.resume)
     task_prerun.connect(_note_time)
+    worker_ready.connect(_note_ready)
     signals.skipped.connect(_note_skip)
     signals.given_up.connect(_note_giving_up)
-    pyamqp.Channel.prepare_message = _told_apart(pyamqp.Channel.prepare_message)
+    if os.environ["CHAOS_ENGINE"] == "mysql":
+        BaseDatabaseWrapper._commit = _noting_commits(BaseDatabaseWrapper._commit)
     for channel in (pyamqp.Channel, virtual.Channel):
+        channel.prepare_message = _noting_publications(channel.prepare_message)
         channel.message_to_python = _noting_deliveries(channel.message_to_python)
+
+
+def _write(call: dict[str, object]) -> None:
+    with connection.cursor() as cursor:
+        cursor.execute(f"INSERT INTO {TABLE} VALUES (%s, %s, %s, %s, %s, %s)", [*call.values()])
+    if connection.vendor == "mysql":
+        connection.chaos_calls = [*getattr(connection, "chaos_calls", ()), call["call"]]
 
 
 def _pause(pause, scope: str) -> None:
@@ -106,6 +136,10 @@ def _note_time(task, **_) -> None:
     task.request.taken_at = time.time() - CHECKED_WITHIN
 
 
+def _note_ready(**_) -> None:
+    (DIRECTORY / f"{os.getpid()}.ready").touch()
+
+
 def _note_skip(task_id, cause, **_) -> None:
     record("skipped", task_id=task_id, cause=cause)
 
@@ -114,15 +148,24 @@ def _note_giving_up(task_id, reason, **_) -> None:
     record("given up", task_id=task_id, reason=reason)
 
 
-def _told_apart(prepare_message):
-    """Name each publication, as kombu's delivery tag does on Redis. A redelivery keeps the name."""
+def _noting_commits(commit):
+    @wraps(commit)
+    def note_and_commit(self):
+        if calls := vars(self).pop("chaos_calls", None):
+            record("committing", calls=calls)
+        return commit(self)
 
+    return note_and_commit
+
+
+def _noting_publications(prepare_message):
     @wraps(prepare_message)
-    def prepare(channel, *args, **kwargs):
-        message = prepare_message(channel, *args, **kwargs)
-        headers = message.properties.get("application_headers") or {}
-        message.properties["application_headers"] = {**headers, "publication": uuid4().hex}
-        return message
+    def prepare(channel, body, priority, content_type, content_encoding, headers, properties):
+        if call := (headers or {}).get("chaos"):
+            record("published", call=call["call"])
+        return prepare_message(
+            channel, body, priority, content_type, content_encoding, headers, properties
+        )
 
     return prepare
 
@@ -132,10 +175,7 @@ def _noting_deliveries(message_to_python):
     def receive(channel, raw_message):
         message = message_to_python(channel, raw_message)
         if call := message.headers.get("chaos"):
-            call["publication"] = message.headers.get("publication") or message.delivery_tag
-            # A worker may park this delivery or put it back. What comes of that has its origin.
-            call.setdefault("origin", call["publication"])
-            record("delivered", publication=call["publication"])
+            record("delivered", call=call["call"], worker=WORKER)
         return message
 
     return receive
