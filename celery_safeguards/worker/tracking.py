@@ -9,7 +9,7 @@ import kombu
 from celery_safeguards import conf
 from celery_safeguards.claim import Claim, Ending
 from celery_safeguards.compat import consumer as compat
-from celery_safeguards.compat import pool
+from celery_safeguards.compat import pipes, pool
 from celery_safeguards.db.rows import Holder, IfLost, State
 from celery_safeguards.db.workers import Facts
 from celery_safeguards.message import Message
@@ -47,6 +47,7 @@ class Tracker:
         self._on_change = on_change
         if self._environment is None:
             self._environment = environment
+            pipes.resume_reads_after_reconnects(self._consumer)
             self.presence.start(environment, on_broker=True)
             self._reporter(conf.settings().database)
             _wait(lambda: self.presence.is_recorded or self.presence.troubled_at > 0, RECORD_WITHIN)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from celery import VERSION, chain, chord
 
-from tests.integration.tracking import tasks
+from tests.integration.tracking import slow_pipe, tasks
 from tests.integration.tracking.helpers import (
     HASTY,
     TABLE,
@@ -319,6 +319,20 @@ def test_tasks_that_run_through_a_reconnect_are_seen_to_end(site):
             worker.wait_for_log("Connected to", count=count)
     wait_for_states(site, succeeded=401)
     assert len(started(site)) == 401
+
+
+@pytest.mark.corner
+@pytest.mark.deployment(tasks=[tasks, slow_pipe], proxied=["broker"], backend=None)
+def test_a_result_that_is_half_read_at_a_reconnect_arrives(site):
+    worker = site.start_worker(concurrency=1)
+    with site.hold("pipe") as gate:
+        site.run(lambda: slow_pipe.long_error.delay())
+        gate.wait_for_arrival()
+        assert worker.ping()  # Its loop has come round, and has read the length.
+        site.broker.proxy.cut()
+        worker.wait_for_log("Connected to", count=2)
+    send(site, "quiet", "next")
+    wait_for_states(site, errored=1, succeeded=1)
 
 
 @pytest.mark.deployment(broker="rabbitmq")
