@@ -30,6 +30,7 @@ from celery_safeguards.utils.timestamps import SECOND
 MARKERS_KEY = "celery_safeguards.markers"
 DATA_KEY = "celery_safeguards.data"
 TOUCH_EVERY = 1
+MAX_LOSSES = 20
 #: How many entries are read at once, and how many in search of a queue's next tracked message.
 PAGE = 200
 NEXT_READ = 5
@@ -47,19 +48,22 @@ def sweeps_key(namespace: str) -> str:
 
 class _DataKey(NamedTuple):
     server: str
-    #: What was sent between these two instants, on Redis's clock, may be lost.
-    lost_from: int
-    lost_until: int
-    #: A copy of the data that has this value has all that was sent before.
+    #: A copy of the data that has this value has all that was sent before, on Redis's clock.
     seen_at: int
+    #: What was sent between the two instants of each may be lost.
+    losses: Sequence[tuple[int, int]] = ()
 
     @classmethod
     def load(cls, text: bytes | str | None) -> "_DataKey | None":
         with suppress(ValueError):
             server, *instants = bytes_to_str(text or "").split(":")
-            lost_from, lost_until, seen_at = map(int, instants)
-            return cls(server, lost_from, lost_until, seen_at)
+            seen_at, *ends = map(int, instants)
+            return cls(server, seen_at, list(zip(ends[::2], ends[1::2], strict=True)))
         return None
+
+    def dump(self) -> str:
+        ends = (end for loss in self.losses[-MAX_LOSSES:] for end in loss)
+        return ":".join(map(str, (self.server, self.seen_at, *ends)))
 
 
 class RedisTransport(Transport):
@@ -90,7 +94,7 @@ class RedisTransport(Transport):
             token = min(tokens, default=f"{TOKEN_PREFIX}{time_ns() // 1000:x}")
             if missing := {*ours, token} - stored:
                 client.sadd(MARKERS_KEY, *missing)
-        self.last_loss()
+        self.losses()
         return token, stored
 
     @cached_property
@@ -101,27 +105,25 @@ class RedisTransport(Transport):
     def _client(self) -> Redis:
         return Redis(connection_pool=self._layout.pool)
 
-    def last_loss(self) -> Loss | None:
+    def losses(self) -> list[Loss]:
         """A key says which server had these data, and when. So a flush or a failover shows."""
         key = self._layout.prefix + DATA_KEY
         try:
             stored, (seconds, microseconds) = self._client.get(key), self._client.time()
         except ResponseError:  # The credentials allow neither.
-            return None
+            return []
         now, server = seconds * SECOND + microseconds, str(self._info("server").get("run_id", ""))
         known = _DataKey.load(stored)
         if known is None:
-            new = _DataKey(server, 0, 0 if self._has_only_evicted() else now, now)
+            new = _DataKey(server, now, [] if self._has_only_evicted() else [(0, now)])
         elif "" in (server, known.server) or server == known.server or self._has_kept_its_log():
             new = known._replace(server=server or known.server)
-        else:
-            new = _DataKey(server, known.seen_at, now, now)
+        else:  # What an earlier one took may not have been missed yet.
+            new = _DataKey(server, now, [*known.losses, (known.seen_at, now)])
         if new != known or now - new.seen_at > TOUCH_EVERY * SECOND:
             with suppress(ResponseError):  # It may be full.
-                self._client.set(key, ":".join(map(str, new._replace(seen_at=now))))
-        if not new.lost_until:
-            return None
-        return Loss((now - new.lost_from) / SECOND, (now - new.lost_until) / SECOND)
+                self._client.set(key, new._replace(seen_at=now).dump())
+        return [Loss(*((now - end) / SECOND for end in loss)) for loss in new.losses]
 
     def _has_kept_its_log(self) -> bool:
         """Whether it has only restarted, with its append-only file, and was no replica."""

@@ -141,9 +141,9 @@ class Transport:
         """Whether revoked messages may have been taken out, whose rows have not ended yet."""
         return False
 
-    def last_loss(self) -> Loss | None:
-        """None if the broker shows no sign of having lost data."""
-        return None
+    def losses(self) -> list[Loss]:
+        """The signs that the broker has lost data, the latest last."""
+        return []
 
     @staticmethod
     def max_lost_unseen(idle_slots: int, prefetch: int) -> int:

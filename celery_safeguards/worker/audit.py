@@ -57,7 +57,7 @@ class Audit:
         if self._watch.rank > 0 or not self._database.run(schema.is_ready):
             return LOOK_AGAIN_AFTER
         self._note_workers_of_old_release()
-        self._broker.last_loss()  # After one, this marks from when on the data are whole.
+        self._broker.losses()  # After one, this marks from when on the data are whole.
         served = {queue for each in _live(self._watch.records) for queue in each.facts.queues}
         queued = self._database.run(rows.queues_with, self._namespace, State.QUEUED)
         histories = self._database.run(observations.histories, self._namespace, {*served, *queued})
@@ -133,7 +133,7 @@ class Audit:
 
     def _decide(self, queue: str, ids: Set[int], sent_before: int, is_complete: bool) -> None:
         history, now = self._history(queue), self._database.clock()
-        loss = self._broker.last_loss()
+        losses = self._broker.losses()
         sent_before = min(sent_before, self._suspects.left_before(queue, now))
         ids -= self._broker.tokens_in(queue)
         unacked = ids & self._broker.unacked_tokens()
@@ -142,7 +142,7 @@ class Audit:
         if unacked and history.faults and not history.may_be_shared(now):
             self._broker.restore(unacked)
         self._suspects.searched_faults.update(fault.id for fault in history.faults)
-        lost = range(*(now - span(ago) for ago in loss)) if loss else range(0)
+        lost = [range(*(now - span(ago) for ago in loss)) for loss in losses]
         findings = Findings(queue, history, sent_before, lost, self._can_ask, is_complete)
         self._judge.decide(sorted(ids - unacked), findings)
 

@@ -53,7 +53,7 @@ class Findings:
     #: Only a row that was sent before this instant is missing.
     sent_before: int
     #: The broker may have lost what was sent at these instants.
-    lost: range
+    lost: Sequence[range]
     can_ask: bool
     #: Whether each of our workers on the queue has answered.
     is_complete: bool
@@ -120,7 +120,7 @@ class Judge:
             if findings.can_ask:
                 return Verdict.FORGOTTEN if findings.is_complete else Verdict.WAIT
             return Verdict.HAND_OFF if _is_old(row, now) else Verdict.WAIT
-        if _sent_at(row) in findings.lost:
+        if any(_sent_at(row) in instants for instants in findings.lost):
             return Verdict.RESEND
         if findings.can_ask and not findings.is_complete:
             return Verdict.WAIT

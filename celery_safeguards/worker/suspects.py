@@ -54,11 +54,12 @@ class Broker:
     def is_being_swept(self, namespace: str) -> bool:
         return bool(self._ask("is_being_swept", namespace))
 
-    def last_loss(self) -> Loss | None:
-        loss: Loss | None = self._ask("last_loss") if self._can_look else None
-        if loss and loss.latest_ago < RECENT_LOSS:  # Or others take our token for another broker's.
+    def losses(self) -> list[Loss]:
+        losses: list[Loss] = self._ask("losses") if self._can_look else []
+        # Or others take our token for another broker's.
+        if losses and losses[-1].latest_ago < RECENT_LOSS:
             self._publisher.require_markers()
-        return loss
+        return losses
 
 
 class Suspects:

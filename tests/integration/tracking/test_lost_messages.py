@@ -83,6 +83,19 @@ def test_a_failover_to_a_stale_replica_loses_and_repeats_nothing(site):
     assert started(site) == ["old", "older", "new"]
 
 
+def test_a_failover_does_not_hide_the_loss_before_it(site):
+    redis = site.broker.redis.client()
+    send(site, "quiet", "flushed")
+    wait_for_states(site, queued=1)
+    redis.flushall()
+    for value in ("kept", "later"):  # A new process looks at the broker's data.
+        send(site, "quiet", value, producer=site.start_producer())
+        _, instants = redis.get("celery_safeguards.data").split(b":", 1)
+        redis.set("celery_safeguards.data", b"another server:" + instants)
+    site.start_worker(pool="solo")
+    wait_for_states(site, succeeded=3)
+
+
 @pytest.mark.parametrize("fault", ["death", "lost connection"])
 def test_a_message_that_was_lost_at_the_pop_runs(site, fault):
     worker, gate = occupy(site)
