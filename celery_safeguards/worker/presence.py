@@ -19,7 +19,7 @@ from time import monotonic
 from django.db import Error
 
 from celery_safeguards import conf
-from celery_safeguards.db import workers
+from celery_safeguards.db import observations, workers
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.pool import pools
 from celery_safeguards.db.rows import random_id
@@ -91,7 +91,7 @@ class Presence:
         self._file_lock.take()
         #: When it last could not reach the database or the broker. Nor could the others, perhaps.
         self.troubled_at = self.database_failed_at = -inf
-        self._has_session = self._is_on_broker = self._is_leaving = False
+        self._has_session = self._is_on_broker = self._is_leaving = self._has_reconnected = False
         self._written: tuple[str, Facts] | None = None
         self._next_beat = 0.0
         self._threads: list[Background] = []
@@ -142,11 +142,17 @@ class Presence:
     def _lock_session(self, connection: Connection) -> None:
         # Once true, it stays: on MySQL, sessions that a fault left open may have both locks.
         self._has_session = workers.lock_session(connection, self.id) or self._has_session
+        if self.is_recorded:
+            self._has_reconnected = True
+            self._threads[0].wake()
 
     def _beat(self) -> float:
         is_first = not self.is_recorded
         try:
             self.write()
+            if self._has_reconnected:  # Until a failover is noticed, all that is sent is in doubt.
+                self._has_reconnected = False
+                self._database.run(observations.restarted_at)
         except Exception as error:
             self.note_trouble(error)
             raise

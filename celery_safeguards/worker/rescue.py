@@ -94,17 +94,18 @@ class Rescue:
 
     def _abandon_all(self, connection: Connection, dead: Record) -> None:
         # If it gave no beat since the database restarted, it may have done more than that says.
-        in_doubt = dead.seen_at < observations.restarted_at(connection)
+        restarted_at = observations.restarted_at(connection)
+        in_doubt = dead.seen_at < restarted_at
         facts, reason = dead.facts, f"its worker, {dead.hostname or 'with no record'}, died"
         running = rows.with_worker(connection, self._namespace, State.RUNNING, dead.id)
         self._note_faults(connection, dead, list(running))
-        for claims in sql.chunks(running.items()):
+        for task in (task for ids in sql.chunks(running) for task in _outlines(connection, ids)):
             lifecycle.abandon(
                 connection,
-                {row_id: claim or 0 for row_id, claim in claims},
+                {task.id: running[task.id] or 0},
                 reason,
                 is_restart=not facts.is_stopping,
-                in_doubt=in_doubt,
+                in_doubt=in_doubt and (task.started_at or 0) < restarted_at,
             )
         for ids in sql.chunks(rows.with_worker(connection, self._namespace, State.QUEUED, dead.id)):
             lifecycle.let_go(connection, ids, dead.id, Holder.NOBODY if in_doubt else Holder.DEAD)

@@ -335,6 +335,25 @@ def test_a_result_that_is_half_read_at_a_reconnect_arrives(site):
     wait_for_states(site, errored=1, succeeded=1)
 
 
+@pytest.mark.deployment(proxied=["database"])
+def test_a_failover_casts_no_doubt_on_a_task_that_started_after_it(site):
+    doomed = site.start_worker(tasks=[tasks, "tests.integration.tracking.pruning_once"])
+    table, execute = "celery_safeguards_observation", site.database.execute
+    start = f"SELECT at FROM {table} WHERE kind = 'start'"
+    before = wait_until(lambda: execute(start))
+    execute(f"UPDATE {table} SET amount = 1 WHERE kind = 'start'")  # That was another server.
+    site.database.proxy.cut()
+    wait_until(lambda: execute(start) != before, "the failover to be noticed")
+    with site.hold("work") as gate:
+        send(site, "late", "x")
+        gate.wait_for_arrival()
+        doomed.kill()
+    execute(f"UPDATE celery_safeguards_worker SET seen_at = {before[0][0]}")
+    site.start_worker(pool="solo")
+    wait_for_states(site, succeeded=1)
+    assert started(site) == ["x", "x"]
+
+
 @pytest.mark.deployment(broker="rabbitmq")
 def test_a_large_task_restarts_from_the_copy_that_came_too_early(site):
     doomed = site.start_worker(**on_another_host(site))
