@@ -1,9 +1,11 @@
 """The two brokers: whether each is empty, and how Redis loses its data."""
 
+import re
 import shutil
 
 from kombu import Connection
 
+from tests.support.ports import is_listening
 from tests.support.servers import RabbitMQ, Redis
 from tests.support.waiting import wait_until
 from tools.chaos.evidence import QUEUES
@@ -21,6 +23,16 @@ class ChaosRabbitMQ(RabbitMQ):
 
     def redeliver_abandoned(self) -> None:
         """RabbitMQ does so by itself."""
+
+    def _initialize(self) -> None:
+        """With no management plugin, which would slow each of its many starts."""
+        super()._initialize()
+        (self.directory / "enabled_plugins").unlink()
+        settings = self.directory / "rabbitmq.conf"
+        settings.write_text(re.sub(r"management\..*\n", "", settings.read_text()))
+
+    def _is_ready(self) -> bool:
+        return is_listening(self.port)
 
     def _queues(self) -> list:
         with Connection(self.url) as connection:
