@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic
 from typing import Any
 from weakref import ReferenceType, WeakValueDictionary, ref
 
@@ -44,6 +45,8 @@ class Delivery:
     job: Callable[[], object] = lambda: None
     is_in_pool: bool = False
     is_accepted: bool = False
+    #: When it was given to the pool, on the monotonic clock.
+    pooled_at: float = 0
     #: Whether Celery has given it back to the broker, or has lost its connection.
     is_requeued: bool = False
     is_dropped: bool = False
@@ -131,7 +134,7 @@ class Deliveries:
         delivery = getattr(received, _ATTRIBUTE, None)
         if request is None or delivery is None or delivery.has_ended:
             return stock(target, args, kwargs, **options)
-        delivery.is_in_pool, claim = True, delivery.claim
+        delivery.is_in_pool, delivery.pooled_at, claim = True, monotonic(), delivery.claim
         claim.is_too_early = (
             claim.may_be_copy and not claim.needs_database and self._is_catching_up()
         )

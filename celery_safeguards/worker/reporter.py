@@ -8,6 +8,7 @@ from itertools import islice
 from time import monotonic, sleep
 
 from django.db import DataError
+from django.db.models import Q
 
 from celery_safeguards import lifecycle
 from celery_safeguards.claim import RELEASED, Claim, Ending
@@ -15,10 +16,12 @@ from celery_safeguards.db import observations, rows, schema, sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Holder, State, random_id
 from celery_safeguards.db.sql import Connection
+from celery_safeguards.models import StoredMessage
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.threads import Background
+from celery_safeguards.utils.timestamps import span
 from celery_safeguards.worker.deliveries import Deliveries, Delivery
 
 #: Seconds between two batches. If the worker is killed, those endings are unknown.
@@ -181,10 +184,11 @@ class Reporter:
         known = {each.claim.id for each in (*held, *self._deliveries.in_pool())}
         known.update(claim.id for claim, _ in self._endings.copy())
         # At two looks in a row, since the pool may be about to claim it, or to drop it as a copy.
-        unclaimed = {each.claim.id: each.claim for each in held if each.is_accepted}
+        unclaimed = {each.claim.id: each for each in held if each.is_accepted}
         unclaimed = {key: unclaimed[key] for key in unclaimed.keys() - running.values()}
         for key in unclaimed.keys() & self._unclaimed:
-            self._claim(connection, unclaimed[key])
+            if not _has_moved_on(connection, unclaimed[key]):
+                self._claim(connection, unclaimed[key].claim)
         self._unclaimed = set(unclaimed)
         for row_id, claim in running.items():
             if claim is None or claim in known:
@@ -197,6 +201,13 @@ class Reporter:
         self._released_at = {
             claim: at for claim, at in self._released_at.items() if now - at < LATE_CLAIMS_WITHIN
         }
+
+
+def _has_moved_on(connection: Connection, delivery: Delivery) -> bool:
+    """The pool may have ended or paused it. While the broker is away, nobody reads its answer."""
+    since = sql.clock(connection) - span(monotonic() - delivery.pooled_at)
+    row = StoredMessage.objects.using(connection.alias).filter(id=_token(delivery.claim))
+    return row.filter(Q(ended_at__gte=since) | Q(paused_at__gte=since)).exists()
 
 
 def _by_row(claims: Sequence[Claim]) -> dict[int, int]:

@@ -335,6 +335,21 @@ def test_a_result_that_is_half_read_at_a_reconnect_arrives(site):
     wait_for_states(site, errored=1, succeeded=1)
 
 
+@pytest.mark.deployment(proxied=["broker"], backend=None)
+def test_a_task_that_ends_while_the_broker_is_away_stays_ended(site):
+    worker = site.start_worker(tasks=[tasks, "tests.integration.tracking.reconciling_often"])
+    with site.hold("work") as gate:
+        send(site, "late", "x")
+        gate.wait_for_arrival()
+        # A claim that is really forgotten is taken again.
+        site.database.execute(f"UPDATE {TABLE} SET state = 'queued', claim = NULL, worker = 0")
+        wait_for_states(site, running=1)
+        site.broker.proxy.refuse()
+        worker.wait_for_log("Connection to broker lost")
+    wait_for_states(site, succeeded=1)
+    assert_stays(lambda: states(site) == {"succeeded": 1}, seconds=1)
+
+
 @pytest.mark.deployment(proxied=["database"])
 def test_a_failover_casts_no_doubt_on_a_task_that_started_after_it(site):
     doomed = site.start_worker(tasks=[tasks, "tests.integration.tracking.pruning_once"])
