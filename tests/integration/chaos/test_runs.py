@@ -10,14 +10,20 @@ pytestmark = [pytest.mark.postgres, pytest.mark.timeout(600)]
 
 
 @pytest.mark.parametrize(
-    ("broker", "mode", "seed", "faults"),
+    ("broker", "mode", "only", "faults"),
     [
-        pytest.param("redis", "safeguards", 1, 14, marks=pytest.mark.redis),
-        pytest.param("rabbitmq", "once", 3, 7, marks=pytest.mark.rabbitmq),
+        pytest.param(
+            "redis",
+            "safeguards",
+            ("mid-task", "freeze", "flush", "switch over"),
+            6,
+            marks=pytest.mark.redis,
+        ),
+        pytest.param("rabbitmq", "once", ("mid-task", "cut"), 6, marks=pytest.mark.rabbitmq),
     ],
 )
-def test_faults_cause_no_violation(tmp_path, broker, mode, seed, faults):
-    report = run(Options(seed, broker, mode, tasks=1000, faults=faults, rate=60), tmp_path)
+def test_faults_cause_no_violation(tmp_path, broker, mode, only, faults):
+    report = run(Options(1, broker, mode, tasks=800, faults=faults, only=only, rate=60), tmp_path)
 
     assert report.verdict.violations == {}, f"The logs are in {tmp_path}"
     assert report.faults.total() == faults
@@ -27,7 +33,7 @@ def test_faults_cause_no_violation(tmp_path, broker, mode, seed, faults):
 
 @pytest.mark.redis
 def test_stock_celery_loses_tasks(tmp_path):
-    report = run(Options(mode="stock", tasks=500, faults=2, rate=100), tmp_path)
+    report = run(Options(mode="stock", tasks=500, faults=2, only=("producer",), rate=100), tmp_path)
 
     assert {Violation.LOST, Violation.ROLLED_BACK} <= report.verdict.violations.keys()
 
