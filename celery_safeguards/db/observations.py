@@ -101,8 +101,17 @@ def note_fault(
 
 
 def close_faults(connection: Connection, faults: list[Observation]) -> None:
-    """What they lost has been found, or there was nothing."""
+    """No row is left whose message they may have lost."""
     _table(connection).filter(id__in=[fault.id for fault in faults]).update(amount=0)
+
+
+def spend_faults(connection: Connection, faults: list[Observation], count: int) -> None:
+    """They have explained this many lost messages, the earliest first."""
+    for fault in sorted(faults, key=lambda each: each.at):
+        if spent := min(count, fault.amount):
+            same = _table(connection).filter(id=fault.id, amount=fault.amount)
+            same.update(amount=fault.amount - spent)
+            count -= spent
 
 
 def forget_faults(connection: Connection) -> None:

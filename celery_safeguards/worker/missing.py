@@ -21,7 +21,7 @@ from celery_safeguards.db.observations import QueueHistory
 from celery_safeguards.db.rows import Holder, State, queues_with, stored_header
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Message, load_declaration
-from celery_safeguards.models import StoredMessage
+from celery_safeguards.models import Observation, StoredMessage
 from celery_safeguards.policy import backend_of, find_task
 from celery_safeguards.relay.ownership import Origin
 from celery_safeguards.utils import log
@@ -104,8 +104,9 @@ class Judge:
                 else self._verdict(row, findings, row.id in doubtful, now)
             )
             by_verdict[verdict].append(row)
-        self._explain(by_verdict, findings, now)
+        faults, spent = self._explain(by_verdict, findings, now)
         self._carry_out(by_verdict, findings)
+        run(observations.spend_faults, faults, spent)
 
     def _verdict(
         self, row: StoredMessage, findings: Findings, is_doubtful: bool, now: int
@@ -131,13 +132,19 @@ class Judge:
 
     def _explain(
         self, by_verdict: dict[Verdict, list[StoredMessage]], findings: Findings, now: int
-    ) -> None:
-        """More than the faults can have lost points to a purge, and that has to stay done."""
-        faults, unexplained = findings.history.faults, by_verdict.pop(Verdict.UNEXPLAINED, [])
+    ) -> tuple[list[Observation], int]:
+        """More than the faults can have lost points to a purge, and that has to stay done.
+
+        Returns the faults that count, and how much of them is used up. What is left of them may
+        explain a task that is missed later.
+        """
+        unexplained = by_verdict.pop(Verdict.UNEXPLAINED, [])
+        oldest = min(map(_sent_at, unexplained), default=0)
+        faults = [fault for fault in findings.history.faults if fault.at >= oldest]
         last_fault = max((fault.at for fault in faults), default=0)
         covered = {row.id for row in unexplained if _sent_at(row) <= last_fault}
-        oldest = min(map(_sent_at, unexplained), default=0)
-        if len(covered) > sum(fault.amount for fault in faults if fault.at >= oldest):
+        spent = len(covered)
+        if spent > sum(fault.amount for fault in faults):
             covered.clear()
         served_since = findings.history.served_since or now
         may_be_draining = len(unexplained) <= MAX_DRAINING and now - served_since < span(
@@ -155,10 +162,7 @@ class Judge:
             else:
                 verdict = Verdict.WAIT if may_be_draining else Verdict.GONE
             by_verdict[verdict].append(row)
-        # A fault's row may be written a little later, so the fault stays until all are seen.
-        if unexplained and (findings.is_complete or not findings.can_ask):
-            spent = [fault for fault in faults if fault.at < findings.sent_before]
-            self._database.run(observations.close_faults, spent)
+        return faults, spent
 
     def _carry_out(
         self, by_verdict: dict[Verdict, list[StoredMessage]], findings: Findings

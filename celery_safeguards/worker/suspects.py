@@ -26,6 +26,8 @@ MARGIN = 1
 LOOK_SELDOM = 30
 #: Seconds after a fault within which the row of a message that it lost has been written.
 WRITTEN_WITHIN = 5
+#: The same for a row whose note was late, or that a worker still seemed to have.
+LET_GO_WITHIN = 30
 RECENT_LOSS = 10
 MAX_SUSPECTS = 20_000
 
@@ -74,7 +76,7 @@ class Suspects:
 
     def find(self, queue: str, history: QueueHistory, now: int) -> set[int]:
         oldest = self._database.run(self._oldest, queue)
-        settled = min(oldest or now, now - span(WRITTEN_WITHIN))
+        settled = min(oldest or now, now - span(LET_GO_WITHIN))
         if over := [fault for fault in history.faults if fault.at < settled]:
             self._database.run(observations.close_faults, over)
         horizon = now - span(MARGIN)

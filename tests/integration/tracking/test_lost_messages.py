@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from celery_safeguards.relay import publisher
 from celery_safeguards.revocation.sweep.messages import Finalizer
 from celery_safeguards.tasks import revoke_scope
 from tests.integration.tracking import tasks
@@ -84,16 +85,16 @@ def test_a_failover_to_a_stale_replica_loses_and_repeats_nothing(site):
 
 
 def test_a_failover_does_not_hide_the_loss_before_it(site):
+    def losses():
+        return publisher.for_callers(tasks.quiet.app).ask(lambda broker: broker.losses())
+
     redis = site.broker.redis.client()
-    send(site, "quiet", "flushed")
-    wait_for_states(site, queued=1)
     redis.flushall()
-    for value in ("kept", "later"):  # A new process looks at the broker's data.
-        send(site, "quiet", value, producer=site.start_producer())
-        _, instants = redis.get("celery_safeguards.data").split(b":", 1)
-        redis.set("celery_safeguards.data", b"another server:" + instants)
-    site.start_worker(pool="solo")
-    wait_for_states(site, succeeded=3)
+    site.run(losses)
+    _, instants = redis.get("celery_safeguards.data").split(b":", 1)
+    redis.set("celery_safeguards.data", b"another server:" + instants)
+    flush, failover = site.run(losses)
+    assert flush.longest_ago > 3600 > failover.longest_ago > failover.latest_ago
 
 
 @pytest.mark.parametrize("fault", ["death", "lost connection"])

@@ -1,0 +1,34 @@
+"""How many missing tasks a worker's death or lost connection explains."""
+
+import pytest
+from django.db import connection
+
+from celery_safeguards.db import observations, schema
+from celery_safeguards.db.connections import Database
+from celery_safeguards.utils.timestamps import span
+from celery_safeguards.worker.missing import Findings, Judge
+from tests.project.celery import app
+from tests.support.operations import column, now, track
+
+pytestmark = pytest.mark.django_db(databases="__all__")
+
+
+@pytest.mark.parametrize(
+    ("rounds", "resent"),
+    [([2], 2), ([1, 1], 2), ([1, 1, 1], 2), ([3], 0), ([3, 1], 0)],
+    ids=["together", "one by one", "one too many", "a purge", "the rest of a purge"],
+)
+def test_faults_explain_as_many_as_they_can_have_lost_whenever_those_are_missed(rounds, resent):
+    origin, sent_at = f"{schema.require(connection).identity}:::default", now() - span(10)
+    observations.note_served(connection, "project", "celery", sent_at - span(600))
+    for event in ("a death", "a lost connection"):
+        observations.note_fault(connection, "project", "celery", event, sent_at + span(1), 1)
+
+    for count in rounds:
+        missed = [track("queued", aged_from=sent_at, origin=origin) for _ in range(count)]
+        history = observations.history(connection, "project", "celery")
+        findings = Findings("celery", history, now(), [], can_ask=True, is_complete=True)
+        Judge(app, Database(), lambda: None).decide([column("id")[i] for i in missed], findings)
+
+    states = sorted(column("state").values())
+    assert states == ["failed"] * (sum(rounds) - resent) + ["waiting"] * resent
