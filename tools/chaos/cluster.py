@@ -75,7 +75,7 @@ class Cluster:
         # The first begins on the app's older release, which lacks a task.
         releases = ["new" if options.rounds else "old", "new", "new"]
         self.workers = [
-            self._worker(f"worker-{number}", *POOLS[number], QUEUES, CAMPAIGNS_RELEASE=release)
+            self._worker(f"worker-{number}", *POOLS[number], QUEUES, CHAOS_RELEASE=release)
             for number, release in enumerate(releases)
         ]
         self.foreign_workers = self._foreign_workers() if options.is_mixed else []

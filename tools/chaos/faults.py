@@ -216,6 +216,6 @@ def _restarted(worker: Node, other_release: bool = False) -> Iterator[None]:
     stop_warmly(worker)
     yield
     if other_release:
-        was_new = worker.variables["CAMPAIGNS_RELEASE"] == "new"
-        worker.variables["CAMPAIGNS_RELEASE"] = "old" if was_new else "new"
+        was_new = worker.variables["CHAOS_RELEASE"] == "new"
+        worker.variables["CHAOS_RELEASE"] = "old" if was_new else "new"
     worker.start()

@@ -13,7 +13,7 @@ class Options:
     #: If given, only the faults whose names contain one of these.
     only: tuple[str, ...] = ()
     #: Tasks a second, from all producers together.
-    rate: int = 150
+    rate: int = 125
     #: If given, the load is this many rounds of stop and start, in place of `tasks` and `rate`.
     rounds: int = 0
 

@@ -113,9 +113,9 @@ class _Run:
         cluster.resume_all()
         deadline = time.monotonic() + MAX_DRAIN_SECONDS
         for worker in cluster.workers:
-            if worker.variables["CAMPAIGNS_RELEASE"] == "old":
+            if worker.variables["CHAOS_RELEASE"] == "old":
                 faults.stop_warmly(worker)
-                worker.variables["CAMPAIGNS_RELEASE"] = "new"
+                worker.variables["CHAOS_RELEASE"] = "new"
                 worker.start()
 
         def seems_at_rest(activity: int) -> bool:

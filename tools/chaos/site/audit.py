@@ -13,7 +13,7 @@ from uuid import uuid4
 
 from celery import Task, current_task
 from celery.exceptions import Ignore, Retry
-from celery.signals import task_prerun, worker_ready
+from celery.signals import task_prerun, worker_init, worker_ready
 from django.db import connection, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from kombu.transport import pyamqp, virtual
@@ -94,6 +94,8 @@ def install() -> None:
     else:
         celery_safeguards.pause = partial(_pause, celery_safeguards.pause)
         celery_safeguards.resume = partial(_resume, celery_safeguards.resume)
+    if os.environ.get("CHAOS_RELEASE") == "old":
+        worker_init.connect(_forget_a_task)
     task_prerun.connect(_note_time)
     worker_ready.connect(_note_ready)
     signals.skipped.connect(_note_skip)
@@ -130,6 +132,11 @@ def _epoch(campaign: int) -> int:
             f"SELECT count(*) FROM {TABLE} WHERE name = '{CLEAN_UP}' AND campaign = %s", [campaign]
         )
         return cursor.fetchone()[0]
+
+
+def _forget_a_task(**_) -> None:
+    """One of the rarer ones, or parking would take most of the machine."""
+    app.tasks.unregister("campaigns.tasks.schedule_sends")
 
 
 def _note_time(task, **_) -> None:

@@ -18,7 +18,7 @@ MAX_CATCH_UP_SECONDS = 5
 
 
 def steady(rate: float) -> None:
-    steps = {_launch: 5, _stop: 2, _start: 4, _stop_and_start: 1, _previews: 4, _cancel: 0.2}
+    steps = {_launch: 5, _stop: 2, _start: 4, _stop_and_start: 1, _previews: 8, _cancel: 0.2}
     steps |= {_pause: 2, _resume: 1.5}
     due = time.monotonic()
     while True:
