@@ -619,6 +619,17 @@ def fail_missing(
     return _ids(connection, f"{sql.id_among(connection, missing)} AND state = '{State.FAILED}'")
 
 
+def end_swept(
+    connection: Connection, row_id: int, sent_before: int, reason: str, is_hidden: bool
+) -> None:
+    """Whoever took this revoked task out of its queue has ended all of it but its row."""
+    claim = table.random_id()
+    with sql.transaction(connection):
+        missing = _unaccounted(connection, [row_id], Holder.NOBODY, sent_before)
+        _update(connection, f"claim = {claim:d}", missing)
+        end(connection, {row_id: claim}, State.REVOKED, printable(reason, 2000), is_hidden)
+
+
 def expect_later(connection: Connection, row_id: int, delay: float) -> None:
     """The broker delays this message itself, so it is not missing from its queue until then."""
     changes = f"aged_from = {_after(connection, delay)}"

@@ -15,12 +15,12 @@ from celery import states
 from kombu import Queue
 
 from celery_safeguards import backends, conf, lifecycle, signals
-from celery_safeguards.db import observations, schema, sql
+from celery_safeguards.db import observations, revocations, schema, sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.observations import QueueHistory
 from celery_safeguards.db.rows import Holder, State, queues_with, stored_header
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.message import Message, load_declaration
+from celery_safeguards.message import Header, Message, load_declaration
 from celery_safeguards.models import Observation, StoredMessage
 from celery_safeguards.policy import backend_of, find_task
 from celery_safeguards.relay.ownership import Origin
@@ -67,12 +67,14 @@ class Verdict(Enum):
     #: Lost by a fault, if there are no more of these than that can have lost. Or else gone.
     UNEXPLAINED = auto()
     GONE = auto()
+    #: Gone, and revoked. The sweep of release 0.1 reads every queue, and knows no row.
+    SWEPT = auto()
 
 
 class Judge:
     def __init__(self, app: App, database: Database, on_change: Callable[[], None]) -> None:
         self._app, self._database, self._on_change = app, database, on_change
-        self._namespace = conf.namespace(app)
+        self._namespace, self._main = conf.namespace(app), Database(background=True)
 
     def decide(self, ids: Sequence[int], findings: Findings) -> None:
         run, history = self._database.run, findings.history
@@ -143,8 +145,11 @@ class Judge:
         faults = [fault for fault in findings.history.faults if fault.at >= oldest]
         last_fault = max((fault.at for fault in faults), default=0)
         covered = {row.id for row in unexplained if _sent_at(row) <= last_fault}
-        spent = len(covered)
-        if spent > sum(fault.amount for fault in faults):
+        revoked = self._main.run(_revoked, self._namespace, unexplained)
+        at_most = sum(fault.amount for fault in faults)
+        if len(covered) > at_most:
+            covered -= revoked.keys()
+        if (spent := len(covered)) > at_most:
             covered.clear()
         served_since = findings.history.served_since or now
         may_be_draining = len(unexplained) <= MAX_DRAINING and now - served_since < span(
@@ -156,7 +161,8 @@ class Judge:
             elif not findings.can_ask:
                 verdict = Verdict.HAND_OFF if _is_old(row, now) else Verdict.WAIT
             elif _sent_at(row) >= served_since:
-                verdict = Verdict.GONE
+                verdict = Verdict.SWEPT if row.id in revoked else Verdict.GONE
+                row.reason = revoked.get(row.id, "")
             elif not self._would_show(row, now):
                 verdict = Verdict.HAND_OFF
             else:
@@ -176,6 +182,8 @@ class Judge:
                 self._on_change()
         for ids in sql.chunks(row.id for row in by_verdict[Verdict.HAND_OFF]):
             run(lifecycle.hand_off, ids, before)
+        for row in by_verdict[Verdict.SWEPT]:
+            run(lifecycle.end_swept, row.id, before, row.reason, bool(_header(row).hidden))
         for verdict, reason in ((Verdict.GONE, GONE), (Verdict.FORGOTTEN, FORGOTTEN)):
             for batch in sql.chunks(by_verdict[verdict]):
                 failed = set(run(lifecycle.fail_missing, [row.id for row in batch], before, reason))
@@ -228,6 +236,17 @@ def _read(connection: Connection, ids: Sequence[int], sent_before: int) -> list[
     ]
 
 
+def _revoked(
+    connection: Connection, namespace: str, rows: Sequence[StoredMessage]
+) -> dict[int, str]:
+    """Those that a cutoff covers, each with the reason."""
+    headers = {row.id: _header(row) for row in rows}
+    scopes = {scope for header in headers.values() for scope in header.scopes or ()}
+    cutoffs = revocations.cutoffs(connection, namespace, scopes)
+    reasons = {key: revocations.reason_to_skip(each, cutoffs) for key, each in headers.items()}
+    return {key: reason for key, reason in reasons.items() if reason}
+
+
 def _gone(connection: Connection, namespace: str, queue: str, before: int) -> list[StoredMessage]:
     failed = StoredMessage.objects.using(connection.alias).filter(
         state=State.FAILED, namespace=namespace, worker=Holder.NOBODY, queue=queue
@@ -253,8 +272,12 @@ def _is_old(row: StoredMessage, now: int) -> bool:
     return now - _sent_at(row) > span(HAND_OFF_AFTER)
 
 
+def _header(row: StoredMessage) -> Header:
+    return stored_header(row.marks, row.created_at)
+
+
 def _message(row: StoredMessage) -> Message:
-    header = stored_header(row.marks, row.created_at)
+    header = _header(row)
     with suppress(Exception):  # The relay reports a row that cannot be read.
         return Message.load(row.envelope, b"", header)
     return Message.unreadable(row.task, row.task_id, row.queue, header)
