@@ -15,6 +15,7 @@ from celery import states
 from kombu import Queue
 
 from celery_safeguards import backends, conf, lifecycle, signals
+from celery_safeguards.claim import Claim
 from celery_safeguards.db import observations, revocations, schema, sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.observations import QueueHistory
@@ -27,7 +28,7 @@ from celery_safeguards.relay.ownership import Origin
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import printable
-from celery_safeguards.utils.timestamps import span
+from celery_safeguards.utils.timestamps import END_OF_TIME, span
 
 #: Where no worker can be asked: the seconds after which a missing task counts as handed off.
 HAND_OFF_AFTER = 60
@@ -44,6 +45,10 @@ FORGOTTEN = (
     "it is gone from its queue, and the database has restarted or been restored since it was sent, "
     "so it may have run"
 )
+UNRECORDED = (
+    "it is gone from its queue, and a worker has died since it was sent. It was purged, or that "
+    "worker took it while the database was away, so it may have run"
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ class Findings:
     can_ask: bool
     #: Whether each of our workers on the queue has answered.
     is_complete: bool
+    #: When a worker of the queue was last found dead.
+    last_death: int = 0
 
 
 class Verdict(Enum):
@@ -67,8 +74,13 @@ class Verdict(Enum):
     #: Lost by a fault, if there are no more of these than that can have lost. Or else gone.
     UNEXPLAINED = auto()
     GONE = auto()
+    #: Gone, or run by a worker that died before the database was back.
+    UNRECORDED = auto()
     #: Gone, and revoked. The sweep of release 0.1 reads every queue, and knows no row.
     SWEPT = auto()
+
+
+_REASONS = {Verdict.GONE: GONE, Verdict.FORGOTTEN: FORGOTTEN, Verdict.UNRECORDED: UNRECORDED}
 
 
 class Judge:
@@ -123,7 +135,9 @@ class Judge:
             if findings.can_ask:
                 return Verdict.FORGOTTEN if findings.is_complete else Verdict.WAIT
             return Verdict.HAND_OFF if _is_old(row, now) else Verdict.WAIT
-        if any(_sent_at(row) in instants for instants in findings.lost):
+        # One that a worker gave back has been in the broker since before its start.
+        since = min(_sent_at(row), row.queued_at or END_OF_TIME)
+        if any(since < lost.stop and _sent_at(row) >= lost.start for lost in findings.lost):
             return Verdict.RESEND
         if findings.can_ask and not findings.is_complete:
             return Verdict.WAIT
@@ -160,9 +174,11 @@ class Judge:
                 verdict = Verdict.RESEND
             elif not findings.can_ask:
                 verdict = Verdict.HAND_OFF if _is_old(row, now) else Verdict.WAIT
+            elif _sent_at(row) >= served_since and row.id in revoked:
+                verdict, row.reason = Verdict.SWEPT, revoked[row.id]
             elif _sent_at(row) >= served_since:
-                verdict = Verdict.SWEPT if row.id in revoked else Verdict.GONE
-                row.reason = revoked.get(row.id, "")
+                is_unsure = _sent_at(row) < findings.last_death and _runs_without_database(row)
+                verdict = Verdict.UNRECORDED if is_unsure else Verdict.GONE
             elif not self._would_show(row, now):
                 verdict = Verdict.HAND_OFF
             else:
@@ -184,7 +200,7 @@ class Judge:
             run(lifecycle.hand_off, ids, before)
         for row in by_verdict[Verdict.SWEPT]:
             run(lifecycle.end_swept, row.id, before, row.reason, bool(_header(row).hidden))
-        for verdict, reason in ((Verdict.GONE, GONE), (Verdict.FORGOTTEN, FORGOTTEN)):
+        for verdict, reason in _REASONS.items():
             for batch in sql.chunks(by_verdict[verdict]):
                 failed = set(run(lifecycle.fail_missing, [row.id for row in batch], before, reason))
                 for row in batch:
@@ -274,6 +290,10 @@ def _is_old(row: StoredMessage, now: int) -> bool:
 
 def _header(row: StoredMessage) -> Header:
     return stored_header(row.marks, row.created_at)
+
+
+def _runs_without_database(row: StoredMessage) -> bool:
+    return not Claim(_message(row)).needs_database
 
 
 def _message(row: StoredMessage) -> Message:

@@ -57,9 +57,12 @@ def _judge_failure(record: Record, history: History) -> Count | Violation:
     else:  # Between its claim and its first line.
         has_died = any(_went_with(each, record, history) for each in deliveries)
 
+    sent = [each for call in calls for each in history.publications[call.call]]
+    since = min((each.time for each in sent), default=inf)
+    if "while the database was away" in record.reason:
+        is_true = last and has_died and timeline.was_database_away(last.time, last.time)
+        return Count.FAILED_IN_OUTAGE if is_true else Violation.FALSE_ALARM
     if "may have run" in record.reason:
-        sent = [each for call in calls for each in history.publications[call.call]]
-        since = min((each.time for each in sent), default=inf)
         # A failover dates from when a worker first reaches the other server.
         if not timeline.had(Effect.DATABASE_RESTARTS, since - RECONNECTS_WITHIN, inf):
             return Violation.FALSE_ALARM

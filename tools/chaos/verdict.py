@@ -30,6 +30,7 @@ class Count(Enum):
     RECORDS = "records that agree with the evidence"
     FAILED_BY_DEATH = "failed: its process died with it"
     FAILED_UNRECORDED = "failed: it had just ended, and its process died before recording that"
+    FAILED_IN_OUTAGE = "failed: it started while the database was away, and its process died"
     FAILED_IN_DOUBT = "failed: it was lost, and the database had restarted since its call"
     FAILED_FORGOTTEN = "failed: it had just ended, and a crash of the database undid the record"
     RESTARTS = "further starts: acks_late, and its process died"

@@ -23,6 +23,7 @@ DROPS = [Effect.DROPS_MESSAGES]
 
 UNKNOWN = "its worker, w, died, so its outcome is unknown"
 IN_DOUBT = "the database has restarted or been restored since it was sent, so it may have run"
+IN_OUTAGE = "that worker took it while the database was away, so it may have run"
 TOO_OFTEN = "its pool process died, and it has had all 3 of its MAX_RESTARTS"
 
 _runs = count()
@@ -174,6 +175,9 @@ def cut_off(time, life="first", call=AFTER):
             [e for n in range(3) for e in cut_off(30 + 2 * n, n)],
             Violation.FALSE_ALARM,
         ),
+        (AFTER, IN_OUTAGE, [*fault(29, 35, AWAY), *cut_off(30)], Count.FAILED_IN_OUTAGE),
+        (AFTER, IN_OUTAGE, [*fault(29, 35, AWAY), *gone(31)], Violation.FALSE_ALARM),
+        (AFTER, IN_OUTAGE, cut_off(30), Violation.FALSE_ALARM),
         (AFTER, IN_DOUBT, fault(12, 13, RESTART), Count.FAILED_IN_DOUBT),
         (AFTER, IN_DOUBT, fault(5, 6, RESTART), Violation.FALSE_ALARM),
         (AFTER, IN_DOUBT, fault(12, 13, AWAY), Violation.FALSE_ALARM),
