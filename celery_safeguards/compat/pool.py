@@ -5,6 +5,7 @@ a task can end.
 """
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, TypeAlias
 
 from billiard import active_children  # type: ignore[import-untyped]
@@ -61,6 +62,7 @@ def exception_of(info: Any) -> BaseException:
     return error.exc if type(error).__name__ == "ExceptionWithTraceback" else error  # type: ignore[attr-defined]
 
 
+@cache
 def ignored() -> TraceResult:
     """What makes Celery ack a message, and do nothing else."""
     try:

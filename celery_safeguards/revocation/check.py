@@ -43,7 +43,11 @@ def install(task_class: Any, policy: Policy) -> None:
     is_tracked_by_us = bool(policy.once or policy.scopes) and task_class.track_started
 
     def before_start(task: Task, task_id: str, args: Args, kwargs: Kwargs) -> None:
-        _admit(task, args, kwargs)
+        try:
+            _admit(task, args, kwargs)
+        except Ignore as ignored:  # Celery copies and formats each frame, twice.
+            ignored.__traceback__ = None
+            raise
         if is_tracked_by_us:
             _store_started(task)
         (own or task_class.__base__.before_start)(task, task_id, args, kwargs)

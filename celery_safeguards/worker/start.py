@@ -93,7 +93,7 @@ def run(trace: Callable[..., TraceResult], claim: Claim, name: str, *args: Any) 
             has_ended.set()
         records.flush_all()  # Its retry, or its next step, is on record before its end is.
     if isinstance(raised := error_in(result), Paused):
-        return Outcome(result, None, claim.row_id)
+        return Outcome(None, None, claim.row_id)
     ending = ending_of(raised, claim)
     # Before the ack: whatever brings the message back then finds its row as it should be.
     is_recorded = claim.if_lost == IfLost.RESTART and _record(database, claim, ending)
