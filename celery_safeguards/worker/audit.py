@@ -7,6 +7,7 @@ than the next message of its queue, is nowhere in the broker, and no worker says
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
+from math import inf
 from time import monotonic
 
 from celery_safeguards import lifecycle
@@ -57,12 +58,13 @@ class Audit:
         if self._watch.rank > 0 or not self._database.run(schema.is_ready):
             return LOOK_AGAIN_AFTER
         self._note_workers_of_old_release()
-        self._broker.losses()  # After one, this marks from when on the data are whole.
+        # After a loss, this also marks from when on the data are whole.
+        lost_ago = min((loss.latest_ago for loss in self._broker.losses()), default=inf)
         served = {queue for each in _live(self._watch.records) for queue in each.facts.queues}
         queued = self._database.run(rows.queues_with, self._namespace, State.QUEUED)
         histories = self._database.run(observations.histories, self._namespace, {*served, *queued})
         now = self._database.clock()
-        found = {queue: self._suspects.find(queue, histories[queue], now) for queue in queued}
+        found = {q: self._suspects.find(q, histories[q], now, lost_ago) for q in queued}
         # Most are only on their way to a worker, and are claimed by the next look.
         lasting = {queue: ids & self._last_found.get(queue, set()) for queue, ids in found.items()}
         self._last_found = found
@@ -137,18 +139,18 @@ class Audit:
         sent_before = min(sent_before, self._suspects.left_before(queue, now))
         ids -= self._broker.tokens_in(queue)
         unacked = ids & self._broker.unacked_tokens()
-        if self._broker.is_being_swept(self._namespace):
-            return
-        if unacked and history.faults and not history.may_be_shared(now):
-            self._broker.restore(unacked)
-        self._suspects.searched_faults.update(fault.id for fault in history.faults)
+        is_being_swept = self._broker.is_being_swept(self._namespace)
+        if not is_being_swept:
+            if unacked and history.faults and not history.may_be_shared(now):
+                self._broker.restore(unacked)
+            self._suspects.searched_faults.update(fault.id for fault in history.faults)
         # The broker read its clock between our two readings.
         lost = [range(now - span(since + MARGIN), latest - span(until)) for since, until in losses]
         deaths = (each.died_at or 0 for each in self._watch.records if queue in each.facts.queues)
         findings = Findings(
             queue, history, sent_before, lost, self._can_ask, is_complete, max(deaths, default=0)
         )
-        self._judge.decide(sorted(ids - unacked), findings)
+        self._judge.decide(sorted(ids - unacked), findings, is_being_swept)
 
 
 def _live(records: Sequence[Record]) -> list[Record]:

@@ -6,7 +6,7 @@ It is sent again only on evidence of a fault, and only where no other consumer m
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from enum import Enum, auto
 from time import time
@@ -65,6 +65,11 @@ class Findings:
     #: When a worker of the queue was last found dead.
     last_death: int = 0
 
+    def may_have_lost(self, row: StoredMessage) -> bool:
+        # One that a worker gave back has been in the broker since before its start.
+        since = min(_sent_at(row), row.queued_at or END_OF_TIME)
+        return any(since < each.stop and _sent_at(row) >= each.start for each in self.lost)
+
 
 class Verdict(Enum):
     WAIT = auto()
@@ -88,11 +93,16 @@ class Judge:
         self._app, self._database, self._on_change = app, database, on_change
         self._namespace, self._main = conf.namespace(app), Database(background=True)
 
-    def decide(self, ids: Sequence[int], findings: Findings) -> None:
+    def decide(self, ids: Sequence[int], findings: Findings, is_being_swept: bool = False) -> None:
         run, history = self._database.run, findings.history
         missing = [
             row for some in sql.chunks(ids) for row in run(_read, some, findings.sent_before)
         ]
+        if is_being_swept:  # The sweep may have any of them. A copy harms only one that it ends.
+            missing = [row for row in missing if findings.may_have_lost(row)]
+            revoked = self._main.run(_revoked, self._namespace, missing)
+            missing = [row for row in missing if row.id not in revoked]
+            findings = replace(findings, is_complete=False)
         missing.sort(key=lambda row: (row.created_at, row.id))
         now, restarted_at = self._database.clock(), run(observations.restarted_at)
         identity = run(schema.require).identity
@@ -135,9 +145,7 @@ class Judge:
             if findings.can_ask:
                 return Verdict.FORGOTTEN if findings.is_complete else Verdict.WAIT
             return Verdict.HAND_OFF if _is_old(row, now) else Verdict.WAIT
-        # One that a worker gave back has been in the broker since before its start.
-        since = min(_sent_at(row), row.queued_at or END_OF_TIME)
-        if any(since < lost.stop and _sent_at(row) >= lost.start for lost in findings.lost):
+        if findings.may_have_lost(row):
             return Verdict.RESEND
         if findings.can_ask and not findings.is_complete:
             return Verdict.WAIT

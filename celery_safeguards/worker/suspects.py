@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Set
 from functools import partial
+from math import inf
 from operator import methodcaller
 from time import monotonic
 from typing import Any
@@ -18,7 +19,7 @@ from celery_safeguards.models import StoredMessage
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.relay.transport import Loss, Survey
-from celery_safeguards.utils.timestamps import span
+from celery_safeguards.utils.timestamps import SECOND, span
 
 #: Seconds by which the order of the rows' times and that of their messages may differ.
 MARGIN = 1
@@ -72,9 +73,10 @@ class Suspects:
         self._broker, self._is_cheap = broker, is_cheap
         #: The faults after which the broker's unacked messages have been looked through.
         self.searched_faults: set[str] = set()
-        self._next_look: dict[str, float] = {}
+        self._rests_since: dict[str, float] = {}
 
-    def find(self, queue: str, history: QueueHistory, now: int) -> set[int]:
+    def find(self, queue: str, history: QueueHistory, now: int, lost_ago: float) -> set[int]:
+        """`lost_ago` is the seconds since the broker was last found to have lost data."""
         oldest = self._database.run(self._oldest, queue)
         settled = min(oldest or now, now - span(LET_GO_WITHIN))
         if over := [fault for fault in history.faults if fault.at < settled]:
@@ -82,10 +84,15 @@ class Suspects:
         horizon = now - span(MARGIN)
         if history.served_since is None and history.shared_at is None:  # Its worker may yet come.
             horizon = now - span(max(conf.settings().keep_for, LOOK_SELDOM))
-        if oldest is None or oldest >= horizon or not self._is_time_to_look(queue, history):
+        if oldest is None or oldest >= horizon:
+            return set()
+        if not self._is_time_to_look(queue, history, lost_ago):
             return set()
         horizon, found = min(horizon, self.left_before(queue, now)), set()
-        if oldest < horizon and not self._broker.is_being_swept(self._environment.namespace):
+        # Sweeps may follow each other without a gap, and must not hold up a recovery.
+        may_be_lost = now - oldest > lost_ago * SECOND
+        namespace = self._environment.namespace
+        if oldest < horizon and (may_be_lost or not self._broker.is_being_swept(namespace)):
             found = self._own(partial(self._unheld, queue, aged_from__lt=horizon))
         if not (found or self._is_cheap):
             self.rest(queue)
@@ -101,7 +108,7 @@ class Suspects:
 
     def rest(self, queue: str) -> None:
         """Leave it alone for a while, unless there is a new fault."""
-        self._next_look[queue] = monotonic() + LOOK_SELDOM
+        self._rests_since[queue] = monotonic()
 
     def left_before(self, queue: str, now: int) -> int:
         """A message that was sent before this instant is no longer in the queue, as it seems."""
@@ -112,9 +119,11 @@ class Suspects:
         sent_at = self._database.run(_sent_at, tokens)
         return min(sent_at) - span(MARGIN) if tokens and len(sent_at) == len(tokens) else 0
 
-    def _is_time_to_look(self, queue: str, history: QueueHistory) -> bool:
+    def _is_time_to_look(self, queue: str, history: QueueHistory, lost_ago: float) -> bool:
         is_new = any(fault.id not in self.searched_faults for fault in history.faults)
-        return is_new or monotonic() >= self._next_look.get(queue, 0)
+        return is_new or monotonic() - self._rests_since.get(queue, -inf) >= min(
+            LOOK_SELDOM, lost_ago
+        )
 
     def _oldest(self, connection: Connection, queue: str) -> int | None:
         oldest: int | None = self._unheld(queue, connection).aggregate(at=Min("aged_from"))["at"]

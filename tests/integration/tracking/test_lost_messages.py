@@ -226,6 +226,7 @@ def test_results_that_no_other_consumer_has_stored_do_not_make_a_queue_shared(si
 def test_what_a_sweep_has_yet_to_end_is_not_missing(site):
     occupy(site)
     send(site, "scoped", 7, 7, 7)
+    other = site.start_producer()
 
     def sweep_slowly():
         stock = Finalizer.end_each
@@ -237,8 +238,14 @@ def test_what_a_sweep_has_yet_to_end_is_not_missing(site):
         gate.wait_for_arrival()
         assert site.client.queue_length() == 0
         assert_stays(lambda: states(site)["queued"] == 3, seconds=7)
+        # Nor does it hold up a recovery.
+        [lost] = send(site, "quiet", "lost", producer=other)
+        redis = site.broker.redis.client()
+        redis.delete("celery", "celery_safeguards.data")
+        wait_until(lambda: any(lost.encode() in entry for entry in redis.lrange("celery", 0, -1)))
+        assert site.client.queue_length() == 1
     site.producer.result()
-    assert states(site) == {"revoked": 3, "running": 1}
+    assert states(site) == {"revoked": 3, "running": 1, "queued": 1}
 
 
 @pytest.mark.deployment(append_only=True)
