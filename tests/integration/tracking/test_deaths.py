@@ -335,6 +335,22 @@ def test_a_result_that_is_half_read_at_a_reconnect_arrives(site):
     wait_for_states(site, errored=1, succeeded=1)
 
 
+@pytest.mark.corner
+def test_a_task_that_reaches_the_pool_as_a_warm_shutdown_begins_is_seen_to_end(site):
+    worker = site.start_worker(concurrency=1)
+    [child] = psutil.Process(worker.process.pid).children()
+    beats = "SELECT 1 FROM celery_safeguards_heartbeat"
+    wait_until(lambda: site.database.execute(beats))
+    child.suspend()
+    send(site, "quiet", "x")
+    wait_until_held(site, 1)
+    worker.begin_stop()
+    wait_until(lambda: not site.database.execute(beats), "its consumer to have closed")
+    child.resume()
+    worker.process.wait(timeout=20)
+    assert (started(site), states(site)) == (["x"], {"succeeded": 1})
+
+
 @pytest.mark.deployment(proxied=["broker"], backend=None)
 def test_a_task_that_ends_while_the_broker_is_away_stays_ended(site):
     worker = site.start_worker(tasks=[tasks, "tests.integration.tracking.reconciling_often"])
