@@ -110,7 +110,8 @@ class _Checker:
         for record in self._evidence.records:
             self._add(records.judge(record, self._history), record)
         for task_id, calls in self._history.calls_of_task.items():
-            if calls and not calls[0].is_shared and not self._records[task_id]:
+            is_owed = calls and not (calls[0].is_shared or self._died_unwritten(calls[0]))
+            if is_owed and not self._records[task_id]:
                 self._add(Violation.WRONG_RECORD, calls[0])
 
     def _check_endings(self) -> set[int]:
@@ -127,8 +128,10 @@ class _Checker:
                 self._add(Count.ERRORED)
             elif any(record.state == "failed" for record in self._records[call.task_id]):
                 pass  # Its reason is judged with the records.
-            elif self._was_lost_as_in_stock(call):
+            elif call.is_shared and self._was_lost_as_in_stock(call):
                 self._add(Count.HANDED_OFF)
+            elif self._died_unwritten(call) and self._was_lost_as_in_stock(call):
+                self._add(Count.UNWRITTEN)
             else:
                 self._add(Violation.LOST, call)
                 continue
@@ -136,11 +139,20 @@ class _Checker:
                 excused.add(call.campaign)
         return excused
 
+    def _died_unwritten(self, call: Call) -> bool:
+        """Outside a transaction, the broker has the only copy until the caller writes the row."""
+        history = self._history
+        if call.committed_at is not None or any(
+            not start.is_foreign for start in history.starts_of_task[call.task_id]
+        ):
+            return False
+        return any(self._timeline.died_with(each, each) for each in history.publications[call.call])
+
     def _was_lost_as_in_stock(self, call: Call) -> bool:
-        """On the shared queue, if a fault struck while the broker or a worker had its message."""
+        """It has no row, and a fault struck while the broker or a worker had its message."""
         history = self._history
         traces = [*history.publications[call.call], *history.deliveries[call.call]]
-        if not call.is_shared or not traces or self._records[call.task_id]:
+        if not traces or self._records[call.task_id]:
             return False
         last = max(traces, key=lambda entry: entry.time)
         if last.event == "delivered":
@@ -149,7 +161,7 @@ class _Checker:
             later = (
                 history.deliveries[other.call][0].time
                 for other in history.calls.values()
-                if other.is_shared and history.deliveries[other.call]
+                if other.is_shared == call.is_shared and history.deliveries[other.call]
                 if min(each.time for each in history.publications[other.call]) > last.time
             )
             until = min(later, default=inf)

@@ -123,7 +123,7 @@ def _of_servers(cluster: Cluster) -> Iterator[Fault]:
     crashes = (*restarts, Effect.DATABASE_CRASHES) if is_postgres else restarts
     for part, when_cut, when_stopped, when_killed in [
         ("database", away, restarts, crashes),
-        ("broker", drops, drops, drops),
+        ("broker", *[(*drops, Effect.BROKER_AWAY)] * 3),
     ]:
         proxy = f"{part}_proxy"
         for verb, how, effects in [
@@ -142,8 +142,11 @@ def _of_servers(cluster: Cluster) -> Iterator[Fault]:
             "empty Redis by a flush", "broker", partial(between, "broker", "flush", None), drops
         )
         wipe = partial(between, "broker", "kill_and_wipe", "start")
-        yield Fault("empty Redis by a restart", "broker", wipe, drops, True)
-        yield Fault("fail over to stale Redis", "broker", partial(_failover, cluster), drops, True)
+        effects = (*drops, Effect.BROKER_AWAY)
+        yield Fault("empty Redis by a restart", "broker", wipe, effects, True)
+        yield Fault(
+            "fail over to stale Redis", "broker", partial(_failover, cluster), effects, True
+        )
 
 
 @contextmanager

@@ -19,6 +19,7 @@ class Effect(str, Enum):
     DATABASE_AWAY = "the database is away"
     DATABASE_RESTARTS = "the database restarts, or another takes over"
     DATABASE_CRASHES = "the database loses what it has not written"
+    BROKER_AWAY = "the broker is away"
     DROPS_MESSAGES = "stock Celery can lose a message"
     FREEZES = "a worker is frozen"
 
@@ -57,10 +58,14 @@ class Timeline:
         return gone_at < inf and (ending is None or self.is_soon_after(ending, gone_at))
 
     def is_soon_after(self, entry: Entry, until: float, more: float = 0) -> bool:
-        """Not counting the time for which its process was frozen, or lacked the database."""
+        """Not counting the time for which its worker was frozen, or lacked either server.
+
+        A worker reads its pool's results only while it has the broker.
+        """
         frozen = [each for each in self._faults[Effect.FREEZES] if each.life == entry.life]
         free, moment = 0.0, entry.time
-        for fault in sorted(frozen + self._faults[Effect.DATABASE_AWAY], key=lambda f: f.began):
+        away = self._faults[Effect.DATABASE_AWAY] + self._faults[Effect.BROKER_AWAY]
+        for fault in sorted(frozen + away, key=lambda each: each.began):
             if fault.began < until:
                 free += max(fault.began - moment, 0)
                 moment = max(moment, fault.time + RECONNECTS_WITHIN)

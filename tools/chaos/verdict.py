@@ -33,6 +33,7 @@ class Count(Enum):
     FAILED_IN_OUTAGE = "failed: it started while the database was away, and its process died"
     FAILED_IN_DOUBT = "failed: it was lost, and the database had restarted since its call"
     FAILED_FORGOTTEN = "failed: it had just ended, and a crash of the database undid the record"
+    UNWRITTEN = "outside a transaction: its caller died before writing its row, and a fault lost it"
     RESTARTS = "further starts: acks_late, and its process died"
     UNCLAIMED = "further starts: it has no scope, and started while the database was away"
     FORGOTTEN = "further starts: a crash of the database undid its claim"

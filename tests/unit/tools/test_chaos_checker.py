@@ -15,6 +15,7 @@ AFTER = BEFORE._replace(epoch=1)
 SHARED = AFTER._replace(is_shared=True)
 #: It has no scope, and no acks_late.
 UNSCOPED = BEFORE._replace(name=PREVIEW, epoch=None)
+OUTSIDE = UNSCOPED._replace(committed_at=None)
 
 AWAY = [Effect.DATABASE_AWAY]
 RESTART = [*AWAY, Effect.DATABASE_RESTARTS]
@@ -100,6 +101,10 @@ def findings(verdict, among):
         ([AFTER], [*paused(30, 32, 31), *ran(35)], set()),
         ([BEFORE], skipped(19), {Violation.WRONGLY_SKIPPED}),
         ([AFTER], skipped(22), {Violation.WRONGLY_SKIPPED, Violation.LOST}),
+        ([OUTSIDE], [*gone(10.05), *fault(11, 12, DROPS)], set()),
+        ([OUTSIDE], [*gone(15), *fault(11, 12, DROPS)], {Violation.LOST}),
+        ([OUTSIDE], gone(10.05), {Violation.LOST}),
+        ([UNSCOPED], [*gone(10.05), *fault(11, 12, DROPS)], {Violation.LOST}),
         # Only on the shared queue, and only to a fault that came while it was under way.
         ([AFTER], fault(11, 12, DROPS), {Violation.LOST}),
         ([SHARED], fault(11, 12, DROPS), set()),
@@ -123,6 +128,7 @@ def test_histories(calls, entries, violations):
         (AFTER, None, gone(55), Violation.DUPLICATED),
         (UNSCOPED, None, gone(35), Violation.DUPLICATED),
         (AFTER, "returned", gone(30.2), Count.RESTARTS),
+        (AFTER, "returned", [*fault(30, 34, [Effect.BROKER_AWAY]), *gone(35)], Count.RESTARTS),
         (AFTER, "returned", gone(35), Violation.DUPLICATED),
         (AFTER, "returned", [*fault(30, 34, AWAY), *gone(35)], Count.RESTARTS),
         (AFTER, "returned", [*fault(33, 36, AWAY), *gone(35)], Violation.DUPLICATED),
