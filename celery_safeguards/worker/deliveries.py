@@ -1,5 +1,6 @@
 """The tracked messages that a worker has, from their receipt to their end. This never queries."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +19,9 @@ from celery_safeguards.compat.patches import Method
 from celery_safeguards.db.rows import IfLost, State
 from celery_safeguards.lifecycle import EXPIRED, REVOKED_BY_ID
 from celery_safeguards.message import Message
+from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import Args, Kwargs, Request, WorkerRequest
+from celery_safeguards.utils.text import describe
 from celery_safeguards.worker import start
 
 CUT_OFF = Ending(State.RUNNING, "its worker cut it off, at a shutdown or for a lost connection")
@@ -160,6 +163,11 @@ class Deliveries:
         except NotImplementedError:  # It was to be terminated, which this pool does by failing.
             self.end(delivery, Ending(State.REVOKED, REVOKED_BY_ID.reason))
             raise
+        except Exception as error:
+            # In a thread, the ack may fail after a reconnect. The pool would drop the task unseen.
+            template = "Celery could not acknowledge a task (%s). It starts all the same."
+            log.once(logging.WARNING, "early ack", template, describe(error))
+            return None
 
     def _on_return(
         self, delivery: Delivery, stock: Method, outcome: object, **kw: object

@@ -351,6 +351,12 @@ def test_a_task_that_reaches_the_pool_as_a_warm_shutdown_begins_is_seen_to_end(s
     assert (started(site), states(site)) == (["x"], {"succeeded": 1})
 
 
+def test_a_task_runs_though_its_early_ack_raises(site):
+    site.start_worker(pool="threads", tasks=[tasks, "tests.integration.tracking.failing_ack"])
+    send(site, "quiet", "x")
+    wait_for_states(site, succeeded=1, timeout=20)
+
+
 @pytest.mark.deployment(proxied=["broker"], backend=None)
 def test_a_task_that_ends_while_the_broker_is_away_stays_ended(site):
     worker = site.start_worker(tasks=[tasks, "tests.integration.tracking.reconciling_often"])
