@@ -2,7 +2,6 @@
 
 from collections.abc import Generator
 from inspect import GEN_SUSPENDED, getgeneratorstate
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from celery_safeguards.compat import patches
@@ -27,13 +26,3 @@ def resume_reads_after_reconnects(consumer: Consumer) -> None:
         return reads[process]
 
     patches.wrap(handler, "_recv_message", read)
-
-
-def await_results_at_shutdown(consumer: Consumer) -> None:
-    """After `pool.keep_through_reconnects`. A shutdown calls the blueprint's copy of `on_close`.
-
-    The pool would forget a job that it has just written. That task would run with its end unseen,
-    and its process would wait half a minute for someone to read its result.
-    """
-    inner: Any = consumer
-    inner.blueprint.on_close = inner.on_close

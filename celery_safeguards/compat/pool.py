@@ -28,7 +28,7 @@ def wrap_apply_async(consumer: Consumer, wrapper: patches.Method) -> None:
 def keep_through_reconnects(consumer: Consumer, jobs: Callable[[], Iterable[Any]]) -> None:
     """At a lost connection, the prefork pool forgets jobs that its processes have, and run.
 
-    Celery 5.4 forgets all of them. Their ends would then never be seen.
+    Celery 5.4 forgets all of them. Their ends would then never be seen. A shutdown does the same.
     """
 
     def on_close(stock: patches.Method, /) -> object:
@@ -41,6 +41,8 @@ def keep_through_reconnects(consumer: Consumer, jobs: Callable[[], Iterable[Any]
                     job._cache[job._job] = job
 
     patches.wrap(consumer, "on_close", on_close)
+    inner: Any = consumer
+    inner.blueprint.on_close = inner.on_close  # A shutdown calls this copy.
 
 
 def make_findable(request: WorkerRequest) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import amqp
 from celery import _state
+from celery.concurrency.asynpool import ResultHandler
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.transaction import Atomic
 from django.dispatch import Signal
@@ -38,6 +39,7 @@ def describe(names: list[str]) -> str:
 def _private_names(app: App) -> Iterator[tuple[str, object, str]]:
     yield "Celery", app, "_tasks"
     yield "celery._state", _state, "_get_active_apps _task_stack task_join_will_block"
+    yield "ResultHandler", ResultHandler, "_recv_message"
     yield "Connection", Connection("memory://"), "_connection _default_channel _transport"
     yield "virtual.Channel", virtual.Channel, "_lookup"
     yield "serialization.registry", serialization.registry, "_decoders"

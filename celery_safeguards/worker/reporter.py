@@ -56,7 +56,7 @@ class Reporter:
         self._released_at: dict[int, float] = {}
         self._unclaimed: set[int] = set()
         self._next_reconciling = 0.0
-        self._is_finishing = False
+        self._is_finishing = self._has_tables = False
         self.thread = Background(app, f"reporting to database {alias!r}", self.step, max_back_off=1)
 
     def add_receipt(self, delivery: Delivery) -> None:
@@ -92,7 +92,8 @@ class Reporter:
 
     def step(self) -> float:
         held = self._take_held()  # First, or an outage would keep every message in memory.
-        if not self._database.run(schema.is_ready):
+        self._has_tables = self._has_tables or self._database.run(schema.is_ready)
+        if not self._has_tables:
             self._endings.clear()
             self._dropped.clear()
             self._is_finishing = False
