@@ -5,6 +5,7 @@ The patches are on one worker's own objects, and only `SafeguardsStep` installs 
 
 import re
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 from uuid import UUID
 from weakref import ReferenceType
@@ -27,6 +28,9 @@ Handler: TypeAlias = Callable[[kombu.Message, str], object]
 #: Celery documents a task id as a string, but sends and runs these too.
 TASK_ID_TYPES = (str, UUID, int, float)
 
+#: That of the message in hand. After a reconnect, a pool's threads may receive messages too.
+_queue: ContextVar[str] = ContextVar("queue", default="")
+
 
 # The patches.
 
@@ -35,7 +39,6 @@ class _HandlerPatch:
     def __init__(self, consumer: Consumer, wrap: Callable[[StockHandler], Handler]) -> None:
         self._consumer, self._wrap = consumer, wrap
         self._create_stock_handler = consumer.create_task_handler
-        self._queue = ""
         # For `check`.
         self.patched_channel: object = None
         self.patched_queues: set[str] = set()
@@ -49,11 +52,11 @@ class _HandlerPatch:
             """kombu calls this in place of the handler if it could not decompress the body."""
             is_compressed = isinstance(delivery, kombu.Message) and delivery.errors
             if is_compressed and "task" in delivery.headers:
-                return handler(delivery, self._queue)
+                return handler(delivery, _queue.get())
             return self._consumer.on_decode_error(delivery, error)  # type: ignore[attr-defined]
 
         self._consumer.task_consumer.on_decode_error = on_decode_error
-        return lambda delivery: handler(delivery, self._queue)
+        return lambda delivery: handler(delivery, _queue.get())
 
     def _patch_basic_consume(self, channel: Any) -> None:
         """A message does not say which queue it came from. Only that queue's callback knows."""
@@ -61,7 +64,7 @@ class _HandlerPatch:
 
         def basic_consume(queue: str = "", *args: object, **options: Any) -> object:
             def note_queue(raw: object) -> object:
-                self._queue = queue
+                _queue.set(queue)
                 return callback(raw)
 
             if callback := options.get("callback", False):
