@@ -371,12 +371,16 @@ def _take(
     is_free = "claim IS NULL"
     if asked.was_rejected:
         is_free += f" OR state = '{State.ERRORED}'"
-    # Its own claims: one that it has won already, and that of a worker with no bootstep.
-    won = None if asked.row_id is None else asked.id
-    own = [each for each in (won, message.header.copy) if each is not None]
+    own = []
+    if asked.row_id is not None:  # It has won already. A second try may come after the task's end.
+        is_free += f" OR (claim = %s AND {_IS_RUNNING})"
+        own.append(asked.id)
+    if message.header.copy is not None:  # A worker with no bootstep has claimed this very copy.
+        is_free += " OR claim = %s"
+        own.append(message.header.copy)
     update = (
         f"UPDATE {name} SET {change[0]}, claim = %s, namespace = %s, queue = %s, pinned = TRUE, "
-        f"copies = 0, in_doubt = FALSE WHERE id = %s AND ({is_free}{' OR claim = %s' * len(own)}) "
+        f"copies = 0, in_doubt = FALSE WHERE id = %s AND ({is_free}) "
         "AND task_id = %s AND (queue = %s OR NOT pinned) AND is_revoked = %s"
     )
     if may_skip_disk:

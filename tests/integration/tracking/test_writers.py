@@ -2,14 +2,16 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from django.db import connection, transaction
 
 from celery_safeguards import lifecycle
+from celery_safeguards.claim import Claim, Ending
 from celery_safeguards.db import scope_index, sql
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.rows import Row
+from celery_safeguards.db.rows import Row, State
 from celery_safeguards.message import Header, Message
 from tests.integration.tracking.helpers import TABLE
 from tests.support.waiting import wait_until
@@ -83,3 +85,17 @@ def test_scoped_rows_are_rolled_back_with_the_write_that_holds_them(site, databa
             store(row(1, "a"), row(2, "a"), before_commit=lambda: 1 / 0)
 
     assert (count(site, TABLE), count(site, "celery_safeguards_scope")) == (0, 0)
+
+
+def test_a_claim_that_is_repeated_late_leaves_an_ended_task_alone(site):
+    """A task that began in an outage is claimed by whichever of several tries gets through."""
+
+    @site.run
+    def _():
+        asked = Claim(row(1).message)
+        ask = partial(lifecycle.claim, connection, "shop", lambda: "", asked)
+        assert ask()
+        assert lifecycle.report(connection, {1: asked.id}, Ending(State.SUCCEEDED), False)
+        assert ask()
+
+    assert site.database.execute(f"SELECT state FROM {TABLE}") == [("succeeded",)]
