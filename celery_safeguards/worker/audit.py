@@ -106,8 +106,9 @@ class Audit:
         asked_at, self._next_census = self._database.clock(), monotonic() + ASK_EVERY
         before = _live(self._watch.read()[1])
         consumers = census.consumers(self._app) if self._can_ask else defaultdict(Counter)
+        counts = {q: self._broker.survey(q).consumers if self._can_ask else 0 for q in histories}
         records = _live(self._watch.read()[1])
-        # One that answers may have just come, or may leave a moment later.
+        # One that answers or is counted may have just come, or may leave a moment later.
         known = {each.id: each for each in (*before, *records)}.values()
         hostnames = [each.hostname for each in records if each.facts.queues]
         tokens = {token for ids in missing.values() for token in ids}
@@ -117,21 +118,14 @@ class Audit:
                 self._database.run(lifecycle.hold, some, worker)
         for queue, history in histories.items():
             ours = [each for each in records if queue in each.facts.queues]
-            self._note_other_consumers(
-                queue, [e for e in known if queue in e.facts.queues], consumers[queue]
-            )
+            names = Counter(each.hostname for each in known if queue in each.facts.queues)
+            if consumers[queue] - names or counts[queue] > names.total():
+                self._database.run(observations.note_shared, self._namespace, queue)
             if ours and history.served_since is None:
                 self._database.run(observations.note_served, self._namespace, queue, asked_at)
             if ids := missing.get(queue, set()).difference(*answers.values()):
                 is_complete = all(each.id in answers for each in ours)
                 self._decide(queue, ids, sent_before, is_complete)
-
-    def _note_other_consumers(
-        self, queue: str, ours: Sequence[Record], answered: Counter[str]
-    ) -> None:
-        count = self._broker.survey(queue).consumers if self._can_ask else 0
-        if answered - Counter(each.hostname for each in ours) or count > len(ours):
-            self._database.run(observations.note_shared, self._namespace, queue)
 
     def _decide(self, queue: str, ids: Set[int], sent_before: int, is_complete: bool) -> None:
         history, now = self._history(queue), self._database.clock()

@@ -206,6 +206,8 @@ class Judge:
                 self._on_change()
         for ids in sql.chunks(row.id for row in by_verdict[Verdict.HAND_OFF]):
             run(lifecycle.hand_off, ids, before)
+            template = "%d tasks of queue %s count as handed off: another consumer may have them."
+            log.logger.info(template, len(ids), printable(findings.queue))
         for row in by_verdict[Verdict.SWEPT]:
             run(lifecycle.end_swept, row.id, before, row.reason, bool(_header(row).hidden))
         for verdict, reason in _REASONS.items():

@@ -137,6 +137,22 @@ def test_a_purge_stays_done_even_if_a_worker_then_dies(site, broker):
     wait_for_states(site, succeeded=3, revoked=3)
 
 
+@pytest.mark.deployment(broker="rabbitmq")
+def test_a_worker_that_starts_during_the_audit_is_not_taken_for_another_consumer(site):
+    census = site.hold("census")
+    occupy(site, tasks=[tasks, "tests.integration.tracking.slow_census"])
+    send(site, "quiet", 1)
+    with site.client.app.connection_for_write() as connection:
+        assert connection.default_channel.queue_purge("celery") == 1
+    census.wait_for_arrival()
+    site.start_worker(pool="solo", tasks=[tasks, "tests.integration.tracking.slow_census"])
+    census.release()
+    wait_for_states(site, running=1, failed=1)
+    assert not site.database.execute(
+        "SELECT 1 FROM celery_safeguards_observation WHERE kind = 'shared'"
+    )
+
+
 def test_evicted_tasks_are_gone_though_our_own_keys_were_evicted_too(site):
     send(site, "plain", *range(20))
     redis = site.broker.redis.client()

@@ -1,0 +1,18 @@
+"""A gate in the audit, once it has read which workers there are."""
+
+from celery.signals import worker_init
+
+from tests.project.probes import pause_at
+
+
+@worker_init.connect
+def add_gate(**_):
+    from celery_safeguards.worker import census
+
+    holdings = census.holdings
+
+    def paused(*args):
+        pause_at("census")
+        return holdings(*args)
+
+    census.holdings = paused
