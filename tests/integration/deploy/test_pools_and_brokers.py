@@ -66,12 +66,13 @@ def test_a_flood_is_parked_in_flat_memory_and_leaves_the_prefetch_as_it_was(site
                 )
         run_known_task(site)
 
-    flood(100)
+    flood(500)  # Enough for full batches, whose buffers a process then keeps.
+    wait_for_rows(site, parked=500)
     before = psutil.Process(worker.pid).memory_info().rss
     flood(1500)
-    wait_for_rows(site, parked=1600)
+    wait_for_rows(site, parked=2000)
     assert psutil.Process(worker.pid).memory_info().rss - before < 50 * 2**20
-    site.ledger.wait_for("parked", 1600)
+    site.ledger.wait_for("parked", 2000)
     run_known_task(site)
     [stats] = site.client.app.control.inspect(timeout=30, limit=1).stats().values()
     assert stats["prefetch_count"] == 4
