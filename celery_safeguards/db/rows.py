@@ -22,6 +22,8 @@ FORMAT = 2
 IS_READABLE = f"format <= {FORMAT}"
 #: Bytes past which a row has no body, if it is written once the broker has its message.
 MAX_RECORDED_BODY = 256 * 2**10
+#: The mean bytes of rows that are written as JSON, which makes several copies of each.
+MAX_SIZE_IN_JSON = 16 * 2**10
 
 #: What `Row.load` takes. The header's column is `marks`.
 READ_COLUMNS = (
@@ -227,7 +229,9 @@ def write(
     with sql.transaction(connection) if scopes else nullcontext():
         now = sql.clock(connection)
         for batch in in_batches(sorted(rows, key=attrgetter("id"))):
-            _insert(connection, [_values(namespace, origin, row, now) for row in batch], ending)
+            values = [_values(namespace, origin, row, now) for row in batch]
+            are_small = sum(row.size for row in batch) < len(batch) * MAX_SIZE_IN_JSON
+            _insert(connection, values, ending, are_small)
         scope_index.add(connection, namespace, scopes)
     return now
 
@@ -246,7 +250,9 @@ def _insertion(
     return statement, _values(namespace, origin, row, 0)
 
 
-def _insert(connection: Connection, values: list[list[object]], ending: str) -> None:
+def _insert(
+    connection: Connection, values: list[list[object]], ending: str, are_small: bool
+) -> None:
     target = f"{table(connection)} ({_WRITTEN_COLUMNS})"
     if sql.has_psycopg3(connection) and not sql.in_pipeline(connection) and not ending:
         statement = f"COPY {target} FROM STDIN (FORMAT BINARY)"
@@ -256,7 +262,7 @@ def _insert(connection: Connection, values: list[list[object]], ending: str) -> 
                 copy.write_row(each)
         return
     params: list[object]
-    if connection.vendor == "postgresql":  # The drivers are slow with many parameters.
+    if connection.vendor == "postgresql" and are_small:  # Its drivers are slow with many values.
         source = f"SELECT * FROM json_to_recordset(%s) AS new ({_RECORD_TYPE})"
         records = [dict(zip(_WRITTEN, each, strict=True)) for each in values]
         params = [json.dumps(records, default=lambda body: f"\\x{body.hex()}")]

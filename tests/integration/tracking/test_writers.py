@@ -87,6 +87,20 @@ def test_scoped_rows_are_rolled_back_with_the_write_that_holds_them(site, databa
     assert (count(site, TABLE), count(site, "celery_safeguards_scope")) == (0, 0)
 
 
+@pytest.mark.parametrize("database", ["postgres", "psycopg2"])
+def test_a_batch_of_large_rows_is_stored_whole_and_once(site, database):
+    @site.run
+    def _():
+        rows = [row(1), row(2)]
+        for each in rows:
+            each.message.body = bytes(range(256)) * 200
+        store(*rows)
+        store(*rows)
+
+    found = site.database.execute(f"SELECT body FROM {TABLE}")
+    assert [bytes(body) for (body,) in found] == [bytes(range(256)) * 200] * 2
+
+
 def test_a_claim_that_is_repeated_late_leaves_an_ended_task_alone(site):
     """A task that began in an outage is claimed by whichever of several tries gets through."""
 
