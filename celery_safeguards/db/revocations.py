@@ -39,6 +39,14 @@ class Cutoff(NamedTuple):
         return later._replace(covers_unstamped=self.covers_unstamped or other.covers_unstamped)
 
 
+def covered(connection: Connection, namespace: str, headers: dict[int, Header]) -> dict[int, str]:
+    """Of these rows, those that a cutoff covers, each with the reason."""
+    scopes = {scope for header in headers.values() for scope in header.scopes or ()}
+    found = cutoffs(connection, namespace, scopes)
+    reasons = {row_id: reason_to_skip(header, found) for row_id, header in headers.items()}
+    return {row_id: reason for row_id, reason in reasons.items() if reason}
+
+
 def reason_to_skip(header: Header, cutoffs: Mapping[str, Cutoff]) -> str | None:
     """A sentence with scope, stamp and cutoff, if one of the task's scopes has been revoked."""
     for scope in header.scopes or ():

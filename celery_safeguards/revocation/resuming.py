@@ -161,9 +161,7 @@ class Resuming:
             self._resumed.add(REVOKED)
 
     def _covered(self, headers: dict[int, Header]) -> set[int]:
-        scopes = {scope for header in headers.values() for scope in header.scopes or ()}
-        cutoffs = self._main.run(revocations.cutoffs, self._namespace, scopes)
-        return {key for key, each in headers.items() if revocations.reason_to_skip(each, cutoffs)}
+        return set(self._main.run(revocations.covered, self._namespace, headers))
 
     def _give(self, holders: dict[int, int]) -> None:
         by_holder = defaultdict(list)

@@ -265,12 +265,7 @@ def _read(connection: Connection, ids: Sequence[int], sent_before: int) -> list[
 def _revoked(
     connection: Connection, namespace: str, rows: Sequence[StoredMessage]
 ) -> dict[int, str]:
-    """Those that a cutoff covers, each with the reason."""
-    headers = {row.id: _header(row) for row in rows}
-    scopes = {scope for header in headers.values() for scope in header.scopes or ()}
-    cutoffs = revocations.cutoffs(connection, namespace, scopes)
-    reasons = {key: revocations.reason_to_skip(each, cutoffs) for key, each in headers.items()}
-    return {key: reason for key, reason in reasons.items() if reason}
+    return revocations.covered(connection, namespace, {row.id: _header(row) for row in rows})
 
 
 def _gone(connection: Connection, namespace: str, queue: str, before: int) -> list[StoredMessage]:
