@@ -129,7 +129,7 @@ class Audit:
 
     def _decide(self, queue: str, ids: Set[int], sent_before: int, is_complete: bool) -> None:
         history, now = self._history(queue), self._database.clock()
-        losses, latest = self._broker.losses(), self._database.clock()
+        losses = self._broker.losses()
         sent_before = min(sent_before, self._suspects.left_before(queue, now))
         ids -= self._broker.tokens_in(queue)
         unacked = ids & self._broker.unacked_tokens()
@@ -138,8 +138,8 @@ class Audit:
             if unacked and history.faults and not history.may_be_shared(now):
                 self._broker.restore(unacked)
             self._suspects.searched_faults.update(fault.id for fault in history.faults)
-        # The broker read its clock between our two readings.
-        lost = [range(now - span(since + MARGIN), latest - span(until)) for since, until in losses]
+        # The broker read its clock after we did. A late end would repeat a task sent just after.
+        lost = [range(now - span(since + MARGIN), now - span(until)) for since, until in losses]
         deaths = (each.died_at or 0 for each in self._watch.records if queue in each.facts.queues)
         findings = Findings(
             queue, history, sent_before, lost, self._can_ask, is_complete, max(deaths, default=0)
