@@ -74,9 +74,12 @@ class Cluster:
 
         # The first begins on the app's older release, which lacks a task.
         releases = ["new" if options.rounds else "old", "new", "new"]
+        # The last is as on another host: no other process sees its lock file.
+        (other_host := directory / "other-host").mkdir()
+        hosts = [directory, directory, other_host]
         self.workers = [
-            self._worker(f"worker-{number}", *POOLS[number], QUEUES, CHAOS_RELEASE=release)
-            for number, release in enumerate(releases)
+            self._worker(f"worker-{number}", *pool, QUEUES, CHAOS_RELEASE=release, TMPDIR=str(host))
+            for number, (pool, release, host) in enumerate(zip(POOLS, releases, hosts, strict=True))
         ]
         self.foreign_workers = self._foreign_workers() if options.is_mixed else []
         self.relays = []
