@@ -60,6 +60,7 @@ LEASE = 15
 #: Seconds until the next try at ending a row, while the result backend is away.
 END_AGAIN_AFTER = 5
 MAX_CLAIM_TRIES = 20
+WAS_FOLLOWED = "its worker died after it had sent its next try"
 
 _HAS_ENDED = f"state IN {State.ENDED}"
 _IS_AT_REST = f"state IN {(State.FAILED, *State.ENDED)}"
@@ -426,7 +427,17 @@ def _take(
     else:
         raise OperationalError("the row of a task kept changing")
     asked.row_id = row_id
+    if message.header.follows:
+        _withdraw_failure(connection, message.header.follows, names[0])
     return True
+
+
+def _withdraw_failure(connection: Connection, row_id: int, task_id: str) -> None:
+    """Its next try has arrived, which its worker did not live to record."""
+    claim, has_failed = table.random_id(), f"state = '{State.FAILED}' AND owner IS NULL"
+    condition = f"id = %s AND task_id = %s AND {has_failed}"
+    if _update(connection, "claim = %s", condition, claim, row_id, task_id):
+        end(connection, {row_id: claim}, State.PASSED, WAS_FOLLOWED, is_hidden=True)
 
 
 def _count_copy(connection: Connection, claims: Mapping[int, int], copy: Message) -> bool:
@@ -592,12 +603,17 @@ def lease_abandoned(connection: Connection, claims: Mapping[int, int], owner: in
 
 
 def fail_abandoned(
-    connection: Connection, claims: Mapping[int, int], reason: str, in_doubt: bool
+    connection: Connection,
+    claims: Mapping[int, int],
+    reason: str,
+    *,
+    in_doubt: bool = False,
+    may_start: bool = False,
 ) -> bool:
-    """If it is in doubt, a message that the broker still has may start it."""
+    """With `may_start`, a message that the broker still has starts it."""
     changes = (
         f"state = '{State.FAILED}', reason = %s, {_NOBODYS}, ended_at = {sql.now(connection)}, "
-        f"in_doubt = %s{', claim = NULL' * in_doubt}"
+        f"in_doubt = %s{', claim = NULL' * may_start}"
     )
     condition = f"{_claimed(connection, claims)} AND {_IS_RUNNING}"
     return bool(_update(connection, changes, condition, reason, in_doubt))
@@ -623,15 +639,15 @@ def fail_missing(
     return _ids(connection, f"{sql.id_among(connection, missing)} AND state = '{State.FAILED}'")
 
 
-def end_swept(
-    connection: Connection, row_id: int, sent_before: int, reason: str, is_hidden: bool
+def end_missing(
+    connection: Connection, row_id: int, sent_before: int, state: str, reason: str, is_hidden: bool
 ) -> None:
-    """Whoever took this revoked task out of its queue has ended all of it but its row."""
+    """Whoever took this task out of its queue has ended all of it but its row."""
     claim = table.random_id()
     with sql.transaction(connection):
         missing = _unaccounted(connection, [row_id], Holder.NOBODY, sent_before)
         _update(connection, f"claim = {claim:d}", missing)
-        end(connection, {row_id: claim}, State.REVOKED, printable(reason, 2000), is_hidden)
+        end(connection, {row_id: claim}, state, printable(reason, 2000), is_hidden)
 
 
 def expect_later(connection: Connection, row_id: int, delay: float) -> None:

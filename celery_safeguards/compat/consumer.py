@@ -4,6 +4,7 @@ The patches are on one worker's own objects, and only `SafeguardsStep` installs 
 """
 
 import re
+import threading
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -28,7 +29,7 @@ Handler: TypeAlias = Callable[[kombu.Message, str], object]
 #: Celery documents a task id as a string, but sends and runs these too.
 TASK_ID_TYPES = (str, UUID, int, float)
 
-#: That of the message in hand. After a reconnect, a pool's threads may receive messages too.
+#: That of the message in hand.
 _queue: ContextVar[str] = ContextVar("queue", default="")
 
 
@@ -99,6 +100,21 @@ def wrap_loop(consumer: Consumer, on_lost_connection: Callable[[], None]) -> Non
             raise
 
     patches.wrap(consumer, "loop", loop)
+
+
+def set_prefetch_only_in_loop(consumer: Consumer) -> None:
+    """After a reconnect, Celery restores the count from a pool's threads, which wait for an answer.
+
+    Two threads then read one socket, and the worker can go deaf with messages in hand. The loop
+    sends any count that has changed.
+    """
+    loop = threading.get_ident()
+
+    def set_count(stock: patches.Method, /, count: int) -> object:
+        return stock(count) if threading.get_ident() == loop else count
+
+    if is_amqp(consumer):
+        patches.wrap(consumer.qos, "set", set_count)
 
 
 # A worker.

@@ -20,7 +20,7 @@ NOTE_SERVER_EVERY = 30
 LOOK_AT_UNREAD_EVERY = 10
 
 _SERVED, _SHARED, _FAULT, _START, _SEEN = "served", "shared", "fault", "start", "seen"
-_UNREAD = "unread"
+_UNREAD, _CUT = "unread", "cut"
 _THIS_DATABASE = "database"
 
 
@@ -29,6 +29,8 @@ class QueueHistory:
     #: When one of our workers was first seen on it, and when any other consumer last was.
     served_since: int | None = None
     shared_at: int | None = None
+    #: When one of our workers last lost its connection to a broker that counts consumers.
+    cut_at: int = 0
     #: Each death or lost connection may have lost, unseen, `amount` messages sent before `at`.
     faults: list[Observation] = field(default_factory=list)
 
@@ -52,6 +54,8 @@ def histories(
                 by_subject[each.subject].served_since = each.at
             elif each.kind == _SHARED:
                 by_subject[each.subject].shared_at = each.at
+            elif each.kind == _CUT:
+                by_subject[each.subject].cut_at = each.at
             elif each.kind == _FAULT:
                 by_subject[each.subject].faults.append(each)
     return found
@@ -73,6 +77,10 @@ def note_served(connection: Connection, namespace: str, queue: str, at: int) -> 
 
 def note_shared(connection: Connection, namespace: str, queue: str) -> None:
     _set(connection, key(namespace, queue), _SHARED, sql.clock(connection))
+
+
+def note_cut(connection: Connection, namespace: str, queue: str) -> None:
+    _set(connection, key(namespace, queue), _CUT, sql.clock(connection))
 
 
 def note_unread(connection: Connection, namespace: str, queue: str) -> None:

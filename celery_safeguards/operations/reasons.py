@@ -9,6 +9,7 @@ _MEANINGS = {
 _REMEDIES = {
     "may have been sent already": "Find out whether it ran. Replay it if not, or else discard it.",
     "may have run": "Find out whether it ran. Replay it if not, or else discard it.",
+    "its chord may still wait": "Replay it if the chord's body has not run, or else discard it.",
     "its name is not registered": (
         "Deploy a worker that has this task, or list its name in RENAMED, and replay it. "
         "If the task is gone for good, discard it."

@@ -29,6 +29,8 @@ from celery_safeguards.worker.suspects import MARGIN, MAX_SUSPECTS, Broker, Susp
 LOOK_EVERY, LOOK_AGAIN_AFTER = 2, 0.5
 #: Seconds between two questions to the workers about a queue that is not known to be ours alone.
 ASK_EVERY = 10
+#: Seconds for which RabbitMQ may count the consumer of a connection that died in silence.
+LINGERS_FOR = 180
 
 
 class Audit:
@@ -119,13 +121,21 @@ class Audit:
         for queue, history in histories.items():
             ours = [each for each in records if queue in each.facts.queues]
             names = Counter(each.hostname for each in known if queue in each.facts.queues)
-            if consumers[queue] - names or counts[queue] > names.total():
+            has_more = counts[queue] > names.total()
+            may_be_ours = has_more and self._may_have_lingering_consumer(queue)
+            if consumers[queue] - names or (has_more and not may_be_ours):
                 self._database.run(observations.note_shared, self._namespace, queue)
             if ours and history.served_since is None:
                 self._database.run(observations.note_served, self._namespace, queue, asked_at)
             if ids := missing.get(queue, set()).difference(*answers.values()):
-                is_complete = all(each.id in answers for each in ours)
+                is_complete = all(each.id in answers for each in ours) and not may_be_ours
                 self._decide(queue, ids, sent_before, is_complete)
+
+    def _may_have_lingering_consumer(self, queue: str) -> bool:
+        """Taken for another's, it would make each missing task count as handed off."""
+        history, now = self._history(queue), self._database.clock()
+        ended_at = max(history.cut_at, _last_death(self._watch.read()[1], queue))
+        return now - ended_at < span(LINGERS_FOR) and not history.may_be_shared(now)
 
     def _decide(self, queue: str, ids: Set[int], sent_before: int, is_complete: bool) -> None:
         history, now = self._history(queue), self._database.clock()
@@ -140,12 +150,14 @@ class Audit:
             self._suspects.searched_faults.update(fault.id for fault in history.faults)
         # The broker read its clock after we did. A late end would repeat a task sent just after.
         lost = [range(now - span(since + MARGIN), now - span(until)) for since, until in losses]
-        deaths = (each.died_at or 0 for each in self._watch.records if queue in each.facts.queues)
-        findings = Findings(
-            queue, history, sent_before, lost, self._can_ask, is_complete, max(deaths, default=0)
-        )
+        died_at = _last_death(self._watch.records, queue)
+        findings = Findings(queue, history, sent_before, lost, self._can_ask, is_complete, died_at)
         self._judge.decide(sorted(ids - unacked), findings, is_being_swept)
 
 
 def _live(records: Sequence[Record]) -> list[Record]:
     return [record for record in records if record.died_at is None]
+
+
+def _last_death(records: Sequence[Record], queue: str) -> int:
+    return max((each.died_at or 0 for each in records if queue in each.facts.queues), default=0)

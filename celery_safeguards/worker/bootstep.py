@@ -55,6 +55,7 @@ class SafeguardsStep(bootsteps.StartStopStep):  # type: ignore[misc]
         from celery_safeguards.worker.capabilities import OwnCapabilities
         from celery_safeguards.worker.parking import Parker
 
+        compat.set_prefetch_only_in_loop(consumer)
         self._own: OwnCapabilities = OwnCapabilities(consumer)
         capabilities = self._own.current
         services = self._services = Services(

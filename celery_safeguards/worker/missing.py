@@ -29,6 +29,7 @@ from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.text import printable
 from celery_safeguards.utils.timestamps import END_OF_TIME, span
+from celery_safeguards.worker.tries import with_next_try
 
 #: Where no worker can be asked: the seconds after which a missing task counts as handed off.
 HAND_OFF_AFTER = 60
@@ -60,7 +61,7 @@ class Findings:
     #: The broker may have lost what was sent at these instants.
     lost: Sequence[range]
     can_ask: bool
-    #: Whether each of our workers on the queue has answered.
+    #: Whether each consumer that may be ours has answered.
     is_complete: bool
     #: When a worker of the queue was last found dead.
     last_death: int = 0
@@ -98,6 +99,7 @@ class Judge:
         missing = [
             row for some in sql.chunks(ids) for row in run(_read, some, findings.sent_before)
         ]
+        missing = self._without_followed(missing, findings.sent_before)
         if is_being_swept:  # The sweep may have any of them. A copy harms only one that it ends.
             missing = [row for row in missing if findings.may_have_lost(row)]
             revoked = self._main.run(_revoked, self._namespace, missing)
@@ -131,6 +133,16 @@ class Judge:
         faults, spent = self._explain(by_verdict, findings, now)
         self._carry_out(by_verdict, findings)
         run(observations.spend_faults, faults, spent)
+
+    def _without_followed(self, rows: list[StoredMessage], before: int) -> list[StoredMessage]:
+        """End each that has sent its next try. It ran while the database was away."""
+        followed = with_next_try([self._database, self._main], rows)
+        for row_id in followed:
+            reason = lifecycle.WAS_FOLLOWED
+            self._database.run(
+                lifecycle.end_missing, row_id, before, State.PASSED, reason, is_hidden=True
+            )
+        return [row for row in rows if row.id not in followed]
 
     def _verdict(
         self, row: StoredMessage, findings: Findings, is_doubtful: bool, now: int
@@ -209,7 +221,8 @@ class Judge:
             template = "%d tasks of queue %s count as handed off: another consumer may have them."
             log.logger.info(template, len(ids), printable(findings.queue))
         for row in by_verdict[Verdict.SWEPT]:
-            run(lifecycle.end_swept, row.id, before, row.reason, bool(_header(row).hidden))
+            is_hidden = bool(_header(row).hidden)
+            run(lifecycle.end_missing, row.id, before, State.REVOKED, row.reason, is_hidden)
         for verdict, reason in _REASONS.items():
             for batch in sql.chunks(by_verdict[verdict]):
                 failed = set(run(lifecycle.fail_missing, [row.id for row in batch], before, reason))

@@ -44,11 +44,12 @@ class Reporter:
         environment: Environment,
         deliveries: Deliveries,
         on_change: Callable[[], None],
+        is_amqp: bool,
     ) -> None:
         """`on_change` is called when a row needs a relay, or a rescue."""
         self._database, self._worker = Database(alias, background=True), worker
         self._environment, self._namespace = environment, environment.namespace
-        self._deliveries, self._on_change = deliveries, on_change
+        self._deliveries, self._on_change, self._is_amqp = deliveries, on_change, is_amqp
         self._endings: deque[tuple[Claim, Ending]] = deque()
         self._received: deque[tuple[float, Delivery]] = deque()
         #: Each with the rows that the worker has let go of, their new holder, and their queues.
@@ -73,9 +74,9 @@ class Reporter:
         self._endings.append((claim, ending))
         self.thread.wake()
 
-    def add_dropped(self, claims: Sequence[Claim], holder: int, popped_from: Sequence[str]) -> None:
-        """`popped_from` has each queue from which one more message may have been lost."""
-        self._dropped.append(([_token(claim) for claim in claims], holder, popped_from))
+    def add_dropped(self, claims: Sequence[Claim], holder: int, cut_from: Sequence[str]) -> None:
+        """`cut_from` has the queues of a connection that was lost."""
+        self._dropped.append(([_token(claim) for claim in claims], holder, cut_from))
         self.thread.wake()
 
     def unwritten(self) -> set[int]:
@@ -159,16 +160,18 @@ class Reporter:
             return False
 
     def _let_go(
-        self, connection: Connection, ids: list[int], holder: int, popped_from: Sequence[str]
+        self, connection: Connection, ids: list[int], holder: int, cut_from: Sequence[str]
     ) -> None:
         for some in sql.chunks(ids):
             if holder != Holder.NOBODY:  # The latest are not on record as held.
                 lifecycle.hold(connection, some, self._worker)
             lifecycle.let_go(connection, some, self._worker, holder)
-        for queue in popped_from:
-            observations.note_fault(
-                connection, self._namespace, queue, random_id(), sql.clock(connection), 1
-            )
+        for queue in cut_from:
+            if self._is_amqp:  # The broker may go on counting the lost consumer.
+                observations.note_cut(connection, self._namespace, queue)
+            else:  # One more message may have been popped.
+                now = sql.clock(connection)
+                observations.note_fault(connection, self._namespace, queue, random_id(), now, 1)
 
     def _reconcile(self, connection: Connection) -> None:
         """Make the rows that name this worker agree with what it has."""

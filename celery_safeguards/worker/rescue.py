@@ -12,6 +12,7 @@ from celery.exceptions import WorkerLostError
 from django.db import Error
 
 from celery_safeguards import backends, conf, lifecycle, signals
+from celery_safeguards.compat.celery import polls_for_chords
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import observations, rows, schema, sql, workers
 from celery_safeguards.db.connections import Database
@@ -20,7 +21,7 @@ from celery_safeguards.db.sql import Connection
 from celery_safeguards.db.workers import Record
 from celery_safeguards.lifecycle import Failure
 from celery_safeguards.models import StoredMessage
-from celery_safeguards.policy import find_task
+from celery_safeguards.policy import backend_of, find_task
 from celery_safeguards.relay.ownership import Environment, Origin
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.relay.transport import Transport
@@ -29,6 +30,7 @@ from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.timestamps import END_OF_TIME, span
 from celery_safeguards.worker.deaths import WATCHERS, Watch
 from celery_safeguards.worker.finalize import call_failure_handlers
+from celery_safeguards.worker.tries import with_next_try
 
 LOOK_EVERY, LOOK_SELDOM = 2, 30
 SEARCH_EVERY = 30
@@ -152,10 +154,14 @@ class Rescue:
             return
         row = run(_whole, task.id)
         is_hidden = bool(row.message.header.hidden)
-        if state := self._how_it_ended(task):
+        state = self._how_it_ended(task)
+        if state and not self._may_owe_its_chord(task, row, state):
             run(lifecycle.end, claims, state, f"{task.reason} after it had ended", is_hidden)
         elif task.in_doubt or Origin.load(task.origin).database != run(schema.require).identity:
             reason = f"{task.reason}. The database may have forgotten its end, so it may have run"
+            self._fail(row, claims, reason, in_doubt=True, may_start=True)
+        elif state and not _may_restart(task):
+            reason = f"{task.reason} just after it had ended, so its chord may still wait for it"
             self._fail(row, claims, reason, in_doubt=True)
         elif not _may_restart(task):
             reason = f"{task.reason}, so its outcome is unknown"
@@ -165,7 +171,7 @@ class Rescue:
                 )
             with _keeping(keep_lease):
                 self._end_task(row, task.if_lost, reason)
-            self._fail(row, claims, reason, in_doubt=False)
+            self._fail(row, claims, reason)
         elif run(lifecycle.unclaim, claims, Holder.DEAD):
             label = log.label(task.task, task.task_id)
             log.logger.warning("Starting task %s again: %s.", label, task.reason)
@@ -173,16 +179,22 @@ class Rescue:
 
     def _how_it_ended(self, task: StoredMessage) -> str | None:
         """Its state, if it got as far as a next try or a result."""
-        databases = {database.alias: database for database in (self._database, self._main)}
-        namesakes = [each for db in databases.values() for each in db.run(_namesakes, task)]
-        if any(f'"follows":{task.id}' in each.marks for each in namesakes):
+        databases = [self._database, self._main]
+        if with_next_try(databases, [task]):
             return State.PASSED
         result = backends.result_of(self._app, task.task, task.task_id)
         # After a replay or a requeue, or for an id that was sent twice, it may be an earlier run's.
-        may_be_old = task.ended_at or any(each.state != State.PASSED for each in namesakes)
+        may_be_old = task.ended_at or any(each.run(_has_namesake, task) for each in databases)
         if may_be_old and (result.stored_at or 0) < (task.started_at or 0):
             return None
         return None if result.is_worker_lost else _ENDED_AS.get(result.state)
+
+    def _may_owe_its_chord(self, task: StoredMessage, row: Row, state: str) -> bool:
+        """Celery stores the result first. We cannot answer for it, as that might count twice."""
+        if state == State.PASSED or task.if_lost == IfLost.RECORD:
+            return False
+        request = row.message.request(self._app, data_only=not self._is_in_worker)
+        return bool(request.chord) and not polls_for_chords(backend_of(self._app, task.task))
 
     def _end_task(self, row: Row, if_lost: str, reason: str) -> None:
         request = row.message.request(self._app, data_only=not self._is_in_worker)
@@ -196,8 +208,8 @@ class Rescue:
         if task and request.args is not None:
             call_failure_handlers(task, request, error)
 
-    def _fail(self, row: Row, claims: dict[int, int], reason: str, *, in_doubt: bool) -> None:
-        if self._database.run(lifecycle.fail_abandoned, claims, reason, in_doubt):
+    def _fail(self, row: Row, claims: dict[int, int], reason: str, **doubt: bool) -> None:
+        if self._database.run(lifecycle.fail_abandoned, claims, reason, **doubt):
             message = row.message
             signals.given_up.emit(
                 message.task, task_id=message.task_id, queue=message.queue, reason=reason
@@ -268,6 +280,6 @@ def _whole(connection: Connection, row_id: int) -> Row:
     )
 
 
-def _namesakes(connection: Connection, task: StoredMessage) -> list[StoredMessage]:
+def _has_namesake(connection: Connection, task: StoredMessage) -> bool:
     same_id = StoredMessage.objects.using(connection.alias).filter(task_id=task.task_id)
-    return list(same_id.exclude(id=task.id).only("state", "marks"))
+    return same_id.exclude(id=task.id).exclude(state=State.PASSED).exists()

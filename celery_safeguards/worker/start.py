@@ -95,8 +95,10 @@ def run(trace: Callable[..., TraceResult], claim: Claim, name: str, *args: Any) 
     if isinstance(raised := error_in(result), Paused):
         return Outcome(None, None, claim.row_id)
     ending = ending_of(raised, claim)
-    # Before the ack: whatever brings the message back then finds its row as it should be.
-    is_recorded = claim.if_lost == IfLost.RESTART and _record(database, claim, ending)
+    # Before the ack: whatever brings the message back then finds its row as it should be. And only
+    # the row can tell that a chord's member got as far as answering its chord.
+    is_urgent = claim.if_lost == IfLost.RESTART or bool(claim.message.headers.get("group"))
+    is_recorded = is_urgent and _record(database, claim, ending)
     return Outcome(result, None if is_recorded else ending, claim.row_id)
 
 

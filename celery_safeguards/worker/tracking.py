@@ -73,8 +73,7 @@ class Tracker:
         return [token for token in tokens if token in ours]
 
     def on_lost_connection(self) -> None:
-        may_have_popped = not compat.is_amqp(self._consumer)
-        self._let_go(Holder.DISCONNECTED, self._facts().queues if may_have_popped else [])
+        self._let_go(Holder.DISCONNECTED, self._facts().queues)
 
     def stop(self, settle: Callable[[], None]) -> bool:
         """Once the pool has stopped. `settle` sees to what was cut off. False if out of time."""
@@ -96,12 +95,12 @@ class Tracker:
 
         return Job(leave).start().wait(REPORT_WITHIN if is_reported else 0)
 
-    def _let_go(self, holder: int, popped_from: list[str]) -> None:
+    def _let_go(self, holder: int, cut_from: list[str]) -> None:
         dropped = self.deliveries.drop_unstarted()
         for alias, reporter in list(self._reporters.items()):
             claims = [claim for claim in dropped if claim.alias == alias]
-            if claims or popped_from:
-                reporter.add_dropped(claims, holder, popped_from)
+            if claims or cut_from:
+                reporter.add_dropped(claims, holder, cut_from)
 
     def _facts(self) -> Facts:
         consumer = self._consumer
@@ -135,6 +134,7 @@ class Tracker:
                 self._environment,
                 self.deliveries,
                 lambda: self._on_change(),
+                is_amqp=compat.is_amqp(self._consumer),
             )
             reporter.thread.start()
         return self._reporters[alias]

@@ -92,6 +92,13 @@ def retries(self, times, countdown=0):
         raise self.retry(countdown=countdown, exc=KeyError())
 
 
+@task(name="tracking.moves_on", bind=True)
+def moves_on(self, value):
+    if not self.request.retries:
+        work(value)
+        raise self.retry(countdown=0, queue="later")
+
+
 @task(name="tracking.replaced", bind=True)
 def replaced(self):
     raise self.replace(plain.s("replacement"))

@@ -13,12 +13,14 @@ from tests.integration.tracking.helpers import (
     TABLE,
     column,
     drain,
+    entries,
     on_another_host,
     send,
     started,
     states,
     wait_for_states,
     wait_until_held,
+    wait_until_observed,
 )
 from tests.support.waiting import assert_stays, wait_until
 
@@ -102,6 +104,34 @@ def test_a_task_that_had_finished_keeps_its_result(site):
     wait_for_states(site, succeeded=1)
     drain(site)
     assert (started(site), site.client.state(task_id)) == (["x"], "SUCCESS")
+
+
+@pytest.mark.corner
+@pytest.mark.parametrize("name", ["late", "plain"])
+def test_a_chord_outlives_a_death_just_after_a_members_result(site, name):
+    doomed = site.start_worker(tasks=[tasks, "tests.integration.tracking.slow_chord"])
+    with site.hold("chord") as gate:
+        site.run(lambda: chord([getattr(tasks, name).s("a"), tasks.plain.s("b")])(tasks.after.s()))
+        gate.wait_for_arrival()
+        doomed.kill()
+    site.start_worker()
+    if name == "plain":
+        [given_up] = site.ledger.wait_for("given up")
+        assert "its chord may still wait" in given_up.reason
+        assert (site.client.state(given_up.value), started(site).count("a")) == ("SUCCESS", 1)
+        site.manage("safeguards", "replay", given_up.value)
+    wait_for_states(site, succeeded=3)
+    assert site.ledger.values("after") == [[["a", "b"]]]
+
+
+def test_a_chords_member_is_on_record_without_its_workers_main_process(site):
+    worker = site.start_worker()
+    with site.hold("work") as gate:
+        site.run(lambda: chord([tasks.plain.s("a"), tasks.plain.s("b")])(tasks.after.s()))
+        gate.wait_for_arrival()
+        os.kill(worker.pid, signal.SIGSTOP)
+    wait_for_states(site, succeeded=1, queued=1)
+    worker.kill()
 
 
 @pytest.mark.corner
@@ -430,3 +460,44 @@ def test_a_slow_errback_holds_up_no_restart_and_is_called_once(site):
         wait_until(lambda: site.database.execute(leased_at) > before, "the lease to be renewed")
     wait_for_states(site, succeeded=1, failed=1)
     assert site.ledger.count("alarm") == 1
+
+
+@pytest.mark.corner
+@pytest.mark.deployment(broker="rabbitmq", proxied=["broker"], backend=None)
+def test_only_the_loop_reads_the_connection_after_a_reconnect(site):
+    probed = [tasks, "tests.integration.tracking.noting_prefetch"]
+    worker = site.start_worker(pool="threads", concurrency=2, tasks=probed)
+    with site.hold("work") as gate:
+        send(site, "quiet", "long")
+        gate.wait_for_arrival()
+        site.broker.proxy.cut()
+        worker.wait_for_log("Connected to", count=2)
+        site.ledger.wait_for("prefetch", value=4)
+        send(site, "quiet", "next", kwargs={"gate": "open"})
+        site.ledger.wait_for("prefetch", 2, value=8)
+    assert set(site.ledger.values("prefetch", "thread")) == {"MainThread"}
+
+
+@pytest.mark.deployment(proxied=["database"], backend=None)
+@pytest.mark.parametrize("first_try", ["claimed", "never claimed"])
+def test_a_try_whose_retry_arrives_is_no_failure(site, first_try):
+    """Its worker dies after it has sent the retry, and before it can write anything."""
+    doomed = site.start_worker(pool="threads")
+    wait_until_observed(site, "served")
+    if first_try == "never claimed":
+        site.database.proxy.refuse()
+    direct = site.start_producer(database_settings={"PORT": site.database.server.port})
+    with site.hold("work") as gate:
+        send(site, "moves_on", "x", producer=direct)
+        gate.wait_for_arrival()
+        site.database.proxy.refuse()
+    wait_until(lambda: entries(site, "later") and not site.broker.redis.client().hlen("unacked"))
+    doomed.kill()
+    site.database.proxy.restore()
+    if first_try == "claimed":
+        start_watcher(site)
+        wait_for_states(site, failed=1)
+    site.start_worker(pool="solo", queues=["later", "celery"])
+    wait_for_states(site, succeeded=1)
+    assert started(site) == ["x"]
+    assert site.ledger.count("given up") == (first_try == "claimed")

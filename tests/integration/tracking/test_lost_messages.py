@@ -11,6 +11,7 @@ from tests.integration.tracking import tasks
 from tests.integration.tracking.helpers import (
     DUPLICATE,
     TABLE,
+    column,
     drain,
     send,
     started,
@@ -151,6 +152,57 @@ def test_a_worker_that_starts_during_the_audit_is_not_taken_for_another_consumer
     assert not site.database.execute(
         "SELECT 1 FROM celery_safeguards_observation WHERE kind = 'shared'"
     )
+
+
+@pytest.mark.deployment(broker="rabbitmq", proxied=["broker"])
+def test_nor_is_the_consumer_that_a_dead_worker_has_left_behind(site):
+    worker, gate = occupy(site)
+    worker.process.send_signal(19)  # SIGSTOP, so that no audit comes before its death.
+    send(site, "quiet", "lost")
+    with site.client.app.connection_for_write() as connection:
+        assert connection.default_channel.queue_purge("celery") == 1
+    site.broker.proxy.stall()  # So RabbitMQ does not see its connection close.
+    worker.kill()
+    gate.release()
+    site.start_worker(pool="solo", celery=site.broker.settings(direct=True))
+    assert_stays(lambda: states(site).total() == 2, seconds=6)
+    site.broker.proxy.restore()
+    wait_for_states(site, succeeded=1, failed=1)
+
+
+@pytest.mark.deployment(broker="rabbitmq", proxied=["broker"])
+def test_nor_that_of_a_lost_connection(site):
+    worker, _ = occupy(site)
+    site.broker.proxy.cut()
+    worker.wait_for_log("Connected to", count=2)
+    wait_until_observed(site, "cut")
+    with site.client.app.connection_for_write() as connection:
+        channel = connection.default_channel
+        channel.basic_qos(0, 1, False)
+        # It stands in for the one that RabbitMQ would keep.
+        channel.basic_consume("celery", callback=lambda _: None)
+        worker.process.send_signal(19)
+        send(site, "quiet", *range(6))
+        assert channel.queue_purge("celery")
+        worker.process.send_signal(18)
+        assert_stays(lambda: states(site).total() == 7, seconds=6)
+    wait_until(lambda: site.client.app.control.purge() or states(site)["failed"])
+    wait_until(lambda: states(site)["failed"])
+    assert states(site).total() == 7
+
+
+@pytest.mark.parametrize(("seen_after", "outcome"), [(-1000, "failed"), (500_000, "succeeded")])
+def test_a_loss_covers_only_what_was_sent_before_it_was_seen(site, seen_after, outcome):
+    worker = site.start_worker(pool="solo")
+    wait_until_observed(site, "served")
+    worker.stop()
+    [task_id] = send(site, "quiet", "x")
+    wait_for_states(site, queued=1)
+    redis, seen_at = site.broker.redis.client(), column(site, "aged_from", task_id) + seen_after
+    redis.delete("celery")
+    redis.set("celery_safeguards.data", f"{redis.info()['run_id']}:{seen_at}:0:{seen_at}")
+    worker.start()
+    wait_for_states(site, **{outcome: 1})
 
 
 def test_evicted_tasks_are_gone_though_our_own_keys_were_evicted_too(site):
