@@ -456,8 +456,10 @@ def hold(connection: Connection, ids: Collection[int], worker: int) -> None:
         f"state = '{State.QUEUED}', owner = NULL, due_at = NULL, worker = {worker:d}, "
         f"aged_from = COALESCE(aged_from, {sql.now(connection)})"
     )
-    is_sent = f"state IN ('{State.WAITING}', '{State.QUEUED}') AND claim IS NULL"
-    _update(connection, changes, f"{sql.id_among(connection, ids)} AND {is_sent} AND format > 1")
+    # This may come late. If a worker has had the row since, it may be waiting for a new message.
+    is_sent = f"(state = '{State.QUEUED}' OR (state = '{State.WAITING}' AND NOT pinned))"
+    condition = f"{sql.id_among(connection, ids)} AND {is_sent} AND claim IS NULL AND format > 1"
+    _update(connection, changes, condition)
 
 
 def let_go(connection: Connection, ids: Collection[int], worker: int, holder: int) -> None:
