@@ -67,8 +67,11 @@ class DirectPublisher(OutboxPublisher):
         self._can_store = True
 
     def may_leave(self, rows: list[Row], result: PublishResult) -> bool:
-        if self._can_store and not transactions.holder_of_write_lock(self.database.alias):
-            unsettled = [rows[position] for position in result.unsettled(len(rows))]
+        # None is left if the broker has just answered after all.
+        unsettled = [rows[position] for position in result.unsettled(len(rows))]
+        if not unsettled or transactions.holder_of_write_lock(self.database.alias):
+            return False
+        if self._can_store:
             stored_at = monotonic()
             try:
                 store(self.app, unsettled, State.WAITING, LEASE, self.owner)

@@ -252,3 +252,21 @@ def test_in_an_outage_only_the_newest_tick_of_each_beat_entry_is_kept(site):
     site.broker.proxy.restore()
     site.run(relay_until_idle)
     assert set(queued(site)) == {"a", "b"}
+
+
+@pytest.mark.deployment(celery={"task_send_sent_event": True})
+def test_a_broker_that_falls_silent_once_it_has_the_task_does_not_fail_the_call(site):
+    def call_with_a_slow_event():
+        from celery_safeguards.producer.direct import DirectPublisher
+        from celery_safeguards.relay.transport import Transport
+
+        may_leave, has_asked = DirectPublisher.may_leave, []
+        Transport.announce = lambda *_: wait_until(lambda: has_asked)
+        DirectPublisher.may_leave = lambda *args: has_asked.append(True) or may_leave(*args)
+        return tasks.job.delay("x").id
+
+    task_id = site.run(call_with_a_slow_event)
+
+    tracked = "SELECT task_id, state FROM celery_safeguards_message"
+    wait_until(lambda: site.database.execute(tracked) == [(task_id, "queued")])
+    assert site.client.queue_length() == 1
