@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from unittest import mock
 import django
 import pytest
 from celery import Celery, exceptions
+from celery.result import AsyncResult
 from celery.signals import task_received
 from celery.worker.request import Request
 from django.db import connection, transaction
@@ -124,6 +126,27 @@ def _wait_for_each_count(request: pytest.FixtureRequest, monkeypatch: pytest.Mon
         return check(*arguments, **options)
 
     monkeypatch.setattr(request.module, "await_redis_count", check_once_counted)
+
+
+@pytest.fixture(autouse=True)
+def _receive_once_the_test_waits(
+    request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
+) -> Iterator[None]:
+    """These clear a flag after their call, and their worker's thread may have set it by then."""
+    is_waiting, get = threading.Event(), AsyncResult.get
+
+    def get_and_tell(*arguments: Any, **options: Any) -> Any:
+        is_waiting.set()
+        return get(*arguments, **options)
+
+    def wait(**_: Any) -> None:
+        is_waiting.wait(WAIT_TIMEOUT)
+
+    if request.node.name.startswith("test_replaced_task_nesting_level"):
+        monkeypatch.setattr(AsyncResult, "get", get_and_tell)
+        task_received.connect(wait)
+    yield
+    task_received.disconnect(wait)
 
 
 @pytest.fixture(autouse=True)
