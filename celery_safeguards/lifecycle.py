@@ -62,11 +62,13 @@ END_AGAIN_AFTER = 5
 MAX_CLAIM_TRIES = 20
 WAS_FOLLOWED = "its worker died after it had sent its next try"
 
-_HAS_ENDED = f"state IN {State.ENDED}"
+# For rows that are named by id. The index of states would lead through a whole backlog.
+_HAS_ENDED = sql.without_index(f"state IN {State.ENDED}")
+_HAS_FAILED = sql.without_index(f"state = '{State.FAILED}'")
 _IS_AT_REST = f"state IN {(State.FAILED, *State.ENDED)}"
-_IS_RUNNING = f"state = '{State.RUNNING}'"
-_IS_QUEUED = f"state = '{State.QUEUED}' AND claim IS NULL AND owner IS NULL"
-_IS_PAUSED = f"state = '{State.PAUSED}' AND owner IS NULL"
+_IS_RUNNING = sql.without_index(f"state = '{State.RUNNING}'")
+_IS_QUEUED = sql.without_index(f"state = '{State.QUEUED}' AND claim IS NULL AND owner IS NULL")
+_IS_PAUSED = sql.without_index(f"state = '{State.PAUSED}'")
 _NOBODYS = f"owner = NULL, due_at = NULL, worker = {Holder.NOBODY}"
 
 
@@ -434,8 +436,8 @@ def _take(
 
 def _withdraw_failure(connection: Connection, row_id: int, task_id: str) -> None:
     """Its next try has arrived, which its worker did not live to record."""
-    claim, has_failed = table.random_id(), f"state = '{State.FAILED}' AND owner IS NULL"
-    condition = f"id = %s AND task_id = %s AND {has_failed}"
+    claim = table.random_id()
+    condition = f"id = %s AND task_id = %s AND {_HAS_FAILED} AND owner IS NULL"
     if _update(connection, "claim = %s", condition, claim, row_id, task_id):
         end(connection, {row_id: claim}, State.PASSED, WAS_FOLLOWED, is_hidden=True)
 
@@ -457,7 +459,9 @@ def hold(connection: Connection, ids: Collection[int], worker: int) -> None:
         f"aged_from = COALESCE(aged_from, {sql.now(connection)})"
     )
     # This may come late. If a worker has had the row since, it may be waiting for a new message.
-    is_sent = f"(state = '{State.QUEUED}' OR (state = '{State.WAITING}' AND NOT pinned))"
+    is_sent = sql.without_index(
+        f"state = '{State.QUEUED}' OR (state = '{State.WAITING}' AND NOT pinned)"
+    )
     condition = f"{sql.id_among(connection, ids)} AND {is_sent} AND claim IS NULL AND format > 1"
     _update(connection, changes, condition)
 
@@ -549,19 +553,21 @@ def report(
 def change_pause(connection: Connection, ids: Sequence[int], holder: int) -> None:
     """Note which scope these paused rows wait for: see `revocation.resuming`."""
     among = sql.id_among(connection, ids)
-    _update(connection, f"worker = {holder:d}", f"{among} AND state = '{State.PAUSED}'")
+    _update(connection, f"worker = {holder:d}", f"{among} AND {_IS_PAUSED}")
 
 
 def resume(connection: Connection, ids: Sequence[int]) -> None:
     """A relay sends them in this order."""
     changes = f"{_due_in_order(connection, ids)}, reason = ''"
-    _update(connection, changes, f"{sql.id_among(connection, ids)} AND {_IS_PAUSED}")
+    condition = f"{sql.id_among(connection, ids)} AND {_IS_PAUSED} AND owner IS NULL"
+    _update(connection, changes, condition)
 
 
 def revoke_ids(connection: Connection, namespace: str, task_ids: Sequence[str]) -> None:
     """Whoever next has one of these tasks skips it: a relay, at once, if it is in the table."""
-    named = f"task_id IN ({sql.placeholders(len(task_ids))}) AND state IN {State.PENDING}"
-    if not (ids := _ids(connection, f"{named} AND namespace = %s", *task_ids, namespace)):
+    named = f"task_id IN ({sql.placeholders(len(task_ids))})"
+    is_pending = sql.without_index(f"state IN {State.PENDING} AND namespace = %s")
+    if not (ids := _ids(connection, f"{named} AND {is_pending}", *task_ids, namespace)):
         return
     is_here = (
         f"state IN {(State.WAITING, State.HELD, State.PARKED, State.PAUSED)} AND owner IS NULL"
@@ -638,7 +644,7 @@ def fail_missing(
     _update(
         connection, changes, _unaccounted(connection, missing, Holder.NOBODY, sent_before), reason
     )
-    return _ids(connection, f"{sql.id_among(connection, missing)} AND state = '{State.FAILED}'")
+    return _ids(connection, f"{sql.id_among(connection, missing)} AND {_HAS_FAILED}")
 
 
 def end_missing(
@@ -682,7 +688,7 @@ def replay(connection: Connection, headers: Mapping[int, str], owner: int) -> in
 
 def delete_failed(connection: Connection, ids: Sequence[int]) -> int:
     """Pruning. It leaves a row that someone has replayed meanwhile, or is replaying."""
-    return _delete(connection, ids, f"state = '{State.FAILED}' AND owner IS NULL")
+    return _delete(connection, ids, f"{_HAS_FAILED} AND owner IS NULL")
 
 
 def discard_ended(connection: Connection, row_id: int) -> int:

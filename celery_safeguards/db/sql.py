@@ -287,6 +287,11 @@ def id_among(connection: Connection, ids: Iterable[int], column: str = "id") -> 
     return f"{column} IN ({integers(ids)})"
 
 
+def without_index(condition: str) -> str:
+    """The planner takes a value for rare until its statistics have caught up with a burst."""
+    return f"(({condition}) IS TRUE)"
+
+
 def unless_present(connection: Connection) -> str:
     """The end of an INSERT that leaves a row with the same id as it is."""
     if connection.vendor == "mysql":

@@ -172,10 +172,11 @@ def _note_returns(sent: Collection[_Sent], back: Collection[float]) -> None:
 def _with_row_in(
     connection: Connection, states: Collection[str], task_ids: Collection[str]
 ) -> set[str]:
-    found = StoredMessage.objects.using(connection.alias).filter(state__in=states)
+    # By id alone, or the planner may read every parked row.
+    found = StoredMessage.objects.using(connection.alias).values_list("task_id", "state")
     return {
         task_id
         for some in sql.chunks(task_ids)
-        for task_id in found.filter(task_id__in=some).values_list("task_id", flat=True)
-        if task_id in task_ids  # MySQL may ignore case.
+        for task_id, state in found.filter(task_id__in=some)
+        if state in states and task_id in task_ids  # MySQL may ignore case.
     }

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -113,3 +114,43 @@ def test_a_claim_that_is_repeated_late_leaves_an_ended_task_alone(site):
         assert ask()
 
     assert site.database.execute(f"SELECT state FROM {TABLE}") == [("succeeded",)]
+
+
+def test_a_change_of_some_rows_does_not_read_a_backlog_that_the_planner_has_not_seen(site):
+    @site.run
+    def read_by_change():
+        def add(state, first):
+            store(*(replace(row(n), state=state) for n in range(first, first + 2000)))
+
+        def entries_read():
+            read = "SELECT SUM(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class"
+            return int(sql.fetch(connection, f"{read} WHERE relname ~ 'safeguards'")[0][0])
+
+        add(State.SUCCEEDED, 100_000)
+        sql.execute(connection, f"ALTER TABLE {TABLE} SET (autovacuum_enabled = false)")
+        sql.execute(connection, f"ANALYZE {TABLE}")
+        for number, state in enumerate([State.QUEUED, State.PAUSED, State.FAILED]):
+            add(state, 1 + number * 2000)
+
+        def revoke_ids(connection, ids):
+            lifecycle.revoke_ids(connection, "shop", list(map(str, ids)))
+
+        ids, found = [1, 2, 3, 2001, 2002, 4001], {}
+        with transaction.atomic():
+            for change, *arguments in [
+                (lifecycle.hold, 7),
+                (revoke_ids,),
+                (lifecycle.let_go, 7, 0),
+                (lifecycle.fail_missing, 2**62, "gone"),
+                (lifecycle.resend, 0, 2**62),
+                (lifecycle.hand_off, 2**62),
+                (lifecycle.change_pause, 7),
+                (lifecycle.resume,),
+                (lifecycle.delete_failed,),
+            ]:
+                before = entries_read()
+                change(connection, ids, *arguments)
+                found[change.__name__] = entries_read() - before
+        return found
+
+    assert {name: count for name, count in read_by_change.items() if not 0 < count < 100} == {}
