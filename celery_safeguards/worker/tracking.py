@@ -34,6 +34,7 @@ class Tracker:
         self._consumer, self._is_stopping = consumer, False
         self._has_abandoned = False
         self._queues: list[str] = []
+        self._concurrency = 1
         self._reporters: dict[str, Reporter] = {}
         self._environment: Environment | None = None
         self._on_change: Callable[[], None] = lambda: None
@@ -106,9 +107,11 @@ class Tracker:
         consumer = self._consumer
         if tasks := consumer.task_consumer:  # It has none while it reconnects.
             self._queues = sorted(printable(queue.name) for queue in tasks.queues) or self._queues
+        with suppress(AttributeError):  # A prefork pool that has stopped has no size.
+            self._concurrency = int(consumer.pool.num_processes or 1)
         return Facts(
             self._queues,
-            concurrency=int(consumer.pool.num_processes or 1),
+            concurrency=self._concurrency,
             prefetch=compat.configured_prefetch(consumer),
             is_stopping=self._is_stopping or pool.is_shutting_down(),
         )

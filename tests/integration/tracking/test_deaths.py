@@ -501,3 +501,8 @@ def test_a_try_whose_retry_arrives_is_no_failure(site, first_try):
     wait_for_states(site, succeeded=1)
     assert started(site) == ["x"]
     assert site.ledger.count("given up") == (first_try == "claimed")
+
+
+def test_a_worker_can_write_its_record_once_its_pool_has_stopped(site):
+    site.start_worker(tasks=[tasks, "tests.integration.tracking.late_beat"]).stop()
+    assert site.ledger.count("beat")
