@@ -152,7 +152,7 @@ def _receive_once_the_test_waits(
 @pytest.fixture(autouse=True)
 def _allow_for_load(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> None:
     """A minute is too little for 1,000 tasks while every shard starts its worker."""
-    if request.node.name == "test_chain_to_a_chord_with_large_header":
+    if request.node.name.endswith("large_header"):
         monkeypatch.setattr(request.module, "TIMEOUT", TEST_TIMEOUT - 30)
 
 
