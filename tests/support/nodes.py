@@ -81,8 +81,7 @@ class Worker(CeleryTestWorker):
     def begin_stop(self) -> None:
         self.process.send_signal(signal.SIGTERM)
 
-    def stop(self, timeout: float = TIMEOUT + 30) -> int | None:
-        """A pool process waits 30 seconds if Celery misses its last result at a shutdown."""
+    def stop(self, timeout: float = TIMEOUT) -> int | None:
         return self.process.stop(timeout=timeout)
 
     def wait_for_exit(self, timeout: float = TIMEOUT) -> int:
