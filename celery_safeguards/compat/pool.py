@@ -4,7 +4,7 @@ No signal comes before Celery stores STARTED, which a copy must not do, or after
 a task can end.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -25,20 +25,20 @@ def wrap_apply_async(consumer: Consumer, wrapper: patches.Method) -> None:
     patches.wrap(consumer.pool, "apply_async", wrapper)
 
 
-def keep_through_reconnects(consumer: Consumer, jobs: Callable[[], Iterable[Any]]) -> None:
+def keep_through_reconnects(consumer: Consumer) -> None:
     """At a lost connection, the prefork pool forgets jobs that its processes have, and run.
 
-    Celery 5.4 forgets all of them. Their ends would then never be seen. A shutdown does the same.
+    Celery 5.4 forgets all of them. Their ends would then never be seen. A shutdown does the same,
+    and then takes 30 seconds more, as a process waits for its last result to be read.
     """
 
     def on_close(stock: patches.Method, /) -> object:
-        written = [job for job in jobs() if getattr(job, "_write_to", None)]
+        jobs = getattr(getattr(consumer.pool, "_pool", None), "_cache", {})
+        written = {key: job for key, job in jobs.copy().items() if getattr(job, "_write_to", None)}
         try:
             return stock()
         finally:
-            for job in written:
-                if not job.ready():
-                    job._cache[job._job] = job
+            jobs.update({key: job for key, job in written.items() if not job.ready()})
 
     patches.wrap(consumer, "on_close", on_close)
     inner: Any = consumer

@@ -43,9 +43,8 @@ class Delivery:
     message: ReferenceType[kombu.Message]
     #: The one thing that a message shares with the request that signals carry.
     properties: object
-    #: Once it is in the pool: Celery's request, and what the pool knows it by, if anything.
+    #: Celery's, once it is in the pool.
     request: Callable[[], WorkerRequest | None] = lambda: None
-    job: Callable[[], object] = lambda: None
     is_in_pool: bool = False
     is_accepted: bool = False
     #: When it was given to the pool, on the monotonic clock.
@@ -149,10 +148,7 @@ class Deliveries:
             timeout_callback=partial(self._on_timeout, delivery, options["timeout_callback"]),
         )
         delivery.request = ref(request)
-        job = stock(start.run, (target, claim, *(args or ())), kwargs, **options)
-        if job is not None:
-            delivery.job = ref(job)
-        return job
+        return stock(start.run, (target, claim, *(args or ())), kwargs, **options)
 
     def _on_accepted(
         self, delivery: Delivery, stock: Method, *args: object, **kw: object

@@ -41,7 +41,7 @@ class Tracker:
         self.presence = Presence(consumer.app, consumer.hostname, self._facts)
         self.deliveries = Deliveries(self._on_receipt, self._on_end, self._is_catching_up)
         pool.wrap_apply_async(consumer, self.deliveries.apply_async)
-        pool.keep_through_reconnects(consumer, lambda: [d.job() for d in self.deliveries.in_pool()])
+        pool.keep_through_reconnects(consumer)
 
     def start(self, environment: Environment, on_change: Callable[[], None]) -> None:
         """Called again after each reconnect."""

@@ -48,8 +48,7 @@ def test_every_task_runs_once(site, pool, broker, database, options):
     assert_each_novelty_runs_once(site, 12)
     # On SQS, the last poll of a stopped worker hides a message until the visibility timeout.
     if broker != "sqs":
-        # A pool process waits 30 seconds if Celery misses its last result at a shutdown.
-        assert old.stop(timeout=60) == 0  # What it had not acked would come back now.
+        assert old.stop() == 0  # What it had not acked would come back now.
         assert_each_novelty_runs_once(site, 12)
     assert "ERROR" not in old.logs() + new.logs()
 

@@ -387,6 +387,24 @@ def test_a_task_runs_though_its_early_ack_raises(site):
     wait_for_states(site, succeeded=1, timeout=20)
 
 
+def test_an_untracked_task_that_does_so_is_acked_and_does_not_delay_the_exit(site):
+    """Stock Celery waits 30 seconds, and then puts the task back on its queue."""
+    worker = site.start_worker("--loglevel=DEBUG", concurrency=1)
+    [child] = psutil.Process(worker.process.pid).children()
+    send(site, "undecorated", "first")
+    wait_until(lambda: "succeeded" in worker.logs())
+    assert site.client.app.control.ping(timeout=10, limit=1)
+    child.suspend()
+    send(site, "undecorated", "x")
+    wait_until(lambda: worker.logs().count("TaskPool: Apply") == 2)
+    assert site.client.app.control.ping(timeout=10, limit=1)  # By then it is in the pipe.
+    worker.begin_stop()
+    wait_until(lambda: "Stopping Pool" in worker.logs())
+    child.resume()
+    worker.process.wait(timeout=20)
+    assert (started(site), entries(site)) == (["first", "x"], [])
+
+
 @pytest.mark.deployment(proxied=["broker"], backend=None)
 def test_a_task_that_ends_while_the_broker_is_away_stays_ended(site):
     worker = site.start_worker(tasks=[tasks, "tests.integration.tracking.reconciling_often"])
