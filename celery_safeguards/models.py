@@ -3,8 +3,10 @@
 from typing import ClassVar
 
 from django.db import models
+from django.db.models.expressions import RawSQL
 
 from celery_safeguards.db.rows import State
+from celery_safeguards.db.sql import without_index
 
 
 class StoredMessage(models.Model):
@@ -87,6 +89,11 @@ class StoredMessage(models.Model):
 
     def __str__(self) -> str:
         return f"{self.task}[{self.task_id}]"
+
+
+def has_state(state: str) -> RawSQL:
+    """A filter for rows that are named by id: see `sql.without_index`."""
+    return RawSQL(without_index("state = %s"), [state], models.BooleanField())
 
 
 class Overview(StoredMessage):

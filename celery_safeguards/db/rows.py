@@ -1,7 +1,7 @@
 """A message as a row of the table, and the statements that write and read whole rows."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from hashlib import blake2b
@@ -75,6 +75,8 @@ class State:
     ENDED: Final = (SUCCEEDED, ERRORED, REVOKED, PASSED)
     #: These will run, with nobody's help but a `resume`.
     PENDING: Final = (WAITING, HELD, PARKED, PAUSED, QUEUED, RUNNING)
+    #: A worker of ours has started these.
+    STARTED: Final = (RUNNING, SUCCEEDED, ERRORED)
     #: Those that users see.
     ALL: Final = (*STORED, PAUSED, QUEUED, RUNNING, SUCCEEDED, ERRORED, REVOKED)
 
@@ -415,6 +417,22 @@ def count_pending(connection: Connection, namespace: str, scope: str) -> int:
         f"AND state IN {State.PENDING} AND format > 1"
     )
     return int(sql.fetch(connection, statement, [namespace])[0][0])
+
+
+def task_ids_in(
+    connection: Connection, states: Collection[str], task_ids: Collection[str]
+) -> set[str]:
+    """Those of these ids that have a row in one of these states."""
+    # By id alone, or the planner may read every row in those states.
+    select = f"SELECT task_id, state FROM {table(connection)} WHERE task_id IN"
+    return {
+        task_id
+        for some in sql.chunks(task_ids)
+        for task_id, state in sql.fetch(
+            connection, f"{select} ({sql.placeholders(len(some))})", some
+        )
+        if state in states and task_id in task_ids  # MySQL may ignore case.
+    }
 
 
 def created_at(connection: Connection, row_id: int) -> int | None:

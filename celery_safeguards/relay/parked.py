@@ -18,9 +18,7 @@ from celery_safeguards.db import rows as table
 from celery_safeguards.db.capabilities import WorkerRegistry
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Row, State
-from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Header, Message
-from celery_safeguards.models import StoredMessage
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.relay.unread import is_empty
@@ -38,7 +36,6 @@ REMEMBER_FOR = 60
 MAX_DELAY = 3600
 
 _BACK = (State.PARKED, State.PAUSED, State.FAILED)
-_HAS_RUN = (State.RUNNING, State.SUCCEEDED, State.ERRORED)
 
 #: A row's task, queue and call signature.
 Call: TypeAlias = tuple[str, str, str]
@@ -117,7 +114,7 @@ class ParkedThrottle:
         since = monotonic() - REMEMBER_FOR
         self._taken = {call: at for call, at in self._taken.items() if at > since}
         for queue, sent in list(self._in_flight.items()):
-            back = self._database.run(_with_row_in, _BACK, sent)
+            back = self._database.run(table.task_ids_in, _BACK, sent)
             _note_returns(sent.values(), [sent[key].at for key in back])
             away = {k: s for k, s in sent.items() if k not in back and s.quiet_since > since}
             # On a queue that is never empty, nothing else shows that an untracked one was taken.
@@ -130,7 +127,7 @@ class ParkedThrottle:
     def _without_taken(self, queue: str, away: dict[str, _Sent]) -> dict[str, _Sent]:
         if not away:
             return {}
-        taken = self._database.run(_with_row_in, _HAS_RUN, away)
+        taken = self._database.run(table.task_ids_in, State.STARTED, away)
         all_left, overdue = is_empty(self._publisher, queue), monotonic() - RETURNS_WITHIN
         left = {key for key, each in away.items() if all_left or each.is_overtaken}
         taken |= {key for key in left if away[key].quiet_since < overdue}
@@ -167,16 +164,3 @@ def _note_returns(sent: Collection[_Sent], back: Collection[float]) -> None:
             each.quiet_since = monotonic()
         if each.at < newest and not each.is_overtaken:
             each.is_overtaken, each.quiet_since = True, monotonic()
-
-
-def _with_row_in(
-    connection: Connection, states: Collection[str], task_ids: Collection[str]
-) -> set[str]:
-    # By id alone, or the planner may read every parked row.
-    found = StoredMessage.objects.using(connection.alias).values_list("task_id", "state")
-    return {
-        task_id
-        for some in sql.chunks(task_ids)
-        for task_id, state in found.filter(task_id__in=some)
-        if state in states and task_id in task_ids  # MySQL may ignore case.
-    }

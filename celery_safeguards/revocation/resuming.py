@@ -18,7 +18,7 @@ from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import FORMAT, Holder, State, stored_header
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Header
-from celery_safeguards.models import ScopeEntry, StoredMessage
+from celery_safeguards.models import ScopeEntry, StoredMessage, has_state
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.revocation.new_cutoffs import NewCutoffs
 
@@ -205,8 +205,8 @@ def _unreceived(connection: Connection, ids: list[int], origins: list[str]) -> s
 def _paused_in(connection: Connection, namespace: str, scopes: Sequence[str]) -> list[int]:
     keys = [scope_index.key(namespace, scope) for scope in scopes]
     entries = ScopeEntry.objects.filter(scope_key__in=keys).values("row_id")
-    held = _paused(connection, namespace).filter(id__in=entries).exclude(worker=REVOKED)
-    return list(held.values_list("id", flat=True))
+    held = _table(connection).filter(has_state(State.PAUSED), id__in=entries, format__lte=FORMAT)
+    return list(held.exclude(worker=REVOKED).values_list("id", flat=True))
 
 
 def _keys_of(connection: Connection, ids: list[int]) -> dict[int, set[int]]:

@@ -19,7 +19,7 @@ from celery_safeguards.claim import Claim
 from celery_safeguards.db import observations, revocations, schema, sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.observations import QueueHistory
-from celery_safeguards.db.rows import Holder, State, queues_with, stored_header
+from celery_safeguards.db.rows import Holder, State, queues_with, stored_header, task_ids_in
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Header, Message, load_declaration
 from celery_safeguards.models import Observation, StoredMessage
@@ -245,7 +245,7 @@ class Judge:
     def _with_results(self, rows: Sequence[StoredMessage]) -> list[StoredMessage]:
         """Those that someone else has run. A result may also be that of another row with its id."""
         found = [row for row in rows if self._has_result(row)]
-        ours = {i for some in sql.chunks(found) for i in self._database.run(_run_by_us, some)}
+        ours = self._database.run(task_ids_in, State.STARTED, {row.task_id for row in found})
         return [row for row in found if row.task_id not in ours]
 
     def _has_result(self, row: StoredMessage) -> bool:
@@ -287,15 +287,6 @@ def _gone(connection: Connection, namespace: str, queue: str, before: int) -> li
     )
     newest = failed.filter(aged_from__lt=before).order_by("-aged_from").defer("envelope", "body")
     return [row for row in newest[:MAX_DRAINING] if row.reason == GONE]
-
-
-def _run_by_us(connection: Connection, rows: Sequence[StoredMessage]) -> list[str]:
-    """The task ids, of these rows, that one of our workers has run from another row."""
-    same = StoredMessage.objects.using(connection.alias).filter(
-        task_id__in=[r.task_id for r in rows]
-    )
-    ended = same.filter(state__in=[State.SUCCEEDED, State.ERRORED, State.RUNNING])
-    return list(ended.values_list("task_id", flat=True))
 
 
 def _sent_at(row: StoredMessage) -> int:

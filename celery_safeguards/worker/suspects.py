@@ -7,7 +7,7 @@ from operator import methodcaller
 from time import monotonic
 from typing import Any
 
-from django.db.models import Min, QuerySet
+from django.db.models import Min, Q, QuerySet
 
 from celery_safeguards import conf
 from celery_safeguards.db import observations, sql
@@ -15,7 +15,7 @@ from celery_safeguards.db.connections import Database
 from celery_safeguards.db.observations import QueueHistory
 from celery_safeguards.db.rows import FORMAT, Holder, State
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.models import StoredMessage
+from celery_safeguards.models import StoredMessage, has_state
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.relay.transport import Loss, Survey
@@ -133,7 +133,7 @@ class Suspects:
         self, queue: str, connection: Connection, **filters: object
     ) -> QuerySet[StoredMessage]:
         return StoredMessage.objects.using(connection.alias).filter(
-            state=State.QUEUED,
+            has_state(State.QUEUED) if "id__in" in filters else Q(state=State.QUEUED),
             namespace=self._environment.namespace,
             worker=Holder.NOBODY,
             queue=queue,

@@ -56,15 +56,16 @@ def _revoked_among(rows: Iterable[Row], matcher: Matcher) -> list[tuple[Row, Rev
 def _page(
     connection: Connection, namespace: str, origins: list[str], after: int
 ) -> list[tuple[int, int, str, str]]:
-    rows = _unsent(connection).filter(namespace=namespace, origin__in=origins, id__gt=after)
+    rows = _readable(connection).filter(
+        state__in=UNSENT, namespace=namespace, origin__in=origins, id__gt=after
+    )
     return list(rows.values_list("id", "size", "task", "marks")[:PAGE])
 
 
 def _read(connection: Connection, ids: Sequence[int]) -> list[Row]:
-    rows = _unsent(connection).filter(id__in=ids)
+    rows = _readable(connection).filter(id__in=ids)
     return list(map(Row.load, rows.values_list(*READ_COLUMNS)))
 
 
-def _unsent(connection: Connection) -> QuerySet[StoredMessage]:
-    rows = StoredMessage.objects.using(connection.alias).filter(format__lte=FORMAT)
-    return rows.filter(state__in=UNSENT).order_by("id")
+def _readable(connection: Connection) -> QuerySet[StoredMessage]:
+    return StoredMessage.objects.using(connection.alias).filter(format__lte=FORMAT).order_by("id")
