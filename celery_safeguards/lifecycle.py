@@ -318,6 +318,8 @@ def keep(connection: Connection, namespace: str, origin: str, asked: Claim, row:
         )
     else:
         changes += "aged_from = NULL"
+    if row.state == State.FAILED:
+        changes += f", ended_at = {sql.now(connection)}"
     message = row.message
     params = [row.state, row.reason, table.shape_of(message), row.size, row.envelope]
     if not _take(
@@ -637,7 +639,9 @@ def fail_missing(
     connection: Connection, ids: Sequence[int], sent_before: int, reason: str
 ) -> list[int]:
     """These have left their queue, yet one that turns up starts. Returns those that failed."""
-    changes = f"state = '{State.FAILED}', in_doubt = TRUE, reason = %s"
+    changes = (
+        f"state = '{State.FAILED}', in_doubt = TRUE, reason = %s, ended_at = {sql.now(connection)}"
+    )
     missing = _ids(connection, _unaccounted(connection, ids, Holder.NOBODY, sent_before))
     if not missing:
         return []
@@ -706,18 +710,17 @@ def delete_ended(connection: Connection, ids: Sequence[int]) -> int:
     return _delete(connection, ids, f"{_HAS_ENDED} AND owner IS NULL")
 
 
-def adopt(connection: Connection, namespace: str, origin: str, ours: str) -> int:
+def adopt(connection: Connection, namespace: str, origin: str, ours: str) -> None:
     """Take over the rows of a broker that has been replaced."""
-    return _update(
-        connection, "origin = %s", "namespace = %s AND origin = %s", ours, namespace, origin
-    )
+    _update(connection, "origin = %s", "namespace = %s AND origin = %s", ours, namespace, origin)
 
 
-def delete_foreign(connection: Connection, namespace: str, origin: str, until: int) -> int:
+def delete_foreign(connection: Connection, namespace: str, origin: str, until: int) -> None:
     """Another environment's rows, as in a restored dump. Their tasks are not ours to end."""
     condition = "namespace = %s AND origin = %s AND created_at <= %s"
     found = _ids(connection, condition, namespace, origin, until)
-    return sum(_delete(connection, ids, "TRUE") for ids in sql.chunks(found))
+    for ids in sql.chunks(found):
+        _delete(connection, ids, "TRUE")
 
 
 def _update(connection: Connection, changes: str, condition: str, *params: object) -> int:

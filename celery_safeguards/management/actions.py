@@ -149,10 +149,14 @@ def adopt(terminal: Terminal, parsed: Namespace) -> None:
         terminal.say("No message is known to be stranded.")
         return
     amount = counted(sum(each.total for each in found), "message")
+    if ended := sum(each.ended for each in found):
+        amount += f" and the records of {counted(ended, 'ended task')}"
     if parsed.dry_run:
         terminal.say(f"Would {'delete' if parsed.delete else 'adopt'} {amount}.")
         return
     if parsed.delete and not parsed.no_input:
         terminal.confirm(f"Delete {amount}? This cannot be undone.")
     done, action = ("Deleted", adoption.delete) if parsed.delete else ("Adopted", adoption.adopt)
-    terminal.say(f"{done} {counted(sum(action(storage, each) for each in found), 'message')}.")
+    for each in found:
+        action(storage, each)
+    terminal.say(f"{done} {amount}.")

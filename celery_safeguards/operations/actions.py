@@ -59,7 +59,7 @@ class Outcome:
         causes = {
             "being sent or changed by someone else. Try again in a moment": self.busy,
             "written by a newer release of celery_safeguards. Use that release": self.newer,
-            "not known to be for this broker and database. See `status`": self.foreign,
+            "not known to be for this broker and database. See `status` and `adopt`": self.foreign,
             "running. Only Celery's revoke(terminate=True) stops that": self.running,
             "its arguments were not kept": self.bodiless,
         }

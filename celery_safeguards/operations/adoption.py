@@ -11,13 +11,13 @@ from celery_safeguards.operations.storage import Storage
 from celery_safeguards.relay.ownership import Origin
 from celery_safeguards.relay.publisher import ANSWER_WITHIN, for_callers
 
-UNENDED = [state for state in State.ALL if state not in State.ENDED]
-
 
 class Stranded(NamedTuple):
     database: str
     origin: str
+    #: How many have not ended, and how many have.
     total: int
+    ended: int
     #: When the newest of them was stored.
     until: int
 
@@ -37,20 +37,21 @@ def stranded(storage: Storage) -> list[Stranded]:
             origin.address == other.address or origin.token == other.token != "" for other in others
         )
         if not is_served and not storage.is_copy(alias, text):
-            selection = Selection(storage.namespace, UNENDED, origin=text)
+            selection = Selection(storage.namespace, [*State.ALL, State.PASSED], origin=text)
             groups = storage.databases[alias].run(queries.groups, selection)
             until = max((group.newest for group in groups), default=0)
-            found.append(Stranded(alias, text, search.total(groups), until))
-    return [each for each in found if each.total]
+            ended = search.total([group for group in groups if group.state in State.ENDED])
+            found.append(Stranded(alias, text, search.total(groups) - ended, ended, until))
+    return found
 
 
-def adopt(storage: Storage, rows: Stranded) -> int:
+def adopt(storage: Storage, rows: Stranded) -> None:
     database = storage.databases[rows.database]
     ours = database.run(storage.environment.origin)
     for_callers(storage.app).sync_markers(ANSWER_WITHIN)  # For relays with another spelling.
-    return database.run(lifecycle.adopt, storage.namespace, rows.origin, ours)
+    database.run(lifecycle.adopt, storage.namespace, rows.origin, ours)
 
 
-def delete(storage: Storage, rows: Stranded) -> int:
+def delete(storage: Storage, rows: Stranded) -> None:
     database = storage.databases[rows.database]
-    return database.run(lifecycle.delete_foreign, storage.namespace, rows.origin, rows.until)
+    database.run(lifecycle.delete_foreign, storage.namespace, rows.origin, rows.until)

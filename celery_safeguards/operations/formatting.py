@@ -17,6 +17,10 @@ MAX_DURATION = timedelta(days=36_500)
 TIME_EXAMPLES = f"'10m ago' or {cutoffs.EXAMPLE}"
 
 
+class Ambiguous(ValueError):
+    pass
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
@@ -47,6 +51,8 @@ def parse_duration(typed: str) -> int:
     text = typed.strip().lower()
     if text == "0":
         return 0
+    if re.match(r"[\d.]+ *M(?![A-Za-z])", typed.strip()):
+        raise Ambiguous(f"{typed[:50]!r} could mean minutes or months. Write it like 6m or 180d.")
     if len(text) > 100 or not re.fullmatch(f"(?:{_AMOUNT},? *)+", text):
         raise ValueError(
             f"{typed[:50]!r} is not a number with a unit, like 90s, 15m, 1h30m, 30d or '2 weeks'."
@@ -59,14 +65,17 @@ def parse_duration(typed: str) -> int:
 
 def parse_time(typed: str, now: int) -> int:
     """An instant, from "now", "10m ago", epoch seconds, a time with an offset, or a `moment`."""
-    text = typed.partition(" (")[0].strip().lower()
+    spelled = typed.partition(" (")[0].strip()
+    text = spelled.lower()
     problem = "is not an age, an ISO 8601 time or epoch seconds"
     try:
         if text == "now":
             return now
         if text.endswith("ago"):
-            return max(now - parse_duration(text.removesuffix("ago")), 0)
+            return max(now - parse_duration(spelled[: -len("ago")].strip()), 0)
         return min(max(cutoffs.parse(text), 0), END_OF_TIME)
+    except Ambiguous:
+        raise
     except cutoffs.NaiveTime:
         problem = "has no time zone, so it could be hours off"
     except ValueError:

@@ -24,8 +24,17 @@ class Pruning:
     until: int
 
     def old_failed(self) -> Snapshot:
-        selection = Selection(self.namespace, states=[State.FAILED], until=self.until)
-        return Snapshot.take(self.storage, selection)
+        return Snapshot.take(self.storage, self._failed())
+
+    def _failed(self) -> Selection:
+        """One that was held or paused for long may have failed only today."""
+        return Selection(
+            self.namespace,
+            states=[State.FAILED],
+            until=self.until,
+            ended_until=self.until,
+            without=self.storage.left_origins,
+        )
 
     def delete_failed(self, snapshot: Snapshot, advance: Callable[[int], object]) -> int:
         deleted = 0
@@ -47,9 +56,7 @@ class Pruning:
         old = {(revoked.namespace, revoked.scope): revoked for revoked in found}
         # The scopes of a workflow's later steps are in its body, so any cutoff may be one of them.
         oldest_workflow: dict[str, int] = {}
-        for namespace, state, created_at, text in self._stored(advance) if old else ():
-            if with_failed and state == State.FAILED and created_at <= self.until:
-                continue
+        for namespace, created_at, text in self._stored(with_failed, advance) if old else ():
             header = stored_header(text, created_at)
             if header.routes:
                 stamps = [header.stamp or 0, *(header.inherited or {}).values()]
@@ -84,10 +91,13 @@ class Pruning:
                 advance(count)
         return deleted
 
-    def _stored(self, advance: Callable[[int], object]) -> Iterator[tuple[str, str, int, str]]:
+    def _stored(
+        self, but_old_failed: bool, advance: Callable[[int], object]
+    ) -> Iterator[tuple[str, int, str]]:
         for database in self.storage.databases.values():
-            last = -1
+            failed = database.run(queries.keys, self._failed()) if but_old_failed else []
+            last, left_out = -1, {key.id for key in failed}
             while rows := database.run(queries.headers_after, last, BATCH_SIZE):
-                yield from (row[1:] for row in rows)
+                yield from (row[1:] for row in rows if row[0] not in left_out)
                 last = rows[-1][0]
                 advance(len(rows))

@@ -51,6 +51,8 @@ class Selection:
     #: A message must have been stored, started or ended between these instants.
     active_since: int | None = None
     active_until: int | None = None
+    #: If it has ended or failed, that was by this instant.
+    ended_until: int | None = None
     origin: str | None = None
     #: Whether to leave out those that a worker or the broker has lost.
     without_lost: bool = False
@@ -132,6 +134,8 @@ def _matching(connection: Connection, selection: Selection) -> QuerySet[StoredMe
         found = found.filter(created_at__gte=selection.since)
     if selection.until is not None:
         found = found.filter(created_at__lte=selection.until)
+    if selection.ended_until is not None:
+        found = found.exclude(ended_at__gt=selection.ended_until)
     until = selection.active_until
     if selection.active_since is not None or until is not None:
         window = (selection.active_since or 0, END_OF_TIME if until is None else until)
@@ -305,10 +309,10 @@ def without_call_signature(
 
 def headers_after(
     connection: Connection, row_id: int, limit: int
-) -> list[tuple[int, str, str, int, str]]:
+) -> list[tuple[int, str, int, str]]:
     """One batch of all that has not ended. Not as models, which are slow to make by the million."""
     batch = _table(connection).filter(id__gt=row_id).exclude(state__in=State.ENDED).order_by("id")
-    return list(batch.values_list("id", "namespace", "state", "created_at", "marks")[:limit])
+    return list(batch.values_list("id", "namespace", "created_at", "marks")[:limit])
 
 
 def heartbeats(connection: Connection, seen_after: int) -> list[Heartbeat]:

@@ -340,9 +340,10 @@ def _orphaned(facts: Facts) -> Iterator[str]:
 
 
 def _stranded(facts: Facts) -> Iterator[str]:
-    if facts.namespace in (None, facts.storage.namespace) and (found := stranded(facts.storage)):
+    found = stranded(facts.storage) if facts.namespace in (None, facts.storage.namespace) else []
+    if total := sum(each.total for each in found):
         yield (
-            f"{counted(sum(each.total for each in found), 'message')} for another broker or "
+            f"{counted(total, 'message')} for another broker or "
             "database will not be sent. If the broker was replaced, run `manage.py safeguards "
             "adopt`. If this is a copy of another environment's database, add --delete."
         )

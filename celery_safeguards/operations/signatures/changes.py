@@ -122,7 +122,7 @@ def _parameters(
 
 
 def _scopes(label: str, before: Contract, after: Contract) -> Iterator[Finding]:
-    """A message carries the scopes that its producer made, whatever the worker's release says."""
+    """A message has the scopes that its producer made, and those that its worker's release adds."""
     renamed = parameters.renames(before.parameters, after.parameters)
     was = {fingerprints.identity(scope, renamed): scope for scope in before.scopes}
     now = {fingerprints.identity(scope, {}): scope for scope in after.scopes}
@@ -134,8 +134,8 @@ def _scopes(label: str, before: Contract, after: Contract) -> Iterator[Finding]:
             remedies.append("If the new code makes the very same text, nothing is wrong.")
         yield Finding(
             f"{label}: its scope was {' and '.join(lost)}, and is now {' and '.join(added)}.",
-            "Revoking the new scope would miss the messages that carry the old one, and a "
-            "revocation of the old one would miss new messages.",
+            "Revoking the old scope would miss new messages. Revoking the new one would miss old "
+            "messages, where an old worker gets them.",
             tuple(remedies),
         )
     elif lost:
@@ -145,10 +145,9 @@ def _scopes(label: str, before: Contract, after: Contract) -> Iterator[Finding]:
             ("Keep the scope for as long as anything revokes it.",),
         )
     elif added:
-        unless = "" if was else ", unless created_before is None"
         yield Finding(
             f"{label}: {' and '.join(added)} is a new scope.",
-            f"Revoking it does not stop the recorded release's messages{unless}.",
+            "Revoking it also stops tracked tasks that are queued, unless an old worker gets them.",
             is_breaking=False,
         )
 

@@ -250,3 +250,21 @@ def test_adopt_deletes_no_message_that_was_stored_while_it_asked(monkeypatch):
 
     assert "Deleted 1 message." in safeguards("adopt", "--delete").out
     assert list(column("state")) == later
+
+
+def test_prune_leaves_what_has_only_just_failed_and_another_environments():
+    recent = store("failed", age=45 * DAY, ended_at=now())
+    foreign = store("failed", age=45 * DAY, origin="database:address::default")
+    store("failed", age=45 * DAY)
+
+    assert "Deleted 1 failed" in safeguards("prune", "--older-than=30d").out
+    assert column("state").keys() == {recent, foreign}
+
+
+def test_adopt_covers_ended_rows_which_raise_no_alarm():
+    errored = store("errored", due_in=None, origin="database:address::default")
+
+    assert "adopt" not in safeguards("status").out
+    assert "`adopt`" in str(safeguards("replay", errored, fails=True).error)
+    assert "0 messages and the records of 1 ended task" in safeguards("adopt").out
+    assert "Replayed 1" in safeguards("replay", errored).out

@@ -48,7 +48,7 @@ ONE, TWO = "lambda campaign_id: 'c' + str(campaign_id)", "lambda campaign_id: st
 def test_a_changed_scope(releases, old, new):
     releases.write(old)
     assert "is up to date" in releases.check(old)
-    assert "Revoking the new scope would miss" in releases.check(new, fails=True)
+    assert "Revoking the old scope would miss" in releases.check(new, fails=True)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_lost_scope_fails_and_a_new_one_is_noted(releases):
 
     assert "it has lost the scope campaign:{campaign_id}" in releases.check(task(None), fails=True)
     out = releases.check(task(f"[{TEMPLATE}, 'tenant:{{tenant}}']"))
-    assert "tenant:{tenant} is a new scope.\n  Revoking it does not stop the recorded" in out
+    assert "tenant:{tenant} is a new scope.\n  Revoking it also stops tracked tasks" in out
 
 
 def test_nothing_that_a_scope_uses_is_run(releases):
