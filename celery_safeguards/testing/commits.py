@@ -4,7 +4,7 @@ Django is shown a connection in autocommit mode, whose BEGIN, COMMIT and ROLLBAC
 So `atomic`, `on_commit` and the safeguards all run the code that they run in production.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from django.db import connections
@@ -48,14 +48,21 @@ class _SavepointAsTransaction:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with hiding_test_case(
-            self._connection, self._begin, self._set_autocommit, self._commit, self._rollback
-        ):
+        connection = self._connection
+        hooks = self._begin, self._set_autocommit, self._commit, self._rollback
+        with hiding_test_case(connection, *hooks), connection.execute_wrapper(self._run_alone):
             try:
                 yield
             finally:
                 if self._is_open:  # Autocommit was left off, and nothing committed.
                     self._connection.rollback()
+
+    def _run_alone(self, execute: Callable[..., object], *statement: object) -> object:
+        """In autocommit mode a failed query spoils no other, as it would in the test's."""
+        if self._is_open or self._connection.vendor != "postgresql":
+            return execute(*statement)
+        with sql.savepoint(self._connection):
+            return execute(*statement)
 
     def _set_autocommit(self, autocommit: bool) -> None:
         if autocommit:

@@ -6,5 +6,5 @@ import pytest
 def test_the_commit_cases_pass_and_the_broker_gets_nothing(site, database):
     done = site.manage("test", "--no-input", "tests.unit.testing.test_commits")
 
-    assert "Ran 16 tests" in done.stderr
+    assert "Ran 18 tests" in done.stderr
     assert site.broker.redis.client().keys() == []

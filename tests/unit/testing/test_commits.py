@@ -65,6 +65,13 @@ class CommitCases(CaptureTasksMixin):
         assert self.enqueued() == ["later"]
         assert Item.objects.count() == 1
 
+    def test_an_error_outside_a_block_spoils_no_later_query(self):
+        item = Item.objects.create(name="first")
+        with self.assertRaises(IntegrityError):
+            Item.objects.create(pk=item.pk)
+
+        assert Item.objects.count() == 1
+
     def test_a_task_waits_for_each_database(self):
         with rolled_back("other"), transaction.atomic():
             add.delay("never")
