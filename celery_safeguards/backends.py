@@ -26,6 +26,9 @@ from celery_safeguards.utils.timestamps import from_datetime
 if TYPE_CHECKING:
     from celery.backends.redis import RedisBackend
 
+#: Seconds by which the clocks of a worker and of the database may differ.
+CLOCK_SKEW = 2
+
 _PROBE_ID = "celery-safeguards-probe"
 
 
@@ -78,11 +81,21 @@ def chord_renewer(app: App) -> Callable[[Collection[str]], None] | None:
     """What keeps these chords' finished parts from expiring. None if we cannot, or need not."""
     if not (backend := app.backend).expires:
         return None
-    if _is_a(backend, "celery.backends.redis", "RedisBackend"):
-        return partial(_renew_in_redis, cast("RedisBackend", backend))
+    if redis := redis_backend(app):
+        return partial(_renew_in_redis, redis)
     if _is_a(backend, "django_celery_results.backends.database", "DatabaseBackend"):
         return partial(results.renew_chords, app)
     return None
+
+
+def redis_backend(app: App) -> "RedisBackend | None":
+    is_redis = _is_a(app.backend, "celery.backends.redis", "RedisBackend")
+    return cast("RedisBackend", app.backend) if is_redis else None
+
+
+def knows_chord(backend: "RedisBackend", group: str) -> bool:
+    """It does from just before the last member is sent, until the body is."""
+    return backend.get(backend.get_key_for_group(group, ".s")) is not None
 
 
 def _is_a(backend: Backend, module: str, name: str) -> bool:

@@ -90,6 +90,31 @@ def errbacks(options: Mapping[str, Any], steps: Sequence[Step]) -> list[Step]:
     return following({"link_error": linked}, (*_ON_SUCCESS, "link_error")) if any(linked) else []
 
 
+def awaiting_chords(request: Request) -> dict[str, Step]:
+    """By the id of its header, the body of each chord that waits for this task, however far out."""
+
+    def around(signatures: object) -> list[tuple[Any, Any]]:
+        members = [options_of(s) for s, is_member in _up_to_outer_chords(signatures) if is_member]
+        return [(options.get("group_id"), options["chord"]) for options in members]
+
+    found: dict[str, Step] = {}
+    chords = [(request.get("group"), request.chord), *around([request.chain, request.callbacks])]
+    for group, body in chords:  # The list grows.
+        if group and body and group not in found:
+            found[group] = body
+            chords += around(body)
+    return found
+
+
+def fail_chord(app: App, body: Step, error: Exception) -> None:
+    """As Celery does once a member has failed: the body's results, and then its errbacks."""
+    _end_steps(app, lambda call: call(), {None}, body, error, states.FAILURE)
+    try:
+        raise error
+    except Exception:
+        app.backend.chord_error_from_stack(app.signature(_with_id(body)), error)
+
+
 def end_workflow(
     app: App, request: Request, error: Exception, state: str, call: BackendCaller
 ) -> None:

@@ -48,7 +48,7 @@ class Header:
     stamp: int | None = None
     #: The scopes for which it counts as created at another time.
     inherited: dict[str, int] | None = None
-    #: Where the later steps of its workflow go, by task name.
+    #: Where the later steps of its workflow go, by task name. Never None on a tracked workflow.
     routes: dict[str, dict[str, Any]] | None = None
     #: For `once=True`: what release 0.1 takes for the token, and what tells the copies apart.
     once: int | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from traceback import walk_tb
 
 from celery import _state, canvas, states
 from celery.backends.base import Backend as BaseBackend
@@ -64,6 +65,16 @@ def may_wait_for_results() -> bool:
 def polls_for_chords(backend: Backend) -> bool:
     """Whether a task polls for a chord's header, as it does unless the backend counts."""
     return type(backend).apply_chord is BaseBackend.apply_chord  # type: ignore[attr-defined]
+
+
+def is_from_storing_success(error: BaseException | None) -> bool:
+    """Whether the tracer met this error, or its cause, once the body had returned."""
+    while error:
+        callers = [frame.f_code.co_name for frame, _ in walk_tb(error.__traceback__)]
+        if callers[:1] == [TRACER] and "mark_as_done" in callers[1:3]:
+            return True
+        error = error.__context__
+    return False
 
 
 def mark_revoked(result: Result, error: Exception) -> None:

@@ -20,7 +20,7 @@ NOTE_SERVER_EVERY = 30
 LOOK_AT_UNREAD_EVERY = 10
 
 _SERVED, _SHARED, _FAULT, _START, _SEEN = "served", "shared", "fault", "start", "seen"
-_UNREAD, _CUT = "unread", "cut"
+_UNREAD, _CUT, _KNOWN = "unread", "cut", "known"
 _THIS_DATABASE = "database"
 
 
@@ -161,6 +161,15 @@ def restarted_at(connection: Connection) -> int:
         _set(connection, _THIS_DATABASE, _START, at, started_at)
         _set(connection, _THIS_DATABASE, _SEEN, now, identity)
     return at
+
+
+def known_since(connection: Connection) -> int:
+    """When a worker first saw the database with its identity, which a restored dump changes."""
+    identity = schema.require(connection).identity
+    first = _table(connection).filter(id=_id(_THIS_DATABASE, _KNOWN, identity))
+    if not first.exists():
+        _add(connection, _THIS_DATABASE, _KNOWN, sql.clock(connection), event=identity)
+    return first.get().at
 
 
 def _set(connection: Connection, subject: str, kind: str, at: int, amount: int = 1) -> None:

@@ -22,6 +22,8 @@ FORMAT = 2
 IS_READABLE = f"format <= {FORMAT}"
 #: Bytes past which a row has no body, if it is written once the broker has its message.
 MAX_RECORDED_BODY = 256 * 2**10
+#: The same where the body has later steps or errbacks, which could not be ended without it.
+MAX_RECORDED_WORKFLOW = 4 * 2**20
 #: The mean bytes of rows that are written as JSON, which makes several copies of each.
 MAX_SIZE_IN_JSON = 16 * 2**10
 
@@ -151,7 +153,8 @@ class Row:
         """The record of a tracked message that the broker has had for `age` seconds."""
         token = message.header.token
         assert token is not None
-        if len(message.body) > MAX_RECORDED_BODY:
+        limit = MAX_RECORDED_BODY if message.header.routes is None else MAX_RECORDED_WORKFLOW
+        if len(message.body) > limit:
             message = replace(message, body=b"")
         envelope = envelope or message.envelope()
         return cls(token, State.QUEUED, message, envelope, delay=None, age=age)

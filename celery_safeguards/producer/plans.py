@@ -62,8 +62,9 @@ def plan(
     """
     own, steps = policy_of(task), canvas.following_call(name, args, options)
     mapping: list[Step] = [{"task": name, "kwargs": kwargs}] if name in canvas.MAPS else []
+    errbacks = canvas.errbacks(options, steps)
     # The tasks that will count as created with this call.
-    successors = [*steps, *lineage.scoped(app, [*mapping, *canvas.errbacks(options, steps)])]
+    successors = [*steps, *lineage.scoped(app, [*mapping, *errbacks])]
     may_inherit = current_worker_task() or options.get("retries")
     # Then only our header tells the caller's keywords.
     is_masked = options.get("kwargsrepr") is not None
@@ -99,7 +100,7 @@ def plan(
     planned = Plan(policy, header, awaited, needs_stamp, may_be_held)
     if own.durable if own else task is not None and conf.settings().all_tasks is True:
         planned.is_tracked = True
-        _link_to_last_try(header, options, parent, relation)
+        _describe_for_row(header, options, [*steps, *errbacks], parent, relation)
     if awaited and task is None:  # Only the worker will know its scopes.
         planned.later_scopes = (ANY_SCOPE,)
     elif awaited and successors:
@@ -131,13 +132,17 @@ def _own_header(
     return header
 
 
-def _link_to_last_try(
-    header: Header, options: Options, parent: Parent | None, relation: Relation
+def _describe_for_row(
+    header: Header, options: Options, later: list[Step], parent: Parent | None, relation: Relation
 ) -> None:
+    """`later` has the tasks whose signatures, and so whose arguments, are in this one's body."""
     if parent and relation in (Relation.RETRY, Relation.REPLACEMENT):
         header.follows, header.hidden = parent.header.token, parent.header.hidden
-    if options.get("argsrepr") is not None or options.get("kwargsrepr") is not None:
-        header.hidden = True
+    for each in (options, *map(canvas.options_of, later)):
+        if each.get("argsrepr") is not None or each.get("kwargsrepr") is not None:
+            header.hidden = True
+    if later and header.routes is None:
+        header.routes = {}
 
 
 def _stamp_added_scopes(

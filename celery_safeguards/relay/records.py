@@ -9,7 +9,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from math import inf
 from time import monotonic
 
@@ -30,6 +30,8 @@ from celery_safeguards.utils.threads import Job, PerProcess
 from celery_safeguards.utils.timestamps import SECOND, span
 
 GATHER_FOR = 0.1
+#: Seconds that a pool process waits for its task's end, to spare a second connection.
+GATHER_IN_TASK_FOR = 1
 #: While the database is away: the seconds between tries, and for how long and how much is kept.
 TRY_AGAIN_AFTER = 1
 MAX_WAIT = 60
@@ -52,7 +54,7 @@ class Records:
         #: The same, once it has been written.
         self._to_repeat: deque[tuple[tuple[str, str], float]] = deque()
         self._bytes, self._written_at, self._last_created = 0, -inf, 0
-        self._has_thread = threading.Lock()
+        self._has_thread, self._is_failing = threading.Lock(), False
 
     def add_sent(self, owners: Mapping[int, int], database: Database) -> None:
         """Rows of a commit. One caller in a while writes, as that needs no further connection."""
@@ -65,12 +67,12 @@ class Records:
             self._write_later()
 
     def add_rows(self, app: App, rows: Sequence[Row]) -> None:
-        """Messages that were sent with no row. Outside a task, no caller waits for the database."""
+        """Messages that were sent with no row. Outside a task, callers seldom wait for this."""
         now = monotonic()
         if not self._rows:
             self._bytes = 0
         for row in rows:
-            if self._bytes < MAX_BYTES:
+            if self._has_room():
                 recorded = Row.of_sent(row.message, envelope=row.envelope)
                 self._bytes += recorded.size
                 self._rows[row.id] = (app, recorded), now
@@ -79,6 +81,15 @@ class Records:
         if may_write and not transactions.open_connections() and self._is_turn():
             self.flush()
         self._write_later()
+
+    def _has_room(self) -> bool:
+        is_full = self._bytes >= MAX_BYTES
+        if is_full and not (self._is_failing or transactions.holder_of_write_lock(self._alias)):
+            self.flush()
+        if is_full := self._bytes >= MAX_BYTES:
+            template = "Too many tasks wait for the database. Some get no row until they arrive."
+            log.once(logging.ERROR, "too many records", template)
+        return not is_full
 
     def add_revoked(self, namespace: str, task_ids: Sequence[str]) -> None:
         self._revoked.update(((namespace, printable(each)), monotonic()) for each in task_ids)
@@ -106,12 +117,14 @@ class Records:
             # After a test run, the alias leads to the real database again.
             if connections[self._alias].settings_dict["NAME"] == self._name:
                 database.run(self._write)
+                self._is_failing = False
                 return True
         except Error as error:
             raise_if_interrupt(error)
             template = "Cannot record sent or revoked tasks (%s). Meanwhile only the broker knows."
             log.once(logging.WARNING, "records", template, describe(error))
             self._drop(before=monotonic() - MAX_WAIT)
+            self._is_failing = True
             return False
         except (schema.NotMigrated, *BANS_ON_QUERIES) as error:
             raise_if_interrupt(error)
@@ -122,21 +135,30 @@ class Records:
         self._name = connections[self._alias].settings_dict["NAME"]
         if not threads.are_available():
             self.flush()
-        elif _has_one_connection():
+            return
+        if patience := GATHER_IN_TASK_FOR * _has_one_connection():
             _flush_after_each_task()
-        elif self._has_work and not self._has_thread.locked():
-            writing = Job(self._write_until_none_is_left).start()
+        if self._has_work and not self._has_thread.locked():
+            writing = Job(partial(self._write_until_none_is_left, patience)).start()
             Job(lambda: _delay_exit(writing)).start(delays_exit=True)
 
-    def _write_until_none_is_left(self) -> None:
+    def _write_until_none_is_left(self, patience: float) -> None:
         # Taken here, since in the caller a signal's exception could leave it locked for ever.
         while self._has_work and self._has_thread.acquire(blocking=False):
             try:
                 time.sleep(GATHER_FOR)
-                while not self.flush(timeout=None):
+                while self._longest_wait() >= patience and not self.flush(timeout=None):
                     time.sleep(TRY_AGAIN_AFTER)
             finally:
                 self._has_thread.release()
+
+    def _longest_wait(self) -> float:
+        entries = [*self._sent.copy().values(), *self._rows.copy().values()]
+        times = [
+            *(at for _, at in (*entries, *self._to_repeat.copy())),
+            *self._revoked.copy().values(),
+        ]
+        return monotonic() - min(times, default=monotonic())
 
     def _write(self, connection: Connection) -> None:
         self._write_sent(connection)

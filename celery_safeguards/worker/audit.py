@@ -23,6 +23,7 @@ from celery_safeguards.utils.protocols import App
 from celery_safeguards.utils.timestamps import span
 from celery_safeguards.worker import census
 from celery_safeguards.worker.deaths import Watch
+from celery_safeguards.worker.lost_chords import LostChords
 from celery_safeguards.worker.missing import Findings, Judge
 from celery_safeguards.worker.suspects import MARGIN, MAX_SUSPECTS, Broker, Suspects
 
@@ -51,6 +52,7 @@ class Audit:
         self._broker, self._can_ask = Broker(publisher, can_look), can_look and census.can_ask(app)
         self._suspects = Suspects(self._database, environment, self._broker, self._can_ask)
         self._judge = Judge(app, self._database, on_change)
+        self._lost_chords = LostChords(app, self._database, environment)
         self._of_old_release = WorkerRegistry()
         self._last_found: dict[str, set[int]] = {}
         self._next_census = self._next_review = 0.0
@@ -62,6 +64,7 @@ class Audit:
         self._note_workers_of_old_release()
         # After a loss, this also marks from when on the data are whole.
         lost_ago = min((loss.latest_ago for loss in self._broker.losses()), default=inf)
+        self._lost_chords.check(lost_ago)
         served = {queue for each in _live(self._watch.records) for queue in each.facts.queues}
         queued = self._database.run(rows.queues_with, self._namespace, State.QUEUED)
         histories = self._database.run(observations.histories, self._namespace, {*served, *queued})

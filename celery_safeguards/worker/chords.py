@@ -14,10 +14,12 @@ from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import FORMAT, READ_COLUMNS, Row, State
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.models import StoredMessage
-from celery_safeguards.utils.protocols import App
+from celery_safeguards.utils.protocols import App, Request
 
-#: Those in which a task may stay for days.
-STATES = (State.HELD, State.PARKED, State.PAUSED)
+# Any other failed task has answered its chord.
+_MAY_STAY_FOR_DAYS = Q(state__in=(State.HELD, State.PARKED, State.PAUSED, State.FAILED)) & ~Q(
+    state=State.FAILED, in_doubt=False
+)
 #: Seconds between two renewals, at most, and between two looks at whose turn it is.
 RENEW_EVERY, LOOK_EVERY = 3600, 5
 
@@ -37,22 +39,27 @@ class Chords:
         return pause
 
     def _groups(self) -> Iterator[str]:
-        for ids in sql.batches(self._database.run(_in_workflows, conf.namespace(self._app))):
-            for row in self._database.run(_read, ids):
-                with suppress(Exception):  # The relay reports a row that cannot be read.
-                    request = row.message.request(self._app, data_only=True)
-                    later = canvas.following({"chain": request.chain, "chord": request.chord})
-                    groups = [
-                        request.get("group"),
-                        *(canvas.options_of(s).get("group_id") for s in later),
-                    ]
-                    yield from map(str, filter(None, groups))
+        for _, request in in_workflows(self._app, self._database, _MAY_STAY_FOR_DAYS):
+            with suppress(Exception):  # Its workflow may be malformed.
+                later = canvas.following({"chain": request.chain, "chord": request.chord})
+                groups = [
+                    request.get("group"),
+                    *(canvas.options_of(s).get("group_id") for s in later),
+                ]
+                yield from map(str, filter(None, groups))
 
 
-def _in_workflows(connection: Connection, namespace: str) -> list[tuple[int, int]]:
+def in_workflows(app: App, database: Database, condition: Q) -> Iterator[tuple[Row, Request]]:
+    """Those of these rows that may be part of a chord."""
+    for ids in sql.batches(database.run(_in_workflows, conf.namespace(app), condition)):
+        for row in database.run(_read, ids):
+            yield row, row.message.request(app, data_only=True)
+
+
+def _in_workflows(connection: Connection, namespace: str, condition: Q) -> list[tuple[int, int]]:
     waiting = StoredMessage.objects.using(connection.alias).filter(
+        condition,
         Q(envelope__contains='"group":"') | Q(marks__contains='"routes"'),
-        state__in=STATES,
         namespace=namespace,
         format__lte=FORMAT,
     )

@@ -11,7 +11,7 @@ from weakref import ReferenceType, WeakValueDictionary, ref
 import kombu
 from billiard.exceptions import Terminated  # type: ignore[import-untyped]
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
-from celery.signals import task_received, task_revoked
+from celery.signals import task_received, task_retry, task_revoked
 
 from celery_safeguards.claim import RELEASED, Claim, Ending
 from celery_safeguards.compat import pool as compat
@@ -76,6 +76,7 @@ class Deliveries:
         self._open: WeakValueDictionary[int, Delivery] = WeakValueDictionary()
         self._has_seen_copy = False
         task_revoked.connect(self._on_revoked)
+        task_retry.connect(self._on_retry)
 
     def receive(self, message: kombu.Message, claim: Claim) -> Delivery:
         delivery = Delivery(claim, ref(message), message.properties)
@@ -202,6 +203,12 @@ class Deliveries:
         if delivery and (terminated or not delivery.is_in_pool):
             reason = (EXPIRED if expired else REVOKED_BY_ID).reason
             self.end(delivery, Ending(State.REVOKED, reason))
+
+    def _on_retry(self, request: Request, reason: object, **_: object) -> None:
+        """With `retry_on_worker_lost`, this process sends the next try."""
+        delivery = self._open.get(id(request.get("properties")))
+        if delivery and isinstance(getattr(reason, "exc", None), WorkerLostError):
+            self.end(delivery, Ending(State.PASSED, f"it was retried after {POOL_DIED}"))
 
     def _leave_expiry_to_pool(self, request: WorkerRequest, **_: object) -> None:
         """Celery would store REVOKED over the result of a copy that has run."""

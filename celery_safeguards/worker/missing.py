@@ -15,6 +15,7 @@ from celery import states
 from kombu import Queue
 
 from celery_safeguards import backends, conf, lifecycle, signals
+from celery_safeguards.backends import CLOCK_SKEW
 from celery_safeguards.claim import Claim
 from celery_safeguards.db import observations, revocations, schema, sql
 from celery_safeguards.db.connections import Database
@@ -38,8 +39,6 @@ HAND_OFF_AFTER = 60
 MAX_DRAINING, DRAINS_WITHIN = 16, 45
 #: Seconds for which such a task's result is still looked for, after it was reported as gone.
 REVIEW_FOR = 24 * 3600
-#: Seconds by which the clocks of a worker and of the database may differ.
-CLOCK_SKEW = 2
 
 GONE = "it is gone from its queue, and no worker had it: it was purged, deleted or evicted"
 FORGOTTEN = (
@@ -107,11 +106,12 @@ class Judge:
             findings = replace(findings, is_complete=False)
         missing.sort(key=lambda row: (row.created_at, row.id))
         now, restarted_at = self._database.clock(), run(observations.restarted_at)
-        identity = run(schema.require).identity
+        identity, moved_at = run(schema.require).identity, run(observations.known_since)
         doubtful = {
             row.id
             for row in missing
-            if _sent_at(row) < restarted_at or Origin.load(row.origin).database != identity
+            if _sent_at(row) < restarted_at
+            or (_sent_at(row) < moved_at and Origin.load(row.origin).database != identity)
         }
         unshared = [row for row in missing if not history.may_be_shared(_sent_at(row))]
         ran = self._with_results(unshared)

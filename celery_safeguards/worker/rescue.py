@@ -157,7 +157,7 @@ class Rescue:
         state = self._how_it_ended(task)
         if state and not self._may_owe_its_chord(task, row, state):
             run(lifecycle.end, claims, state, f"{task.reason} after it had ended", is_hidden)
-        elif task.in_doubt or Origin.load(task.origin).database != run(schema.require).identity:
+        elif task.in_doubt or run(_began_in_another_database, task):
             reason = f"{task.reason}. The database may have forgotten its end, so it may have run"
             self._fail(row, claims, reason, in_doubt=True, may_start=True)
         elif state and not _may_restart(task):
@@ -186,6 +186,10 @@ class Rescue:
         # After a replay or a requeue, or for an id that was sent twice, it may be an earlier run's.
         may_be_old = task.ended_at or any(each.run(_has_namesake, task) for each in databases)
         if may_be_old and (result.stored_at or 0) < (task.started_at or 0):
+            return None
+        # A step's result is also stored when an earlier step fails, which may have been replayed.
+        skew = span(backends.CLOCK_SKEW) if result.state == states.SUCCESS else 0
+        if (result.stored_at or END_OF_TIME) < task.created_at - skew:
             return None
         return None if result.is_worker_lost else _ENDED_AS.get(result.state)
 
@@ -278,6 +282,11 @@ def _whole(connection: Connection, row_id: int) -> Row:
     return Row.load(
         StoredMessage.objects.using(connection.alias).values_list(*READ_COLUMNS).get(id=row_id)
     )
+
+
+def _began_in_another_database(connection: Connection, task: StoredMessage) -> bool:
+    has_moved = Origin.load(task.origin).database != schema.require(connection).identity
+    return has_moved and (task.started_at or 0) < observations.known_since(connection)
 
 
 def _has_namesake(connection: Connection, task: StoredMessage) -> bool:

@@ -53,6 +53,7 @@ class Retention:
         if self._database.alias == conf.settings().database and run(self._prune_history, now):
             return 0
         run(observations.forget_faults)
+        run(observations.known_since)
         run(workers.forget_dead)
         self._capped = run(self._over_caps, now)
         self._next_count = monotonic() + COUNT_EVERY

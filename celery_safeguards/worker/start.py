@@ -15,7 +15,7 @@ from celery.exceptions import Ignore, Reject, Retry, SoftTimeLimitExceeded
 from celery_safeguards import claim as claims
 from celery_safeguards import lifecycle
 from celery_safeguards.claim import RELEASED, Claim, Ending, Paused, SentBack, cause_of_skip
-from celery_safeguards.compat.celery import current_app
+from celery_safeguards.compat.celery import current_app, is_from_storing_success
 from celery_safeguards.compat.pool import TraceResult, error_in
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import IfLost, State
@@ -84,7 +84,13 @@ def run(trace: Callable[..., TraceResult], claim: Claim, name: str, *args: Any) 
     try:
         result = trace(name, *args)
     except Exception as error:  # Not every pool tells its worker of this.
-        _record(database, claim, ending_of(error, claim))
+        if not is_from_storing_success(error):
+            _record(database, claim, ending_of(error, claim))
+            raise
+        reason = f"its result could not be stored ({_name_of(error)})"
+        if claim.message.request(app, data_only=False).chord:  # That would wait for ever.
+            return Outcome(None, Ending(State.RUNNING, reason, is_restart=True), claim.row_id)
+        _record(database, claim, Ending(State.SUCCEEDED, reason))
         raise
     finally:
         running_here.discard(claim.id)

@@ -91,3 +91,14 @@ def all_that_ran(site):
     last = site.client.send_task("note")
     site.ledger.wait_for("note", task_id=last)
     return sorted(site.ledger.values("ran"))
+
+
+def restore(source, target, alias="default"):
+    server, name = target.database.server, target.database.names[alias]
+    if hasattr(server, "drop_database"):
+        server.drop_database(name)
+    server.create_database(name, template=source.database.names["default"])
+
+
+def on_database_of(site):
+    return {"database_settings": {"NAME": site.database.names["default"]}}

@@ -6,7 +6,15 @@ import pytest
 from django.db import transaction
 
 from tests.integration.commit import tasks
-from tests.integration.commit.helpers import TABLE, end_leases, queued, relay_until_idle, rows
+from tests.integration.commit.helpers import (
+    TABLE,
+    end_leases,
+    on_database_of,
+    queued,
+    relay_until_idle,
+    restore,
+    rows,
+)
 from tests.project import probes
 from tests.support.producer import ProducerDied
 from tests.support.waiting import wait_until
@@ -31,17 +39,6 @@ def crash(site, **changes):
 def relayed(site, **changes):
     site.start_producer(**changes).run(relay_until_idle)
     return queued(site)
-
-
-def restore(source, target, alias="default"):
-    server, name = target.database.server, target.database.names[alias]
-    if hasattr(server, "drop_database"):
-        server.drop_database(name)
-    server.create_database(name, template=source.database.names["default"])
-
-
-def on_database_of(site):
-    return {"database_settings": {"NAME": site.database.names["default"]}}
 
 
 def past_the_proxy(site):

@@ -8,6 +8,7 @@ import time
 from celery import Task, shared_task
 from celery.exceptions import Reject
 from celery.signals import task_postrun
+from django.db import transaction
 
 from tests.project.config import config
 from tests.project.probes import die, pause_at, record
@@ -147,3 +148,31 @@ class OwnFailure(Task):
 
 
 handled = task(name="tracking.handled", base=OwnFailure)(work)
+
+
+@task(name="tracking.breaks_once")
+def breaks_once():
+    if not (config.directory / "broke").exists():
+        (config.directory / "broke").touch()
+        raise ValueError
+    return "next step"
+
+
+@task(name="tracking.retried_if_lost", retry_on_worker_lost=True, default_retry_delay=60)
+def retried_if_lost():
+    die()
+
+
+@task(name="tracking.large_step")
+def large_step(text):
+    work(len(text))
+
+
+@task(name="tracking.fans_out")
+def fans_out(count, size):
+    from celery_safeguards import immediately
+
+    with transaction.atomic(), immediately():
+        for _ in range(count):
+            large_step.apply_async(["x" * size], queue="nobody")
+    pause_at("sent")

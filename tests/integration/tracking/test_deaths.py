@@ -7,6 +7,7 @@ import psutil
 import pytest
 from celery import VERSION, chain, chord
 
+from tests.integration.commit.helpers import on_database_of, restore
 from tests.integration.tracking import slow_pipe, tasks
 from tests.integration.tracking.helpers import (
     HASTY,
@@ -122,6 +123,21 @@ def test_a_chord_outlives_a_death_just_after_a_members_result(site, name):
         site.manage("safeguards", "replay", given_up.value)
     wait_for_states(site, succeeded=3)
     assert site.ledger.values("after") == [[["a", "b"]]]
+
+
+def test_a_task_from_before_the_database_moved_starts_again_after_a_death(deploy):
+    old, new = deploy(), deploy()
+    send(old, "late", "x")
+    old.producer.kill()
+    restore(old, new)
+    start_watcher(old, **on_database_of(new))
+    wait_until_observed(new, "known")
+    with old.hold("work") as gate:
+        doomed = old.start_worker(**on_database_of(new))
+        gate.wait_for_arrival()
+        doomed.kill()
+    old.start_worker(**on_database_of(new))
+    wait_for_states(new, succeeded=1)
 
 
 def test_a_chords_member_is_on_record_without_its_workers_main_process(site):

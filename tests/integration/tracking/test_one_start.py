@@ -165,13 +165,14 @@ def test_each_ending_is_recorded_with_the_arguments_that_a_replay_needs(site):
     [good] = send(site, "plain", "secret")
     [bad] = send(site, "breaks", "secret")
     [hidden] = send(site, "breaks", "secret", argsrepr="(***)")
+    site.run(lambda: (tasks.breaks.si() | tasks.plain.si("secret").set(argsrepr="")).delay().id)
     [cancelled] = send(site, "plain", "secret", countdown=3)
     send(site, "chatty", 1)
     send(site, "undecorated", 1)
     overrun = site.run(lambda: tasks.overruns.delay())
     site.start_worker()
     site.client.app.control.revoke(cancelled, reply=True, limit=1, timeout=30)
-    wait_for_states(site, succeeded=1, errored=3, revoked=2)
+    wait_for_states(site, succeeded=1, errored=4, revoked=2)
     reasons = {each: column(site, "reason", each) for each in (bad, overrun, expired, cancelled)}
     assert reasons == {
         bad: "it raised ValueError",
