@@ -22,6 +22,8 @@ LOOK_AT_UNREAD_EVERY = 10
 _SERVED, _SHARED, _FAULT, _START, _SEEN = "served", "shared", "fault", "start", "seen"
 _UNREAD, _CUT, _KNOWN = "unread", "cut", "known"
 _THIS_DATABASE = "database"
+# An `amount`. A fault that is only used up may still have left messages unacked.
+_CLOSED = -1
 
 
 @dataclass
@@ -49,7 +51,7 @@ def histories(
     found = {queue: QueueHistory() for queue in sorted(queues)}
     by_subject = {key(namespace, queue): history for queue, history in found.items()}
     for subjects in sql.chunks(by_subject):
-        for each in _table(connection).filter(subject__in=subjects, amount__gt=0):
+        for each in _table(connection).filter(subject__in=subjects, amount__gt=_CLOSED):
             if each.kind == _SERVED:
                 by_subject[each.subject].served_since = each.at
             elif each.kind == _SHARED:
@@ -110,7 +112,7 @@ def note_fault(
 
 def close_faults(connection: Connection, faults: list[Observation]) -> None:
     """No row is left whose message they may have lost."""
-    _table(connection).filter(id__in=[fault.id for fault in faults]).update(amount=0)
+    _table(connection).filter(id__in=[fault.id for fault in faults]).update(amount=_CLOSED)
 
 
 def spend_faults(connection: Connection, faults: list[Observation], count: int) -> None:

@@ -55,6 +55,9 @@ class Audit:
         self._lost_chords = LostChords(app, self._database, environment)
         self._of_old_release = WorkerRegistry()
         self._last_found: dict[str, set[int]] = {}
+        #: The faults that were known at the last look, and at the last two.
+        self._last_faults: set[str] = set()
+        self._lasting_faults: set[str] = set()
         self._next_census = self._next_review = 0.0
 
     def step(self) -> float:
@@ -72,7 +75,9 @@ class Audit:
         found = {q: self._suspects.find(q, histories[q], now, lost_ago) for q in queued}
         # Most are only on their way to a worker, and are claimed by the next look.
         lasting = {queue: ids & self._last_found.get(queue, set()) for queue, ids in found.items()}
-        self._last_found = found
+        faults = {fault.id for history in histories.values() for fault in history.faults}
+        self._lasting_faults = faults & self._last_faults
+        self._last_found, self._last_faults = found, faults
         is_new = any(histories[queue].served_since is None for queue in served)
         is_due = monotonic() >= self._next_census
         is_shared = any(each.may_be_shared(now) for each in histories.values())
@@ -147,10 +152,13 @@ class Audit:
         ids -= self._broker.tokens_in(queue)
         unacked = ids & self._broker.unacked_tokens()
         is_being_swept = self._broker.is_being_swept(self._namespace)
+        # What a newer fault has left unacked is not among these ids, so it must not be used up.
+        searched = [fault for fault in history.faults if fault.id in self._lasting_faults]
+        is_complete &= searched == history.faults
         if not is_being_swept:
             if unacked and history.faults and not history.may_be_shared(now):
                 self._broker.restore(unacked)
-            self._suspects.searched_faults.update(fault.id for fault in history.faults)
+            self._suspects.note_searched(searched)
         # The broker read its clock after we did. A late end would repeat a task sent just after.
         lost = [range(now - span(since + MARGIN), now - span(until)) for since, until in losses]
         died_at = _last_death(self._watch.records, queue)

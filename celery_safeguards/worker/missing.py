@@ -176,7 +176,7 @@ class Judge:
         """
         unexplained = by_verdict.pop(Verdict.UNEXPLAINED, [])
         oldest = min(map(_sent_at, unexplained), default=0)
-        faults = [fault for fault in findings.history.faults if fault.at >= oldest]
+        faults = [fault for fault in findings.history.faults if fault.at >= oldest and fault.amount]
         last_fault = max((fault.at for fault in faults), default=0)
         covered = {row.id for row in unexplained if _sent_at(row) <= last_fault}
         revoked = self._main.run(_revoked, self._namespace, unexplained)

@@ -1,6 +1,6 @@
 """The quick part of an audit: which of a queue's rows seem to have no message in the broker."""
 
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Iterable, Set
 from functools import partial
 from math import inf
 from operator import methodcaller
@@ -15,7 +15,7 @@ from celery_safeguards.db.connections import Database
 from celery_safeguards.db.observations import QueueHistory
 from celery_safeguards.db.rows import FORMAT, Holder, State
 from celery_safeguards.db.sql import Connection
-from celery_safeguards.models import StoredMessage, has_state
+from celery_safeguards.models import Observation, StoredMessage, has_state
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.relay.transport import Loss, Survey
@@ -71,8 +71,8 @@ class Suspects:
     ) -> None:
         self._database, self._environment = database, environment
         self._broker, self._is_cheap = broker, is_cheap
-        #: The faults after which the broker's unacked messages have been looked through.
-        self.searched_faults: set[str] = set()
+        #: By fault: when the broker's unacked messages were last looked through for it.
+        self._searched_at: dict[str, float] = {}
         self._rests_since: dict[str, float] = {}
 
     def find(self, queue: str, history: QueueHistory, now: int, lost_ago: float) -> set[int]:
@@ -96,15 +96,24 @@ class Suspects:
             found = self._own(partial(self._unheld, queue, aged_from__lt=horizon))
         if not (found or self._is_cheap):
             self.rest(queue)
-        if all(fault.id in self.searched_faults for fault in history.faults):
+        if not self._needs_search(history):
             return found and found - self._broker.unacked_tokens()
         # A dead worker's would stay there until the visibility timeout.
         for tokens in sql.chunks(self._broker.unacked_tokens()):
             found |= self._own(partial(self._unheld, queue, id__in=tokens))
         if not found:
             over = [each for each in history.faults if each.at < now - span(WRITTEN_WITHIN)]
-            self.searched_faults.update(fault.id for fault in over)
+            self.note_searched(over)
         return found
+
+    def note_searched(self, faults: Iterable[Observation]) -> None:
+        self._searched_at.update({fault.id: monotonic() for fault in faults})
+
+    def _needs_search(self, history: QueueHistory) -> bool:
+        """Again and again while a fault is open: the note that a row is queued may come late."""
+        since = monotonic() - LOOK_SELDOM
+        self._searched_at = {key: at for key, at in self._searched_at.items() if at > since}
+        return any(fault.id not in self._searched_at for fault in history.faults)
 
     def rest(self, queue: str) -> None:
         """Leave it alone for a while, unless there is a new fault."""
@@ -120,10 +129,8 @@ class Suspects:
         return min(sent_at) - span(MARGIN) if tokens and len(sent_at) == len(tokens) else 0
 
     def _is_time_to_look(self, queue: str, history: QueueHistory, lost_ago: float) -> bool:
-        is_new = any(fault.id not in self.searched_faults for fault in history.faults)
-        return is_new or monotonic() - self._rests_since.get(queue, -inf) >= min(
-            LOOK_SELDOM, lost_ago
-        )
+        rested_for = monotonic() - self._rests_since.get(queue, -inf)
+        return self._needs_search(history) or rested_for >= min(LOOK_SELDOM, lost_ago)
 
     def _oldest(self, connection: Connection, queue: str) -> int | None:
         oldest: int | None = self._unheld(queue, connection).aggregate(at=Min("aged_from"))["at"]

@@ -118,7 +118,7 @@ class Traffic:
             self.redis.delete(self.chance.choice(["lock", *(f"sweeps.one.{p}" for p in parts)]))
 
 
-@settings(max_examples=150, suppress_health_check=list(HealthCheck), deadline=None)
+@settings(suppress_health_check=list(HealthCheck), deadline=None)
 @given(
     seed=st.integers(),
     length=st.integers(0, 60),

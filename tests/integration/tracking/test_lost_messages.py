@@ -10,6 +10,7 @@ from celery_safeguards.tasks import revoke_scope
 from tests.integration.tracking import tasks
 from tests.integration.tracking.helpers import (
     DUPLICATE,
+    HASTY,
     TABLE,
     column,
     drain,
@@ -114,6 +115,25 @@ def test_a_message_that_was_lost_at_the_pop_runs(site, fault):
     gate.release()
     wait_for_states(site, succeeded=2)
     assert started(site).count("popped") == 1
+
+
+def test_what_a_dead_worker_left_unacked_comes_back_though_its_row_was_queued_late(site):
+    worker, gate = occupy(site, tasks=HASTY)
+    redis = site.broker.redis.client()
+    worker.process.send_signal(19)
+    [_, late] = send(site, "plain", "popped", "unacked")
+    wait_for_states(site, running=1, queued=2)
+    _, entry = map(json.loads, redis.rpop("celery", 2))
+    redis.hset("unacked", entry["properties"]["delivery_tag"], json.dumps([entry, "", "celery"]))
+    set_state = f"UPDATE {TABLE} SET state = '{{}}' WHERE task_id = '{late}'".format
+    site.database.execute(set_state("waiting"))
+    worker.kill()
+    worker.start()
+    gate.release()
+    wait_for_states(site, succeeded=2, waiting=1)
+
+    site.database.execute(set_state("queued"))
+    wait_for_states(site, succeeded=3, timeout=15)
 
 
 @pytest.mark.parametrize("broker", ["redis", "rabbitmq"])
