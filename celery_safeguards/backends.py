@@ -15,11 +15,12 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from django.db import Error, connections
 from kombu.exceptions import ContentDisallowed
 
+from celery_safeguards import canvas
 from celery_safeguards.contrib import results
 from celery_safeguards.policy import backend_of
 from celery_safeguards.utils import log
 from celery_safeguards.utils.calls import raise_if_interrupt
-from celery_safeguards.utils.protocols import App, Backend
+from celery_safeguards.utils.protocols import App, Backend, Request
 from celery_safeguards.utils.text import describe
 from celery_safeguards.utils.timestamps import from_datetime
 
@@ -83,9 +84,22 @@ def chord_renewer(app: App) -> Callable[[Collection[str]], None] | None:
         return None
     if redis := redis_backend(app):
         return partial(_renew_in_redis, redis)
-    if _is_a(backend, "django_celery_results.backends.database", "DatabaseBackend"):
-        return partial(results.renew_chords, app)
-    return None
+    return partial(results.renew_chords, app) if _is_in_django(backend) else None
+
+
+def reopen_workflow(app: App, request: Request) -> None:
+    """Undo the end of a task's workflow, before a replay. A chord would read the old results."""
+    for step in canvas.later_steps(request):
+        backend, task_id = backend_of(app, step["task"]), canvas.options_of(step).get("task_id")
+        if task_id and keeps_results(backend):
+            backend.forget(task_id)
+    if _is_in_django(app.backend):
+        for group, _ in canvas.own_chords(request):
+            results.expect_again(group)
+
+
+def _is_in_django(backend: Backend) -> bool:
+    return _is_a(backend, "django_celery_results.backends.database", "DatabaseBackend")
 
 
 def redis_backend(app: App) -> "RedisBackend | None":

@@ -9,7 +9,7 @@ from celery.app.task import Context
 from celery.exceptions import ChordError
 
 from celery_safeguards.policy import backend_of, find_task, stores_errors
-from celery_safeguards.utils.protocols import App, Args, Request, Step
+from celery_safeguards.utils.protocols import App, Args, Backend, Request, Step
 
 #: Makes one call of the result backend, and sees to its errors.
 BackendCaller: TypeAlias = Callable[[Callable[[], object]], object]
@@ -90,20 +90,31 @@ def errbacks(options: Mapping[str, Any], steps: Sequence[Step]) -> list[Step]:
     return following({"link_error": linked}, (*_ON_SUCCESS, "link_error")) if any(linked) else []
 
 
+def _chords_around(signatures: object) -> list[tuple[str, Step]]:
+    members = [options_of(step) for step, is_member in _up_to_outer_chords(signatures) if is_member]
+    return [(options["group_id"], options["chord"]) for options in members if "group_id" in options]
+
+
+def own_chords(request: Request) -> list[tuple[str, Step]]:
+    """For each answer that this task or its later steps owe a chord: its header's id, its body."""
+    own = [(request.get("group"), request.chord)] if request.chord else []
+    return own + _chords_around([request.chain, request.callbacks])
+
+
 def awaiting_chords(request: Request) -> dict[str, Step]:
     """By the id of its header, the body of each chord that waits for this task, however far out."""
-
-    def around(signatures: object) -> list[tuple[Any, Any]]:
-        members = [options_of(s) for s, is_member in _up_to_outer_chords(signatures) if is_member]
-        return [(options.get("group_id"), options["chord"]) for options in members]
-
     found: dict[str, Step] = {}
-    chords = [(request.get("group"), request.chord), *around([request.chain, request.callbacks])]
+    chords = own_chords(request)
     for group, body in chords:  # The list grows.
-        if group and body and group not in found:
+        if group not in found:
             found[group] = body
-            chords += around(body)
+            chords += _chords_around(body)
     return found
+
+
+def later_steps(request: Request) -> list[Step]:
+    """Those that this task will set off, short of the body of a chord around it."""
+    return [step for step, _ in _up_to_outer_chords([request.chain, request.callbacks])]
 
 
 def fail_chord(app: App, body: Step, error: Exception) -> None:
@@ -160,9 +171,16 @@ def _end_steps(
         ended.add(request.id)
         backend = backend_of(app, request.task)
         if is_member:
-            if call(partial(backend.get_state, request.id)) in states.READY_STATES:
+            if call(partial(_has_answered, backend, request.id)):
                 continue  # Another task before it has failed too, and has answered for it.
             members.append(request)
         if stores_errors(find_task(app, request.task), request):
             call(partial(backend.store_result, request.id, error, state, request=request))
     return members
+
+
+def _has_answered(backend: Backend, task_id: str) -> bool:
+    """Celery's own `revoke` stores a result for a step that has not been sent, and no more."""
+    meta = backend.get_task_meta(task_id, cache=False)
+    is_by_id = meta["status"] == states.REVOKED and str(meta["result"]) == "revoked"
+    return meta["status"] in states.READY_STATES and not is_by_id

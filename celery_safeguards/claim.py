@@ -15,7 +15,7 @@ from celery_safeguards import conf
 from celery_safeguards.db.connections import CALL_TIMEOUT
 from celery_safeguards.db.rows import Holder, IfLost, State, random_id
 from celery_safeguards.message import Header, Message
-from celery_safeguards.utils.protocols import App, Task
+from celery_safeguards.utils.protocols import App, Request, Task
 
 MAX_COUNTDOWN = 5
 MAX_TIMEOUT = 5
@@ -141,3 +141,11 @@ def cause_of_skip(raised: object) -> TaskRevokedError | None:
 current: ContextVar[Claim | None] = ContextVar("claim", default=None)
 #: And while it runs any other that a pause could stop.
 untracked: ContextVar[Message | None] = ContextVar("untracked", default=None)
+
+
+def queue_of(request: Request) -> str:
+    """Celery's request has only the routing key, which may be another for each message."""
+    info, asked = request.delivery_info or {}, current.get()
+    if (message := asked.message if asked else untracked.get()) and message.task_id == request.id:
+        return message.queue
+    return str(info.get("queue") or info.get("routing_key") or "")

@@ -35,12 +35,12 @@ from math import inf
 
 from celery import states
 from celery.app.task import Context
-from celery.exceptions import TaskRevokedError
+from celery.exceptions import TaskRevokedError, WorkerLostError
 from celery.signals import task_revoked
 from django.db import Error, OperationalError
 
 from celery_safeguards import backends, canvas, conf, signals
-from celery_safeguards.claim import Claim, Ending
+from celery_safeguards.claim import Claim, Ending, queue_of
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import pauses, revocations, scope_index, sql, starts
 from celery_safeguards.db import rows as table
@@ -48,7 +48,7 @@ from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import IS_READABLE, IS_SENDABLE, Holder, Row, State
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Message
-from celery_safeguards.policy import backend_of, find_task, stores_errors
+from celery_safeguards.policy import backend_of, stores_errors, task_sent_as
 from celery_safeguards.utils import log
 from celery_safeguards.utils.calls import raise_if_interrupt
 from celery_safeguards.utils.protocols import App, Backend, Dispatcher, Request
@@ -485,11 +485,10 @@ def end(
     may_skip_disk: bool = False,
 ) -> int:
     """End rows, each given with its claim. One keeps its message if anyone may want a replay."""
-    longer = span(max(starts.REMEMBERED_FOR.total_seconds() - conf.settings().keep_for, 0))
     now = sql.now(connection)
     changes = (
         f"state = %s, reason = %s, error = %s, {_NOBODYS}, in_doubt = FALSE, ended_at = {now}, "
-        f"aged_from = {now} + CASE WHEN once THEN {longer:d} ELSE 0 END"
+        f"aged_from = {now} + CASE WHEN once THEN {starts.extra_stay():d} ELSE 0 END"
     )
     params: list[object] = [state, reason, error]
     if state in (State.SUCCEEDED, State.PASSED) or is_hidden:
@@ -906,7 +905,7 @@ def finalize(
     """
     if ending == DUPLICATE:
         return announce(request, DUPLICATE)
-    task, backend = find_task(app, request.task), backend_of(app, request.task)
+    task, backend = task_sent_as(app, request.task), backend_of(app, request.task)
     error = ending.error if isinstance(ending, Failure) else TaskRevokedError(ending.reason)
     state = states.REVOKED if isinstance(ending, Skipped) else states.FAILURE
     until_done = partial(_until_done, backend, request, while_waiting)
@@ -914,7 +913,8 @@ def finalize(
         until_done(
             "store the result", partial(_store_result, backend, _without_workflow(request), ending)
         )
-    until_done("release the lock", partial(locks.release, task, request))
+    has_begun = isinstance(error, WorkerLostError) or getattr(ending, "cause", "") == "guard"
+    until_done("release the lock", partial(locks.release, task, request, has_begun))
     with logging_errors(request, "read the workflow"):
         canvas.end_workflow(app, request, error, state, partial(until_done, "end the workflow"))
     facts: dict[str, object]
@@ -936,9 +936,23 @@ def finalize(
     return None
 
 
+def finish_skip(app: App, request: Request, skip: Skipped) -> None:
+    """Celery has skipped it, and has seen only to its own result and chord. This never waits."""
+
+    def once(step: Callable[[], object]) -> object:
+        with logging_errors(request, "finish the skip"):
+            return step()
+        return None
+
+    once(partial(locks.release, task_sent_as(app, request.task), request))
+    rest, error = Context(vars(request), chord=None), TaskRevokedError(skip.reason)
+    once(partial(canvas.end_workflow, app, rest, error, states.REVOKED, once))
+    announce(request, skip)
+
+
 def announce(request: Request, ending: Skipped | Failure) -> None:
     """Send our signal, which also writes the line in the log."""
-    about = {"task_id": request.id, "queue": (request.delivery_info or {}).get("routing_key") or ""}
+    about = {"task_id": request.id, "queue": queue_of(request)}
     if isinstance(ending, Skipped):
         signals.skipped.emit(request.task, cause=ending.cause, reason=ending.reason, **about)
     elif ending.reason is not None:

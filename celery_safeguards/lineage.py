@@ -8,7 +8,7 @@ from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 from celery_safeguards import canvas
-from celery_safeguards.compat.celery import current_worker_task, outermost_request
+from celery_safeguards.compat.celery import current_task, current_worker_task, outermost_request
 from celery_safeguards.message import HEADER, Header, dump_declaration, load_declaration
 from celery_safeguards.policy import find_task, scopes_of
 from celery_safeguards.scopes import ANY_SCOPE, Scopes, within_limits
@@ -20,6 +20,10 @@ Route: TypeAlias = dict[str, object]
 
 #: The id of the task that is inside `self.replace()`.
 replacing: ContextVar[str | None] = ContextVar("replacing", default=None)
+#: The `parent_id` of the workflow that is being sent. A chain does not give it to its first task.
+workflows_parent: ContextVar[object] = ContextVar("workflows_parent", default=None)
+#: The request whose errbacks are being called, and the task that was current before them.
+failed: ContextVar[tuple[Request, Task | None] | None] = ContextVar("failed", default=None)
 
 _SENDERS_OF_STEPS = (canvas.CHORD_UNLOCK, "celery.chunks")
 _ROUTING = ("queue", "exchange", "routing_key")
@@ -85,6 +89,10 @@ def as_parent(request: Request) -> Parent:
 
 def trace(name: str, options: Kwargs, in_atomic: bool) -> tuple[Parent | None, Relation]:
     """Which task is sending this call, if any, and as what."""
+    # An errback may be sent where no task runs, as after a time limit or a worker's death.
+    ended, caller = failed.get() or (None, None)
+    if ended and header_of(ended) and current_task() is caller and not in_atomic:
+        return as_parent(ended), Relation.STEP
     task = current_worker_task()
     if task is None:
         # The main process retries a task whose pool process died.
@@ -104,7 +112,7 @@ def trace(name: str, options: Kwargs, in_atomic: bool) -> tuple[Parent | None, R
 
 
 def _is_step(parent: Parent, request: Request, name: str, options: Kwargs) -> bool:
-    if options.get("parent_id") == request.id:
+    if request.id in (options.get("parent_id"), workflows_parent.get()):
         return True
     # A chord's body, or its errback. By name only if need be: the task may call that one too.
     if parent.chord_body is None:

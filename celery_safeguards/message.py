@@ -349,7 +349,11 @@ class Message:
             fields,
             reply_to=self.properties.get("reply_to"),
             correlation_id=self.properties.get("correlation_id"),
-            delivery_info={"exchange": self.exchange, "routing_key": self.routing_key},
+            delivery_info={
+                "exchange": self.exchange,
+                "routing_key": self.routing_key,
+                "queue": self.queue,
+            },
         )
         return request
 

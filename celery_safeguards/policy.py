@@ -37,6 +37,11 @@ def find_task(app: App, name: str) -> Task | None:
     return cast(Task | None, by_name.get(name))
 
 
+def task_sent_as(app: App, name: str) -> Task | None:
+    """The task that runs a message of this name, which may be in RENAMED."""
+    return find_task(app, conf.settings().renamed.get(name, name)) or find_task(app, name)
+
+
 def policy_of(task: Task | None) -> Policy | None:
     """None for a task that is not a `safe_task`, or that this process does not know."""
     policy: Policy | None = getattr(task, "safeguards_policy", None)

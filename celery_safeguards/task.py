@@ -8,7 +8,7 @@ from celery import Celery, Task, shared_task
 from celery.local import Proxy
 
 from celery_safeguards.compat import patches
-from celery_safeguards.contrib import lock_keys
+from celery_safeguards.contrib import lock_keys, locks
 from celery_safeguards.policy import Policy, declared
 from celery_safeguards.producer import hooks
 from celery_safeguards.revocation import check, errbacks
@@ -124,6 +124,7 @@ def _guarding(policy: Policy, users_hook: Any) -> Callable[[Any, Celery], None]:
             owner.safeguards_installed = True
             # Even with no scope: in a rolling deploy, a newer producer may know of one.
             check.install(owner, policy)
+            locks.keep_through_retries(owner)
             if policy.scopes:
                 lock_keys.install(owner, policy.scopes)
         if users_hook:

@@ -1,9 +1,11 @@
 """django-celery-results, whose nightly clean-up deletes the results that a chord still needs."""
 
 from collections.abc import Collection
+from typing import Any
 
 from django.apps import apps
 from django.db import router
+from django.db.models import F
 from django.utils import timezone
 
 from celery_safeguards.db import sql
@@ -14,9 +16,7 @@ from celery_safeguards.utils.protocols import App, Result
 
 def renew_chords(app: App, groups: Collection[str]) -> None:
     """The clean-up goes by `date_done` alone."""
-    counters, results = (
-        apps.get_model("django_celery_results", name) for name in ("ChordCounter", "TaskResult")
-    )
+    counters, results = _model("ChordCounter"), _model("TaskResult")
 
     def members(connection: Connection, some: list[str]) -> list[str]:
         found = counters.objects.using(connection.alias).filter(group_id__in=some)
@@ -30,6 +30,15 @@ def renew_chords(app: App, groups: Collection[str]) -> None:
         ids = Database(router.db_for_write(counters), background=True).run(members, some)
         for chunk in sql.chunks(ids):
             Database(router.db_for_write(results), background=True).run(renew, chunk)
+
+
+def expect_again(group: str) -> None:
+    """It counts answers, and not members. One too many would end the chord with no body sent."""
+    _model("ChordCounter").objects.filter(group_id=group).update(count=F("count") + 1)
+
+
+def _model(name: str) -> Any:
+    return apps.get_model("django_celery_results", name)
 
 
 def _task_ids(result: Result) -> list[str]:

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from celery_safeguards import conf
 from celery_safeguards.db import schema, sql
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.utils.timestamps import span
@@ -56,3 +57,8 @@ def expire(connection: Connection) -> bool:
         ids = sql.integers(row[0] for row in old)
         sql.execute(connection, f"DELETE FROM {_table(connection)} WHERE id IN ({ids})")
     return len(old) == EXPIRED_AT_ONCE
+
+
+def extra_stay() -> int:
+    """By how much a `once=True` task's ended row outstays any other's."""
+    return span(max(REMEMBERED_FOR.total_seconds() - conf.settings().keep_for, 0))

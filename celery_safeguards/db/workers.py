@@ -26,6 +26,8 @@ class Facts:
     concurrency: int = 0
     prefetch: int = 0
     is_stopping: bool = False
+    #: While it has no connection to the broker, the threads that do its share are stopped.
+    is_reconnecting: bool = False
     #: Which signs of life it gives: a lock in the database, and its name in the broker.
     has_session: bool = False
     is_on_broker: bool = False
@@ -35,7 +37,7 @@ class Facts:
         """A later release may write more, and one that makes no sense must stop nothing."""
         try:
             given, usual = json.loads(text), cls()
-            names = (each.name for each in fields(cls))
+            names = (each.name for each in fields(cls) if each.name in given)
             return cls(**{n: given[n] for n in names if type(given[n]) is type(getattr(usual, n))})
         except (KeyError, TypeError, ValueError):
             return cls()

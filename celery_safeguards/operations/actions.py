@@ -121,20 +121,36 @@ def _replayed(
     storage: Storage, snapshot: Snapshot, outcome: Outcome
 ) -> Iterator[list[StoredMessage]]:
     for database, found in _batches(storage, snapshot.targets(), snapshot.states, outcome):
-        whole = [row for row in found if row.size]
-        outcome.bodiless += len(found) - len(whole)
-        for batch in sql.batches((row, row.size) for row in whole):
+        for batch in sql.batches((row, row.size) for row in _whole(found, outcome)):
             if leased := _lease(database, [row.id for row in batch], snapshot.states, outcome):
+                ours = {row.id for row in batch if row.namespace == storage.namespace}
+                _reopen_workflows(storage.app, [row for row in leased if row.id in ours])
                 headers = {row.id: _with_requeues_reset(row.message.header) for row in leased}
                 outcome.done += database.run(lifecycle.replay, headers, outcome.owner)
                 yield [row for row in batch if row.id in headers]
 
 
+def _whole(rows: Sequence[StoredMessage], outcome: Outcome) -> list[StoredMessage]:
+    """Those that have their message. A task that was replaced has a further row, with none."""
+    whole = [row for row in rows if row.size]
+    ids = {row.task_id for row in whole}
+    outcome.bodiless += sum(row.task_id not in ids for row in rows)
+    return whole
+
+
+def _reopen_workflows(app: App, rows: Sequence[Row]) -> None:
+    for row in rows:
+        has_ended = row.state in (*State.ENDED, State.FAILED) and not row.in_doubt
+        if has_ended and row.message.header.routes is not None:
+            request = row.message.request(app, data_only=True)
+            with lifecycle.logging_errors(request, "reopen the workflow"):
+                backends.reopen_workflow(app, request)
+
+
 def replay_warnings(storage: Storage, snapshot: Snapshot) -> list[str]:
     obstacles, outcome = Obstacles(storage), Outcome()
     for _, rows in _batches(storage, snapshot.targets(), snapshot.states, outcome):
-        obstacles.add(row for row in rows if row.size)
-        outcome.bodiless += sum(not row.size for row in rows)
+        obstacles.add(_whole(rows, outcome))
     return outcome.left_alone("Will leave") + obstacles.sentences()
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from django.db.models import Count, Exists, Max, Min, OuterRef, Q, QuerySet
 
+from celery_safeguards.db import starts
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.rows import FORMAT, Holder, State, origins, stored_header
 from celery_safeguards.db.scope_index import key
@@ -377,9 +378,15 @@ def times_queued(
     connection: Connection, namespace: str, queue: str, period: tuple[int, int], limit: int
 ) -> list[int]:
     """From the queue to the start, for the last tasks that succeeded in the period."""
-    found = _ended_in(connection, namespace, State.SUCCEEDED, queue).filter(aged_from__range=period)
-    last = found.order_by("-aged_from").values_list("queued_at", "started_at", "ended_at")[:limit]
-    return [start - sent for sent, start, end in last if sent and start and (end or 0) >= period[0]]
+    found = _ended_in(connection, namespace, State.SUCCEEDED, queue).order_by("-aged_from")
+    times = found.values_list("ended_at", "queued_at", "started_at")
+    last = [
+        (end, start - sent)
+        for later in {0, starts.extra_stay()}
+        for end, sent, start in times.filter(aged_from__range=[at + later for at in period])[:limit]
+        if sent and start and (end or 0) >= period[0]
+    ]
+    return [waited for _, waited in sorted(last)[-limit:]]
 
 
 def errored_since(connection: Connection, namespace: str, queue: str, since: int) -> dict[str, int]:

@@ -117,7 +117,9 @@ def _apply_workflow(
         patches.EAGER_PARTS.install(eager.apply_part)
         noted = call_sites.note_eager_workflow(workflow)
         return noted(eager.apply_workflow(stock, workflow, args, options))
-    result = stock(workflow, *args, **options)
+    parent_id = options.get("parent_id") or lineage.workflows_parent.get()
+    with setting(lineage.workflows_parent, parent_id):
+        result = stock(workflow, *args, **options)
     results.end_with_rollback(result)
     return result
 

@@ -98,7 +98,10 @@ def plan(
     if may_be_held and (options.get("eta") or options.get("countdown")):
         header.call_signature = _signature_of(args, kwargs)  # So that `status` need not decode it.
     planned = Plan(policy, header, awaited, needs_stamp, may_be_held)
-    if own.durable if own else task is not None and conf.settings().all_tasks is True:
+    chosen = own or (
+        policy_of(find_task(app, canvas.name_of_work(mapping[0]))) if mapping else None
+    )
+    if chosen.durable if chosen else task is not None and conf.settings().all_tasks is True:
         planned.is_tracked = True
         _describe_for_row(header, options, [*steps, *errbacks], parent, relation)
     if awaited and task is None:  # Only the worker will know its scopes.

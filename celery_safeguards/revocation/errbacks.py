@@ -1,7 +1,6 @@
 """Errbacks that Celery calls as functions, in the process where a task has failed."""
 
 from contextlib import suppress
-from contextvars import ContextVar
 
 from celery.app.task import Context
 
@@ -17,18 +16,15 @@ from celery_safeguards.utils.calls import setting
 from celery_safeguards.utils.protocols import Args, Backend, Kwargs, Request, Task
 from celery_safeguards.utils.timestamps import END_OF_TIME
 
-#: The request whose errbacks are being called, and the task that was current before them.
-_failed: ContextVar[tuple[Request, Task | None] | None] = ContextVar("failed", default=None)
-
 
 def call_errbacks(stock: Method, backend: Backend, request: Request, /, *args: object) -> object:
-    with setting(_failed, (request, current_task())):
+    with setting(lineage.failed, (request, current_task())):
         return stock(backend, request, *args)
 
 
 def skip_if_revoked(task: Task, args: Args, kwargs: Kwargs) -> bool:
     """For any call of a task as a function. True if it is an errback that is not to run."""
-    if (failed := _failed.get()) is None or (rules := scopes_of(task)) is None:
+    if (failed := lineage.failed.get()) is None or (rules := scopes_of(task)) is None:
         return False
     request, caller = failed
     if current_task() is not caller or lineage.is_inline(request):

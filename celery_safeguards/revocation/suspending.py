@@ -29,7 +29,7 @@ def suspend(task: Task, header: Header, scopes: Sequence[str], paused_scope: str
         pausing.eager_calls.append((scopes, lambda: paused.on_resume(again.apply)))
     else:
         store(task, header, scopes, paused_scope)
-    queue = (request.delivery_info or {}).get("routing_key") or ""
+    queue = claim.queue_of(request)
     signals.suspended.emit(
         task.name, task_id=request.id, queue=queue, reason=pauses.reason(paused_scope)
     )

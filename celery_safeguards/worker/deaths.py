@@ -147,7 +147,8 @@ def _is_attended(record: Record, transport: Transport) -> bool:
 
 
 def _does_its_share(record: Record, fresh: int) -> bool:
-    is_at_work = bool(record.hostname) and not record.facts.is_stopping
+    facts = record.facts
+    is_at_work = bool(record.hostname) and not (facts.is_stopping or facts.is_reconnecting)
     return is_at_work and record.died_at is None and record.seen_at > fresh
 
 

@@ -15,9 +15,10 @@ from celery.signals import task_received, task_retry, task_revoked
 
 from celery_safeguards.claim import RELEASED, Claim, Ending
 from celery_safeguards.compat import pool as compat
+from celery_safeguards.compat.celery import current_app
 from celery_safeguards.compat.patches import Method
 from celery_safeguards.db.rows import IfLost, State
-from celery_safeguards.lifecycle import EXPIRED, REVOKED_BY_ID
+from celery_safeguards.lifecycle import EXPIRED, REVOKED_BY_ID, finish_skip
 from celery_safeguards.message import Message
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import Args, Kwargs, Request, WorkerRequest
@@ -169,8 +170,8 @@ class Deliveries:
     def _on_return(
         self, delivery: Delivery, stock: Method, outcome: object, **kw: object
     ) -> object:
-        if not isinstance(outcome, start.Outcome):  # Its thread or greenlet was killed.
-            self.end(delivery, CUT_OFF._replace(is_restart=not compat.is_shutting_down()))
+        if not isinstance(outcome, start.Outcome):
+            self.end(delivery, _ending_in_thread(delivery, compat.exception_of(outcome)))
             return stock(outcome, **kw)
         delivery.claim.row_id = outcome.row_id
         self.end(delivery, outcome.ending)
@@ -201,8 +202,11 @@ class Deliveries:
     def _on_revoked(self, request: Request, terminated: bool, expired: bool, **_: object) -> None:
         delivery = self._open.get(id(request.get("properties")))
         if delivery and (terminated or not delivery.is_in_pool):
-            reason = (EXPIRED if expired else REVOKED_BY_ID).reason
-            self.end(delivery, Ending(State.REVOKED, reason))
+            skip = EXPIRED if expired else REVOKED_BY_ID
+            self.end(delivery, Ending(State.REVOKED, skip.reason))
+            if not terminated:
+                app = current_app()
+                finish_skip(app, delivery.claim.message.request(app, data_only=False), skip)
 
     def _on_retry(self, request: Request, reason: object, **_: object) -> None:
         """With `retry_on_worker_lost`, this process sends the next try."""
@@ -222,6 +226,14 @@ def _note_rejection(
 ) -> object:
     delivery.is_requeued = requeue
     return stock(logger, errors, requeue)
+
+
+def _ending_in_thread(delivery: Delivery, lost: BaseException) -> Ending:
+    """A pool with no processes reports a lost worker for what is not an `Exception`."""
+    raised = lost.__context__
+    if raised is None or type(raised).__name__ == "GreenletExit" or compat.is_shutting_down():
+        return CUT_OFF._replace(is_restart=not compat.is_shutting_down())
+    return start.ending_of(raised, delivery.claim)
 
 
 def _ending_in_main(delivery: Delivery, request: WorkerRequest, error: BaseException) -> Ending:

@@ -4,10 +4,11 @@ from billiard.einfo import ExceptionInfo  # type: ignore[import-untyped]
 from celery.signals import task_failure, task_unknown
 from kombu.exceptions import DecodeError
 
-from celery_safeguards import conf, lifecycle
+from celery_safeguards import lifecycle
 from celery_safeguards.compat.celery import running_as
 from celery_safeguards.db.rows import Row
 from celery_safeguards.lifecycle import Failure, Skipped
+from celery_safeguards.policy import task_sent_as
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import Consumer, Request, Task
 from celery_safeguards.worker.backlog import KeptMessage
@@ -43,9 +44,8 @@ def finalize(consumer: Consumer, kept: KeptMessage, outcome: Row | Skipped | Exc
 def _notify_as_celery_would(
     consumer: Consumer, kept: KeptMessage, request: Request, error: Exception
 ) -> None:
-    name, tasks = kept.message.task, consumer.app.tasks
-    if isinstance(error, TypeError | DecodeError):
-        task = tasks.get(conf.settings().renamed.get(name, name)) or tasks[name]
+    name = kept.message.task
+    if isinstance(error, TypeError | DecodeError) and (task := task_sent_as(consumer.app, name)):
         call_failure_handlers(task, request, error)
     else:
         task_unknown.send(

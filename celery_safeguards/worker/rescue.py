@@ -21,7 +21,7 @@ from celery_safeguards.db.sql import Connection
 from celery_safeguards.db.workers import Record
 from celery_safeguards.lifecycle import Failure
 from celery_safeguards.models import StoredMessage
-from celery_safeguards.policy import backend_of, find_task
+from celery_safeguards.policy import backend_of, task_sent_as
 from celery_safeguards.relay.ownership import Environment, Origin
 from celery_safeguards.relay.publisher import Publisher
 from celery_safeguards.relay.transport import Transport
@@ -202,10 +202,10 @@ class Rescue:
 
     def _end_task(self, row: Row, if_lost: str, reason: str) -> None:
         request = row.message.request(self._app, data_only=not self._is_in_worker)
-        task = find_task(self._app, request.task)
+        task = task_sent_as(self._app, request.task)
         if if_lost == IfLost.RECORD:  # Celery has done all but this.
             with lifecycle.logging_errors(request, "release the lock"):
-                locks.release(task, request)
+                locks.release(task, request, has_begun=True)
             return
         error = WorkerLostError(f"The task was lost: {reason}.")
         lifecycle.finalize(self._app, request, Failure(error, None))

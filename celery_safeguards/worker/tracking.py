@@ -32,7 +32,7 @@ CATCH_UP_WITHIN = 4
 class Tracker:
     def __init__(self, consumer: Consumer) -> None:
         self._consumer, self._is_stopping = consumer, False
-        self._has_abandoned = False
+        self._has_abandoned = self._is_reconnecting = False
         self._queues: list[str] = []
         self._concurrency = 1
         self._reporters: dict[str, Reporter] = {}
@@ -45,7 +45,7 @@ class Tracker:
 
     def start(self, environment: Environment, on_change: Callable[[], None]) -> None:
         """Called again after each reconnect."""
-        self._on_change = on_change
+        self._on_change, self._is_reconnecting = on_change, False
         if self._environment is None:
             self._environment = environment
             pipes.resume_reads_after_reconnects(self._consumer)
@@ -74,6 +74,7 @@ class Tracker:
         return [token for token in tokens if token in ours]
 
     def on_lost_connection(self) -> None:
+        self._is_reconnecting = True
         self._let_go(Holder.DISCONNECTED, self._facts().queues)
 
     def stop(self, settle: Callable[[], None]) -> bool:
@@ -114,6 +115,7 @@ class Tracker:
             concurrency=self._concurrency,
             prefetch=compat.configured_prefetch(consumer),
             is_stopping=self._is_stopping or pool.is_shutting_down(),
+            is_reconnecting=self._is_reconnecting,
         )
 
     def _is_catching_up(self) -> bool:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from kombu import Connection
 
-from celery_safeguards import backends, conf, lifecycle
+from celery_safeguards import backends, lifecycle
 from celery_safeguards.claim import Claim, Ending, give_token
 from celery_safeguards.compat.consumer import TASK_ID_TYPES
 from celery_safeguards.compat.redis import RedisChannel
@@ -16,7 +16,7 @@ from celery_safeguards.db.revocations import Cutoff, reason_to_skip
 from celery_safeguards.db.rows import Row, State
 from celery_safeguards.lifecycle import DUPLICATE, Skipped
 from celery_safeguards.message import HEADER, Message, accepted_content
-from celery_safeguards.policy import find_task, scopes_of
+from celery_safeguards.policy import scopes_of, task_sent_as
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.scopes import Scopes
 from celery_safeguards.utils.protocols import App, Dispatcher, Request
@@ -103,7 +103,7 @@ class Matcher:
         return None if request.args is None else RevokedMessage(position, request, message, reason)
 
     def _declared_scopes(self, task: str) -> Scopes | None:
-        return scopes_of(find_task(self.app, conf.settings().renamed.get(task, task)))
+        return scopes_of(task_sent_as(self.app, task))
 
 
 class Finalizer:

@@ -1,4 +1,5 @@
 from celery_safeguards import safe_task
+from tests.project.config import config
 from tests.project.probes import RELEASE, pause_at, record
 
 
@@ -19,3 +20,11 @@ if RELEASE == "new":
     @safe_task(name="newer")
     def newer():
         record("newer")
+
+
+@safe_task(name="breaks_once")
+def breaks_once():
+    if not (config.directory / "broke").exists():
+        (config.directory / "broke").touch()
+        raise ValueError
+    return "mended"

@@ -7,6 +7,7 @@ from django.db import transaction
 from celery_safeguards import pause, resume, revoke
 from tests.integration.commit.helpers import rolled_back, rows
 from tests.integration.other_packages import tasks
+from tests.integration.tracking.helpers import wait_for_states
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.deployment(
@@ -87,3 +88,18 @@ def test_an_ending_outlives_the_loss_of_its_connection(site):
     site.ledger.wait_for("cut")
     expected = {"retired": ("retired", "REVOKED")}
     wait_until(lambda: results(site) == expected, show=lambda: results(site))
+
+
+def test_a_member_that_is_replayed_while_its_chord_is_open_counts_once(site):
+    site.start_worker(concurrency=2)
+    with site.hold("slow"):
+
+        @site.run
+        def _():
+            failing = tasks.breaks_once.s().set(task_id="first") | tasks.job.s()
+            chord([failing, tasks.job.s("slow")], tasks.gather.s().set(task_id="body")).delay()
+
+        wait_for_states(site, errored=1, running=1)
+        site.manage("safeguards", "replay", "first")
+        wait_for_states(site, succeeded=2, running=1)
+    wait_until(lambda: results(site).get("body") == ("gather", "SUCCESS"))

@@ -164,6 +164,19 @@ def test_a_pause_outlasts_a_chords_count_and_keeps_a_message_as_it_came(site):
     assert sorted(sent(site)[2:]) == ["body", "member", "tuple"]
 
 
+@pytest.mark.deployment(proxied=["broker"])
+def test_a_resume_does_not_wait_for_a_worker_that_is_cut_off_from_the_broker(site):
+    direct = {"celery": site.broker.settings(direct=True)}
+    site.start_worker(pool="solo", tasks=[tasks, "tests.integration.tracking.first_in_rank"])
+    site.start_worker(pool="solo", **direct)
+    site.run(lambda: (pause("campaign:1"), send.delay(1, "resumed").id))
+    wait_until_sorted(site, 1)
+    site.broker.proxy.refuse()
+    wait_until(lambda: len(site.database.execute("SELECT 1 FROM celery_safeguards_heartbeat")) == 1)
+    site.run(lambda: resume("campaign:1"))
+    site.ledger.wait_for("sent")
+
+
 def broadcasting():
     return {"task_queues": [Queue("celery"), Broadcast("everyone")]}
 

@@ -1,7 +1,7 @@
 from celery_once import QueueOnce
 from celery_singleton import Singleton
 
-from celery_safeguards import is_revoked, safe_task
+from celery_safeguards import Skip, is_revoked, safe_task
 from tests.project.probes import pause_at, record
 
 
@@ -23,3 +23,16 @@ def schedule(campaign_id, library):
     pause_at("schedule")
     BY_LIBRARY[library].delay(campaign_id)
     pause_at("scheduled")
+
+
+@safe_task(base=Singleton, bind=True)
+def retried(self):
+    if not self.request.retries:
+        raise self.retry(countdown=0)
+    record("sent", "retry")
+
+
+@safe_task(base=QueueOnce, once={"graceful": True, "unlock_before_run": True})
+def unlocks_and_skips():
+    pause_at("unlocked")
+    raise Skip("it is not needed")

@@ -1,3 +1,5 @@
+import time
+
 from celery import Task, chain, shared_task
 from django.db import transaction
 
@@ -172,3 +174,8 @@ def send_by_own_call(campaign_id, name):
 @safe_task(scope=CAMPAIGN, base=send_by_own_call.__class__)
 def send_as_subclass(campaign_id, name):
     record("sent", name)
+
+
+@safe_task(time_limit=0.5)
+def overruns():
+    time.sleep(60)

@@ -79,6 +79,31 @@ def test_a_resume_runs_once_wherever_its_revoked_twin_is(site, library):
     assert locks() == []
 
 
+def test_a_lock_lets_a_retry_through_and_is_freed_by_its_own_task_alone(site):
+    once = {"backend": "celery_once.backends.Redis", "settings": {"url": site.broker.redis.url}}
+    site.options = site.options.but(celery={"ONCE": once})
+    site.start_worker()
+
+    def call(**options):
+        return locking_tasks.unlocks_and_skips.apply_async(**options).id
+
+    with site.hold("unlocked") as gate:
+        site.run(lambda: locking_tasks.retried.delay().id)
+        site.run(call)
+        gate.wait_for_arrival()
+        assert site.run(lambda: call(queue="nobody"))
+
+    @site.run
+    def after_expired():
+        expiring = BY_LIBRARY["singleton"].si(1).set(expires=-1)
+        return (expiring | schedule.si(1, "once")).delay().id
+
+    site.client.wait_for_state(after_expired, "REVOKED")
+    assert site.run(call) is None
+    site.run(lambda: BY_LIBRARY["singleton"].delay(1).id)
+    assert drain(site, generations=2) == ["retry", 1]
+
+
 @pytest.mark.deployment(app_options={"task_cls": "celery_singleton:Singleton"})
 def test_a_lock_that_comes_from_the_apps_task_class_does_not_swallow_a_resume(site):
     @site.run

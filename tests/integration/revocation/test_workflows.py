@@ -1,12 +1,14 @@
 """Cutoffs, for the tasks that Celery calls or sends on another's behalf."""
 
 import pytest
+from celery import group
 from django.db import transaction
 
 from celery_safeguards import revoke
 from tests.integration.revocation import tasks
 from tests.integration.revocation.running import drain
 from tests.integration.revocation.tasks import alert, broken, plain, send
+from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.corner, pytest.mark.deployment(tasks=[tasks])]
 
@@ -60,6 +62,21 @@ def test_a_maps_soft_time_limit_holds_while_an_item_waits_for_the_database(site)
     task_id = site.run(lambda: alert.map([1]).apply_async(soft_time_limit=1))
     site.client.wait_for_state(task_id, "FAILURE")
     assert site.ledger.values("sent") == []
+
+
+def test_a_later_step_that_is_a_chain_counts_as_created_with_its_workflow(site):
+    @site.run
+    def _():
+        for campaign in (1, 2):
+            (plain.si() | group(send.si(campaign, "step") | plain.si(), plain.si())).delay()
+            plain.apply_async(link=send.si(campaign, "link") | plain.si())
+            broken.apply_async(link_error=send.si(campaign, "errback") | plain.si())
+        tasks.overruns.apply_async(link_error=send.si(1, "time limit") | plain.si())
+        revoke("campaign:1")
+
+    worker = site.start_worker()
+    wait_until(lambda: worker.logs().count("scope 'campaign:1' was revoked") >= 4)
+    assert sorted(drain(site, generations=2)) == ["errback", "link", "step"]
 
 
 def test_an_errback_counts_as_created_with_its_task(site):

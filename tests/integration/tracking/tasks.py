@@ -1,5 +1,6 @@
 """They are plain shared tasks where a process has no plugin, and run on release 0.1 too."""
 
+import asyncio
 import ctypes
 import os
 import signal
@@ -20,7 +21,11 @@ if config.plugin:
     def note_giving_up(task_id, reason, **_):
         record("given up", task_id, reason=reason)
 
+    def note_skip(cause, queue, **_):
+        record("skipped", [cause, queue])
+
     signals.given_up.connect(note_giving_up)
+    signals.skipped.connect(note_skip)
 else:
 
     def task(scope=None, once=None, durable=None, **options):
@@ -176,3 +181,9 @@ def fans_out(count, size):
         for _ in range(count):
             large_step.apply_async(["x" * size], queue="nobody")
     pause_at("sent")
+
+
+@task(name="tracking.cancelled", acks_late=True)
+def cancelled():
+    record("started", "cancelled")
+    raise asyncio.CancelledError

@@ -95,6 +95,17 @@ def test_a_lost_task_ends_its_workflows_and_can_be_replayed(site):
     assert site.ledger.wait_for("after")[0].value == ["step"]
 
 
+@pytest.mark.deployment(safeguards={"RENAMED": {"tracking.plain": "tracking.handled"}})
+def test_a_lost_task_that_was_sent_under_an_old_name_has_its_handlers_called(site):
+    doomed = site.start_worker(pool="solo")
+    with site.hold("work") as gate:
+        send(site, "plain", "x")
+        gate.wait_for_arrival()
+        doomed.kill()
+    site.start_worker(pool="solo")
+    site.ledger.wait_for("on_failure")
+
+
 def test_a_task_that_had_finished_keeps_its_result(site):
     doomed = site.start_worker()
     with site.hold("ended") as gate:

@@ -8,6 +8,7 @@ from django.db import transaction
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
 
+from celery_safeguards import revoke
 from tests.integration.tracking import tasks
 from tests.integration.tracking.helpers import (
     DUPLICATE,
@@ -302,3 +303,21 @@ def test_a_task_that_was_sent_back_takes_over_its_own_late_claim(site):
     site.database.proxy.restore()
     wait_for_states(site, succeeded=2)
     assert started(site) == ["first", "x"] and DUPLICATE not in worker.logs()
+
+
+def with_topics():
+    feeds = Queue("feeds", Exchange("feeds", type="topic"), routing_key="feed.#")
+    return {"task_queues": [Queue("celery"), feeds]}
+
+
+@pytest.mark.deployment(celery=with_topics())
+def test_in_a_thread_each_ending_has_its_true_state_and_signal(site):
+    send(site, "plain", 1, expires=-1)
+    send(site, "scoped", 1, queue="feeds", routing_key="feed.import.17")
+    site.run(revoke, "job:1")
+    site.run(lambda: (tasks.cancelled.delay().id, tasks.quiet.map([2]).delay().id))
+    site.start_worker(pool="threads", queues=["celery", "feeds"])
+
+    wait_for_states(site, revoked=2, errored=1, succeeded=1)
+    assert sorted(site.ledger.values("skipped")) == [["expired", "celery"], ["revoked", "feeds"]]
+    assert started(site).count("cancelled") == 1

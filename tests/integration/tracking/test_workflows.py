@@ -1,8 +1,9 @@
 """A fault meets a chain or a chord, whose progress only the result backend has."""
 
 import pytest
-from celery import VERSION, chain, chord
+from celery import VERSION, chain, chord, group
 
+from celery_safeguards import pause, revoke
 from tests.integration.tracking import tasks
 from tests.integration.tracking.helpers import (
     TABLE,
@@ -13,6 +14,7 @@ from tests.integration.tracking.helpers import (
     wait_for_states,
     wait_until_observed,
 )
+from tests.support.operations import safeguards
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.deployment(tasks=[tasks])
@@ -96,3 +98,37 @@ def test_what_a_task_sends_has_rows_before_that_task_ends(site):
     with site.hold("sent"):
         site.run(lambda: tasks.fans_out.delay(200, 200_000).id)
         wait_for_states(site, running=1, queued=200)
+
+
+def test_a_step_that_was_revoked_by_id_has_yet_to_answer_its_chord(site):
+    site.start_worker(pool="solo")
+
+    @site.run
+    def body():
+        pause("job:a")
+        member = tasks.scoped.si("a") | tasks.plain.si().set(task_id="last")
+        return chord([member, tasks.plain.si()])(tasks.after.s()).id
+
+    wait_for_states(site, paused=1, succeeded=1)
+    site.client.app.control.revoke("last", reply=True, limit=1, timeout=30)
+    site.run(lambda: revoke("job:a"))
+    site.client.wait_for_state(body, "FAILURE")
+
+
+@pytest.mark.deployment(backend="sqlite")
+def test_a_replay_forgets_the_results_that_its_failure_gave_to_later_steps(site):
+    def call():
+        steps = tasks.scoped.si("a") | group(tasks.plain.si(1), tasks.plain.si(2)) | tasks.after.s()
+        task_id = steps.delay().id
+        revoke("job:a")
+        return task_id
+
+    last = site.run(call)
+    site.start_worker(pool="solo")
+    site.client.wait_for_state(last, "REVOKED")
+    wait_for_states(site, revoked=1)
+    with site.hold("work"):
+        site.run(lambda: safeguards("unrevoke", "job:a").out)
+        site.run(lambda: safeguards("replay", "--skipped-by", "job:a").out)
+        assert site.client.state(last) == "PENDING"
+    site.client.wait_for_state(last, "SUCCESS")

@@ -15,6 +15,7 @@ from celery_safeguards import lifecycle, revoke, signals
 from celery_safeguards.db import revocations
 from celery_safeguards.management.terminal import Terminal
 from celery_safeguards.utils.timestamps import SECOND, to_datetime
+from celery_safeguards.worker.chords import Chords
 from tests.project.celery import app
 from tests.support.operations import (
     DAY,
@@ -268,3 +269,17 @@ def test_adopt_covers_ended_rows_which_raise_no_alarm():
     assert "`adopt`" in str(safeguards("replay", errored, fails=True).error)
     assert "0 messages and the records of 1 ended task" in safeguards("adopt").out
     assert "Replayed 1" in safeguards("replay", errored).out
+
+
+def test_replay_takes_a_replaced_tasks_two_rows_for_one():
+    task_id = store("succeeded", due_in=None, size=0)
+    store("errored", task_id=task_id, due_in=None)
+
+    assert "Replayed 1" in safeguards("replay", task_id, "--no-input").out
+
+
+def test_a_failed_member_that_has_not_answered_keeps_its_chord_from_expiring():
+    for group, in_doubt in (("waits", True), ("has failed", False)):
+        store("failed", message={"headers": {"group": group}}, in_doubt=in_doubt)
+
+    assert set(Chords(app, "default", lambda: True)._groups()) == {"waits"}

@@ -202,8 +202,8 @@ def test_the_gauges_of_tracked_tasks_leave_the_backlog_as_it_was():
     track("paused", "a"), track("running")
     track("queued", aged_from=now() - span(90))
     track("queued", aged_from=now() - span(500), worker=7)  # A worker holds it for its ETA.
-    for waited in (1, 4, 60):
-        ended("succeeded", 10, waited)
+    ended("succeeded", 10, 1), ended("succeeded", 10, 60)
+    ended("succeeded", 10, 4, aged_from=now() + span(6 * DAY - 10))  # As with `once=True`.
     ended("succeeded", DAY, 999), ended("errored", 10), ended("errored", DAY)
     ended("errored", DAY, aged_from=now() + span(DAY))  # As with `once=True`.
 
