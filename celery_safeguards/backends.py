@@ -89,13 +89,13 @@ def chord_renewer(app: App) -> Callable[[Collection[str]], None] | None:
 
 def reopen_workflow(app: App, request: Request) -> None:
     """Undo the end of a task's workflow, before a replay. A chord would read the old results."""
+    if _is_in_django(app.backend):
+        for member in canvas.members_of(request):
+            results.expect_again(member.task_id, member.group)
     for step in canvas.later_steps(request):
         backend, task_id = backend_of(app, step["task"]), canvas.options_of(step).get("task_id")
         if task_id and keeps_results(backend):
             backend.forget(task_id)
-    if _is_in_django(app.backend):
-        for group, _ in canvas.own_chords(request):
-            results.expect_again(group)
 
 
 def _is_in_django(backend: Backend) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from celery import states
 from celery.app.task import Context
@@ -90,25 +90,37 @@ def errbacks(options: Mapping[str, Any], steps: Sequence[Step]) -> list[Step]:
     return following({"link_error": linked}, (*_ON_SUCCESS, "link_error")) if any(linked) else []
 
 
-def _chords_around(signatures: object) -> list[tuple[str, Step]]:
-    members = [options_of(step) for step, is_member in _up_to_outer_chords(signatures) if is_member]
-    return [(options["group_id"], options["chord"]) for options in members if "group_id" in options]
+class Member(NamedTuple):
+    """A task that owes a chord an answer."""
+
+    task_id: str
+    group: str
+    body: Step
 
 
-def own_chords(request: Request) -> list[tuple[str, Step]]:
-    """For each answer that this task or its later steps owe a chord: its header's id, its body."""
-    own = [(request.get("group"), request.chord)] if request.chord else []
-    return own + _chords_around([request.chain, request.callbacks])
+def _members_in(signatures: object) -> list[Member]:
+    found = [options_of(step) for step, is_member in _up_to_outer_chords(signatures) if is_member]
+    return [
+        Member(each.get("task_id", ""), each["group_id"], each["chord"])
+        for each in found
+        if "group_id" in each
+    ]
+
+
+def members_of(request: Request) -> list[Member]:
+    """Among this task and its later steps."""
+    own = [Member(request.id, request.get("group"), request.chord)] if request.chord else []
+    return own + _members_in([request.chain, request.callbacks])
 
 
 def awaiting_chords(request: Request) -> dict[str, Step]:
     """By the id of its header, the body of each chord that waits for this task, however far out."""
     found: dict[str, Step] = {}
-    chords = own_chords(request)
-    for group, body in chords:  # The list grows.
+    unread = members_of(request)
+    for _, group, body in unread:  # The list grows.
         if group not in found:
             found[group] = body
-            chords += _chords_around(body)
+            unread += _members_in(body)
     return found
 
 

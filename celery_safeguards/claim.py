@@ -37,6 +37,8 @@ class Claim:
     was_rejected: bool = False
     #: Whether it is to wait, since another copy may have run that is not on record yet.
     is_too_early: bool = False
+    #: Whether Celery found it expired or revoked, and so left its chain and its lock to us.
+    was_skipped_by_celery: bool = False
     #: Set once it is won: the row, and whether its id was revoked through Celery.
     row_id: int | None = None
     is_revoked: bool = False

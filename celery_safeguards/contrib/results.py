@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from celery.states import READY_STATES
 from django.apps import apps
 from django.db import router
 from django.db.models import F
@@ -32,9 +33,10 @@ def renew_chords(app: App, groups: Collection[str]) -> None:
             Database(router.db_for_write(results), background=True).run(renew, chunk)
 
 
-def expect_again(group: str) -> None:
+def expect_again(task_id: str, group: str) -> None:
     """It counts answers, and not members. One too many would end the chord with no body sent."""
-    _model("ChordCounter").objects.filter(group_id=group).update(count=F("count") + 1)
+    if _model("TaskResult").objects.filter(task_id=task_id, status__in=READY_STATES).exists():
+        _model("ChordCounter").objects.filter(group_id=group).update(count=F("count") + 1)
 
 
 def _model(name: str) -> Any:

@@ -10,7 +10,7 @@ from django.db import Error
 from kombu import Connection as BrokerConnection
 from kombu.exceptions import OperationalError as BrokerError
 
-from celery_safeguards import conf, signals
+from celery_safeguards import signals
 from celery_safeguards.db import schema, transactions
 from celery_safeguards.db.connections import (
     BANS_ON_QUERIES,
@@ -37,7 +37,7 @@ MIN_WRITE_RATE = 500_000
 
 
 def store(
-    app: App, rows: Sequence[Row], state: str, delay: float, owner: int | None = None
+    app: App, alias: str, rows: Sequence[Row], state: str, delay: float, owner: int | None = None
 ) -> None:
     """Write rows where no rollback of the caller's can take them. After an error there are none."""
     timeout = CALL_TIMEOUT + sum(row.size for row in rows) / MIN_WRITE_RATE
@@ -49,7 +49,7 @@ def store(
 
     for row in rows:
         row.state, row.delay, row.owner = state, delay, owner
-    database = Database(timeout=timeout, outlives_rollback=True)
+    database = Database(alias, timeout=timeout, outlives_rollback=True)
     database.run(Environment(app).store, rows, unless_too_late)
     for row in rows:
         row.is_stored = True
@@ -61,8 +61,8 @@ def store(
 class DirectPublisher(OutboxPublisher):
     """The publish loop, for rows that are written only once the broker is slow or refuses."""
 
-    def __init__(self, app: App) -> None:
-        database = Database(outlives_rollback=True)
+    def __init__(self, app: App, alias: str) -> None:
+        database = Database(alias, outlives_rollback=True)
         super().__init__(app, publisher.for_callers(app), database, random_id(), inf)
         self._can_store = True
 
@@ -74,7 +74,7 @@ class DirectPublisher(OutboxPublisher):
         if self._can_store:
             stored_at = monotonic()
             try:
-                store(self.app, unsettled, State.WAITING, LEASE, self.owner)
+                store(self.app, self.database.alias, unsettled, State.WAITING, LEASE, self.owner)
             except STORE_ERRORS as error:
                 raise_if_interrupt(error)
                 self._can_store = False  # So wait for the broker, as stock Celery does.
@@ -88,7 +88,7 @@ class DirectPublisher(OutboxPublisher):
 
     def note_sent(self, rows: list[Row]) -> None:
         super().note_sent(rows)
-        _record(self.app, rows)
+        self._add_rows(rows)
 
     def release(self, rows: list[Row]) -> None:
         if rows[0].is_stored:
@@ -111,12 +111,12 @@ class DirectPublisher(OutboxPublisher):
 
     def _store_or_raise(self, rows: list[Row], cause: Exception) -> None:
         try:
-            store(self.app, rows, State.WAITING, 0)
+            store(self.app, self.database.alias, rows, State.WAITING, 0)
         except STORE_ERRORS as error:
             raise_if_interrupt(error)
             # What we know of the outage may be stale, and there is no other way left.
             sent = self.publisher.publish([row.message for row in rows], in_outage_too=True).sent
-            _record(self.app, [rows[position] for position in sent])
+            self._add_rows([rows[position] for position in sent])
             self._announce([rows[position] for position in sent])
             if unsent := len(rows) - len(sent):
                 raise BrokerError(
@@ -132,10 +132,9 @@ class DirectPublisher(OutboxPublisher):
             labels = ", ".join(log.label(message.task, message.task_id) for message in lost)
             log.logger.error("Lost %s. %s", labels, error)
 
-
-def _record(app: App, sent: Sequence[Row]) -> None:
-    if unstored := [row for row in sent if row.is_tracked and not row.is_stored]:
-        records.of(conf.settings().database).add_rows(app, unstored)
+    def _add_rows(self, sent: Sequence[Row]) -> None:
+        if unstored := [row for row in sent if row.is_tracked and not row.is_stored]:
+            records.of(self.database.alias).add_rows(self.app, unstored)
 
 
 def publish_elsewhere(app: App, connection: BrokerConnection, message: Message) -> None:

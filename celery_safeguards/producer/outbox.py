@@ -54,6 +54,8 @@ class PendingMessage(Call):
         self.is_durable = elsewhere is None and plan.policy is not None and plan.policy.durable
         self.needs_stamp, self.may_be_held = plan.needs_stamp, plan.may_be_held
         self.later_scopes, self.is_tracked = plan.later_scopes, plan.is_tracked
+        #: Where its row goes if no transaction takes it. A retry's is beside its last try's.
+        self.alias = conf.known_alias(plan.header.database)
         self.result = weakref.ref(result)
         # Encoded now, so that a header that cannot be stored fails its own call and no other.
         try:
@@ -63,7 +65,7 @@ class PendingMessage(Call):
             envelope = message.envelope()
         self.row = Row(0, State.WAITING, message, envelope, is_stored=False)
 
-    def number(self, row_id: int, alias: str | None = None) -> None:
+    def number(self, row_id: int, alias: str) -> None:
         """Give it the id of its row, which every copy of a tracked message then carries."""
         self.row.id = row_id
         if self.is_tracked:
@@ -118,10 +120,13 @@ def send_now(messages: Sequence[PendingMessage], lent: kombu.Connection | None =
             stack.enter_context(_subscribed(app, its_own))
         for app, its_own in _by_app([each for each in messages if each.elsewhere is None]):
             first_id = beat.id_of_tick(app, [pending.row for pending in its_own]) or random_id()
+            by_alias = defaultdict(list)
             for position, pending in enumerate(its_own):
-                pending.number(first_id + position)
-            if rows := [pending.row for pending in its_own if not _held(pending)]:
-                stack.callback(direct.DirectPublisher(app).send, rows, lent)
+                pending.number(first_id + position, pending.alias)
+                if not _held(pending):
+                    by_alias[pending.alias].append(pending.row)
+            for alias, rows in by_alias.items():
+                stack.callback(direct.DirectPublisher(app, alias).send, rows, lent)
         for pending in reversed(messages):
             if pending.elsewhere:
                 stack.callback(
@@ -235,7 +240,7 @@ def _deliver(database: Database, app: App, messages: Sequence[PendingMessage]) -
 def _held(pending: PendingMessage) -> bool:
     try:
         if pending.is_durable and (delay := _hold_delay(pending)) is not None:
-            direct.store(pending.app, [pending.row], State.HELD, delay)
+            direct.store(pending.app, pending.alias, [pending.row], State.HELD, delay)
             return True
     except direct.STORE_ERRORS as error:  # With the database down, the broker can hold it.
         raise_if_interrupt(error)

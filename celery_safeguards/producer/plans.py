@@ -141,6 +141,7 @@ def _describe_for_row(
     """`later` has the tasks whose signatures, and so whose arguments, are in this one's body."""
     if parent and relation in (Relation.RETRY, Relation.REPLACEMENT):
         header.follows, header.hidden = parent.header.token, parent.header.hidden
+        header.database = parent.header.database
     for each in (options, *map(canvas.options_of, later)):
         if each.get("argsrepr") is not None or each.get("kwargsrepr") is not None:
             header.hidden = True

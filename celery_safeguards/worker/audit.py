@@ -65,9 +65,10 @@ class Audit:
         if self._watch.rank > 0 or not self._database.run(schema.is_ready):
             return LOOK_AGAIN_AFTER
         self._note_workers_of_old_release()
+        now = self._database.clock()
         # After a loss, this also marks from when on the data are whole.
         lost_ago = min((loss.latest_ago for loss in self._broker.losses()), default=inf)
-        self._lost_chords.check(lost_ago)
+        self._lost_chords.check(now, lost_ago)
         served = {queue for each in _live(self._watch.records) for queue in each.facts.queues}
         queued = self._database.run(rows.queues_with, self._namespace, State.QUEUED)
         histories = self._database.run(observations.histories, self._namespace, {*served, *queued})
@@ -123,7 +124,8 @@ class Audit:
         hostnames = [each.hostname for each in records if each.facts.queues]
         tokens = {token for ids in missing.values() for token in ids}
         answers = census.holdings(self._app, hostnames, tokens) if self._can_ask and tokens else {}
-        for worker, held in answers.items():
+        certain = {worker for worker, answer in answers.items() if not answer.is_behind}
+        for worker, (held, _) in answers.items():
             for some in sql.chunks(held & tokens):
                 self._database.run(lifecycle.hold, some, worker)
         for queue, history in histories.items():
@@ -135,8 +137,10 @@ class Audit:
                 self._database.run(observations.note_shared, self._namespace, queue)
             if ours and history.served_since is None:
                 self._database.run(observations.note_served, self._namespace, queue, asked_at)
-            if ids := missing.get(queue, set()).difference(*answers.values()):
-                is_complete = all(each.id in answers for each in ours) and not may_be_ours
+            if ids := missing.get(queue, set()).difference(
+                *(each.tokens for each in answers.values())
+            ):
+                is_complete = all(each.id in certain for each in ours) and not may_be_ours
                 self._decide(queue, ids, sent_before, is_complete)
 
     def _may_have_lingering_consumer(self, queue: str) -> bool:

@@ -118,5 +118,10 @@ def safeguards_holds(state: Any, tokens: Sequence[int] = (), **_: object) -> dic
     """Which of these messages this worker has to account for."""
     for step in state.consumer.steps:
         if isinstance(step, SafeguardsStep):
-            return {"worker": step.tracker.presence.id, "tokens": step.tracker.holds(tokens)}
+            tracker = step.tracker
+            return {
+                "worker": tracker.presence.id,
+                "tokens": tracker.holds(tokens),
+                "is_behind": tracker.deliveries.is_behind,
+            }
     return {}

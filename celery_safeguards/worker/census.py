@@ -3,11 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from celery_safeguards.utils.protocols import App
 
 ANSWER_WITHIN = 1
+
+
+class Holdings(NamedTuple):
+    #: Those that were asked for, and that the worker has to account for.
+    tokens: set[int]
+    #: Whether it may have more that it has yet to read.
+    is_behind: bool
 
 
 def can_ask(app: App) -> bool:
@@ -26,16 +33,18 @@ def consumers(app: App) -> Mapping[str, Counter[str]]:
     return found
 
 
-def holdings(app: App, hostnames: Sequence[str], tokens: Collection[int]) -> dict[int, set[int]]:
-    """Each of our workers that answers, with those of the tokens that it has to account for."""
-    found: dict[int, set[int]] = {}
+def holdings(app: App, hostnames: Sequence[str], tokens: Collection[int]) -> dict[int, Holdings]:
+    """Of each of our workers that answers."""
+    found: dict[int, Holdings] = {}
     if hostnames:  # By name, since a stock worker logs an error for a command that it lacks.
         with _mailbox(app) as mailbox:
             question = {"tokens": list(tokens)}
             replies = mailbox.call(list(hostnames), "safeguards_holds", question, ANSWER_WITHIN)
         for _, answer in _each(replies):
             with suppress(KeyError, TypeError):
-                found[answer["worker"]] = set(answer["tokens"])
+                found[answer["worker"]] = Holdings(
+                    set(answer["tokens"]), bool(answer.get("is_behind"))
+                )
     return found
 
 

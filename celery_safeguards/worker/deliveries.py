@@ -15,10 +15,9 @@ from celery.signals import task_received, task_retry, task_revoked
 
 from celery_safeguards.claim import RELEASED, Claim, Ending
 from celery_safeguards.compat import pool as compat
-from celery_safeguards.compat.celery import current_app
 from celery_safeguards.compat.patches import Method
 from celery_safeguards.db.rows import IfLost, State
-from celery_safeguards.lifecycle import EXPIRED, REVOKED_BY_ID, finish_skip
+from celery_safeguards.lifecycle import EXPIRED, REVOKED_BY_ID
 from celery_safeguards.message import Message
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import Args, Kwargs, Request, WorkerRequest
@@ -76,6 +75,7 @@ class Deliveries:
         self._on_receipt, self._on_end = on_receipt, on_end
         self._open: WeakValueDictionary[int, Delivery] = WeakValueDictionary()
         self._has_seen_copy = False
+        self._entering_pool: list[None] = []
         task_revoked.connect(self._on_revoked)
         task_retry.connect(self._on_retry)
 
@@ -121,7 +121,20 @@ class Deliveries:
                 self.end(delivery, CUT_OFF)
         return not self.held()
 
-    def apply_async(
+    @property
+    def is_behind(self) -> bool:
+        """A full pool of greenlets blocks the consumer, and messages then wait in its socket."""
+        return bool(self._entering_pool)
+
+    def apply_async(self, stock: Method, /, *args: Any, **options: Any) -> object:
+        """The pool's method."""
+        self._entering_pool.append(None)  # Not a counter, as timers call this from other threads.
+        try:
+            return self._apply_async(stock, *args, **options)
+        finally:
+            self._entering_pool.pop()
+
+    def _apply_async(
         self,
         stock: Method,
         /,
@@ -130,7 +143,7 @@ class Deliveries:
         kwargs: Kwargs | None = None,
         **options: Any,
     ) -> object:
-        """The pool's method. A tracked task goes through `start.run`, and its end through here."""
+        """A tracked task goes through `start.run`, and its end through here."""
         request = compat.request_of(options.get("callback"))
         received = getattr(request, "message", None)
         if message := getattr(received, _UNTRACKED, None):
@@ -171,7 +184,7 @@ class Deliveries:
         self, delivery: Delivery, stock: Method, outcome: object, **kw: object
     ) -> object:
         if not isinstance(outcome, start.Outcome):
-            self.end(delivery, _ending_in_thread(delivery, compat.exception_of(outcome)))
+            self.end(delivery, _ending_in_thread(delivery, outcome))
             return stock(outcome, **kw)
         delivery.claim.row_id = outcome.row_id
         self.end(delivery, outcome.ending)
@@ -202,13 +215,11 @@ class Deliveries:
     def _on_revoked(self, request: Request, terminated: bool, expired: bool, **_: object) -> None:
         delivery = self._open.get(id(request.get("properties")))
         if delivery and (terminated or not delivery.is_in_pool):
-            skip = EXPIRED if expired else REVOKED_BY_ID
-            self.end(delivery, Ending(State.REVOKED, skip.reason))
-            if not terminated:
-                app = current_app()
-                finish_skip(app, delivery.claim.message.request(app, data_only=False), skip)
+            delivery.claim.was_skipped_by_celery = not terminated
+            reason = (EXPIRED if expired else REVOKED_BY_ID).reason
+            self.end(delivery, Ending(State.REVOKED, reason))
 
-    def _on_retry(self, request: Request, reason: object, **_: object) -> None:
+    def _on_retry(self, request: Request, reason: object = None, **_: object) -> None:
         """With `retry_on_worker_lost`, this process sends the next try."""
         delivery = self._open.get(id(request.get("properties")))
         if delivery and isinstance(getattr(reason, "exc", None), WorkerLostError):
@@ -228,9 +239,9 @@ def _note_rejection(
     return stock(logger, errors, requeue)
 
 
-def _ending_in_thread(delivery: Delivery, lost: BaseException) -> Ending:
-    """A pool with no processes reports a lost worker for what is not an `Exception`."""
-    raised = lost.__context__
+def _ending_in_thread(delivery: Delivery, outcome: object) -> Ending:
+    """For what is not an `Exception`, such a pool gives a lost worker, or an empty result."""
+    raised = None if isinstance(outcome, tuple) else compat.exception_of(outcome).__context__
     if raised is None or type(raised).__name__ == "GreenletExit" or compat.is_shutting_down():
         return CUT_OFF._replace(is_restart=not compat.is_shutting_down())
     return start.ending_of(raised, delivery.claim)

@@ -33,14 +33,17 @@ class LostChords:
         self._app, self._database, self._environment = app, database, environment
         self._checked_at = float("-inf")
 
-    def check(self, lost_ago: float) -> None:
-        """Once after each loss. `lost_ago` is the seconds since the broker's last."""
+    def check(self, now: int, lost_ago: float) -> None:
+        """Once after each loss. `lost_ago` is the seconds since the broker's last.
+
+        Read `now` first. A new Redis counts as a loss, just before its first message.
+        """
         began = monotonic()
         if lost_ago >= began - self._checked_at:
             return
         if (backend := backends.redis_backend(self._app)) is None:
             return
-        now, is_done = self._database.clock(), True
+        is_done = True
         lost_at, lately = now - span(lost_ago), now - span(SENT_WITHIN)
         for group, (body, members) in self._chords(lost_at, lately).items():
             older = [row for row in members if (row.created_at or 0) < lost_at]

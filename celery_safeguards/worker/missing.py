@@ -136,7 +136,7 @@ class Judge:
 
     def _without_followed(self, rows: list[StoredMessage], before: int) -> list[StoredMessage]:
         """End each that has sent its next try. It ran while the database was away."""
-        followed = with_next_try([self._database, self._main], rows)
+        followed = with_next_try(self._database, rows)
         for row_id in followed:
             reason = lifecycle.WAS_FOLLOWED
             self._database.run(

@@ -16,6 +16,7 @@ from celery_safeguards.db import observations, rows, schema, sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Holder, State, random_id
 from celery_safeguards.db.sql import Connection
+from celery_safeguards.lifecycle import EXPIRED, REVOKED_BY_ID
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils import log
@@ -47,7 +48,8 @@ class Reporter:
         is_amqp: bool,
     ) -> None:
         """`on_change` is called when a row needs a relay, or a rescue."""
-        self._database, self._worker = Database(alias, background=True), worker
+        self._app, self._worker = app, worker
+        self._database = Database(alias, background=True)
         self._environment, self._namespace = environment, environment.namespace
         self._deliveries, self._on_change, self._is_amqp = deliveries, on_change, is_amqp
         self._endings: deque[tuple[Claim, Ending]] = deque()
@@ -131,6 +133,12 @@ class Reporter:
     def _write_endings(self) -> None:
         batch = list(islice(self._endings.copy(), sql.BATCH_ROWS))
         self._database.run(self._write, batch)
+        for claim, ending in batch:
+            # Only with the claim, as another copy may have run.
+            if claim.was_skipped_by_celery and claim.row_id is not None:
+                skip = EXPIRED if ending.reason == EXPIRED.reason else REVOKED_BY_ID
+                request = claim.message.request(self._app, data_only=False)
+                lifecycle.finish_skip(self._app, request, skip)
         for _ in batch:
             self._endings.popleft()
         if any(ending.state not in State.ENDED for _, ending in batch):

@@ -179,9 +179,9 @@ class Rescue:
 
     def _how_it_ended(self, task: StoredMessage) -> str | None:
         """Its state, if it got as far as a next try or a result."""
-        databases = [self._database, self._main]
-        if with_next_try(databases, [task]):
+        if with_next_try(self._database, [task]):
             return State.PASSED
+        databases = [self._database, self._main]
         result = backends.result_of(self._app, task.task, task.task_id)
         # After a replay or a requeue, or for an id that was sent twice, it may be an earlier run's.
         may_be_old = task.ended_at or any(each.run(_has_namesake, task) for each in databases)

@@ -9,11 +9,10 @@ from celery_safeguards.message import Header
 from celery_safeguards.models import StoredMessage
 
 
-def with_next_try(databases: Sequence[Database], rows: Sequence[StoredMessage]) -> set[int]:
-    """The ids of those rows that one in any of these databases follows."""
+def with_next_try(database: Database, rows: Sequence[StoredMessage]) -> set[int]:
+    """The ids of those rows that another follows."""
     followed = {
         token
-        for database in {each.alias: each for each in databases}.values()
         for task_ids in sql.chunks({row.task_id for row in rows})
         for token in database.run(_followed, task_ids)
     }

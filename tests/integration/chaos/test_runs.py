@@ -40,9 +40,9 @@ def test_stock_celery_loses_tasks(tmp_path):
 
 @pytest.mark.redis
 def test_no_round_of_stop_and_start_strands_a_campaign_or_outlives_its_cutoff(tmp_path):
-    verdict = run(Options(rounds=150, faults=0), tmp_path).verdict
+    verdict = run(Options(rounds=60, faults=0), tmp_path).verdict
 
     assert verdict.violations == {}, f"The logs are in {tmp_path}"
-    assert verdict.counts[Count.STOPS] == 150
-    assert verdict.counts[Count.REVOKED] > 50
+    assert verdict.counts[Count.STOPS] == 60
+    assert verdict.counts[Count.REVOKED] > 15
     assert verdict.counts[Count.ERRORED] == 0

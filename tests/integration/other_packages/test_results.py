@@ -91,15 +91,19 @@ def test_an_ending_outlives_the_loss_of_its_connection(site):
 
 
 def test_a_member_that_is_replayed_while_its_chord_is_open_counts_once(site):
-    site.start_worker(concurrency=2)
+    worker = site.start_worker(concurrency=2)
     with site.hold("slow"):
 
         @site.run
         def _():
-            failing = tasks.breaks_once.s().set(task_id="first") | tasks.job.s()
-            chord([failing, tasks.job.s("slow")], tasks.gather.s().set(task_id="body")).delay()
+            answered = tasks.breaks_once.s().set(task_id="first") | tasks.job.s()
+            unanswered = tasks.job.s("slow").set(task_id="second") | tasks.gather.s()
+            chord([answered, unanswered], tasks.gather.s().set(task_id="body")).delay()
 
         wait_for_states(site, errored=1, running=1)
-        site.manage("safeguards", "replay", "first")
-        wait_for_states(site, succeeded=2, running=1)
+        site.client.app.control.revoke("second", terminate=True, signal="SIGKILL")
+        wait_for_states(site, errored=1, revoked=1)
+    worker.kill()  # It remembers the revoked id.
+    site.manage("safeguards", "replay", "--no-input", "first", "second")
+    site.start_worker(pool="solo")
     wait_until(lambda: results(site).get("body") == ("gather", "SUCCESS"))

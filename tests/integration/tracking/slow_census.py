@@ -2,7 +2,7 @@
 
 from celery.signals import worker_init
 
-from tests.project.probes import pause_at
+from tests.project.probes import pause_at, record
 
 
 @worker_init.connect
@@ -12,6 +12,7 @@ def add_gate(**_):
     holdings = census.holdings
 
     def paused(*args):
+        record("census")
         pause_at("census")
         return holdings(*args)
 

@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 from celery import VERSION, chain, chord
+from django.db import transaction
 
 from tests.integration.commit.helpers import on_database_of, restore
 from tests.integration.tracking import slow_pipe, tasks
@@ -551,3 +552,35 @@ def test_a_try_whose_retry_arrives_is_no_failure(site, first_try):
 def test_a_worker_can_write_its_record_once_its_pool_has_stopped(site):
     site.start_worker(tasks=[tasks, "tests.integration.tracking.late_beat"]).stop()
     assert site.ledger.count("beat")
+
+
+@pytest.mark.deployment(
+    broker="rabbitmq",
+    proxied=["broker"],
+    celery={"worker_cancel_long_running_tasks_on_connection_loss": True},
+)
+def test_a_greenlet_that_is_cancelled_at_a_lost_connection_starts_again(site):
+    worker = site.start_worker(pool="gevent", concurrency=2)
+    with site.hold("work") as gate:
+        send(site, "late", 1)
+        gate.wait_for_arrival()
+        site.broker.proxy.cut()
+        site.ledger.wait_for("started", 2)
+    wait_for_states(site, succeeded=1)
+    assert "celery_safeguards/worker/deliveries.py" not in worker.logs()
+
+
+@pytest.mark.deployment(aliases=["shop"])
+def test_a_retry_has_its_row_beside_the_last_trys_and_so_is_revoked_with_it(site):
+    def call():
+        with transaction.atomic("shop"):
+            return tasks.moves_on.delay("x").id
+
+    site.start_worker(pool="solo")
+    with site.hold("work") as gate:
+        site.run(call)
+        gate.wait_for_arrival()
+        site.database.execute(f"UPDATE {TABLE} SET is_revoked = TRUE", "shop")
+    is_marked = f"SELECT 1 FROM {TABLE} WHERE state = 'queued' AND is_revoked"
+    wait_until(lambda: site.database.execute(is_marked, "shop"))
+    assert states(site) == {}

@@ -27,6 +27,7 @@ from tests.support.waiting import assert_stays, wait_until
 
 pytestmark = pytest.mark.deployment(tasks=[tasks], backend="sqlite")
 
+SLOW_CENSUS = "tests.integration.tracking.slow_census"
 RESENT = "the broker has lost them"
 
 
@@ -161,12 +162,12 @@ def test_a_purge_stays_done_even_if_a_worker_then_dies(site, broker):
 @pytest.mark.deployment(broker="rabbitmq")
 def test_a_worker_that_starts_during_the_audit_is_not_taken_for_another_consumer(site):
     census = site.hold("census")
-    occupy(site, tasks=[tasks, "tests.integration.tracking.slow_census"])
+    occupy(site, tasks=[tasks, SLOW_CENSUS])
     send(site, "quiet", 1)
     with site.client.app.connection_for_write() as connection:
         assert connection.default_channel.queue_purge("celery") == 1
     census.wait_for_arrival()
-    site.start_worker(pool="solo", tasks=[tasks, "tests.integration.tracking.slow_census"])
+    site.start_worker(pool="solo", tasks=[tasks, SLOW_CENSUS])
     census.release()
     wait_for_states(site, running=1, failed=1)
     assert not site.database.execute(
@@ -248,6 +249,17 @@ def test_a_backlog_is_no_loss(site, broker):
     gate.release()
     wait_for_states(site, succeeded=311, queued=1)
     assert RESENT not in worker.logs() and DUPLICATE not in worker.logs()
+
+
+@pytest.mark.deployment(broker="rabbitmq")
+def test_nor_is_what_a_full_pool_of_greenlets_has_yet_to_read(site):
+    site.start_worker(pool="gevent", concurrency=2, tasks=[tasks, SLOW_CENSUS])
+    wait_until_observed(site, "served")
+    with site.hold("work"):
+        send(site, "plain", *range(7))
+        for _ in range(2):  # The second begins after the first one's verdict.
+            site.ledger.wait_for("census", site.ledger.count("census") + 1)
+        assert states(site) == {"running": 2, "queued": 5}
 
 
 def test_a_loss_is_found_behind_a_newer_backlog(site):

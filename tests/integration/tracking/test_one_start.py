@@ -319,5 +319,6 @@ def test_in_a_thread_each_ending_has_its_true_state_and_signal(site):
     site.start_worker(pool="threads", queues=["celery", "feeds"])
 
     wait_for_states(site, revoked=2, errored=1, succeeded=1)
+    site.ledger.wait_for("skipped", 2)
     assert sorted(site.ledger.values("skipped")) == [["expired", "celery"], ["revoked", "feeds"]]
     assert started(site).count("cancelled") == 1

@@ -1,5 +1,7 @@
 """A fault meets a chain or a chord, whose progress only the result backend has."""
 
+import json
+
 import pytest
 from celery import VERSION, chain, chord, group
 
@@ -8,6 +10,7 @@ from tests.integration.tracking import tasks
 from tests.integration.tracking.helpers import (
     TABLE,
     column,
+    entries,
     send,
     started,
     states,
@@ -132,3 +135,20 @@ def test_a_replay_forgets_the_results_that_its_failure_gave_to_later_steps(site)
         site.run(lambda: safeguards("replay", "--skipped-by", "job:a").out)
         assert site.client.state(last) == "PENDING"
     site.client.wait_for_state(last, "SUCCESS")
+
+
+def test_a_message_that_expires_after_its_copy_has_run_leaves_the_chain_alone(site):
+    @site.run
+    def last():
+        return (tasks.plain.si("first") | tasks.plain.si("last")).delay().id
+
+    [entry] = entries(site)
+    site.start_worker(pool="solo")
+    wait_for_states(site, succeeded=2)
+    entry["headers"]["expires"] = "2020-01-01T00:00:00+00:00"
+    site.broker.redis.client().lpush("celery", json.dumps(entry))
+    send(site, "plain", "another", expires=-1)
+
+    wait_for_states(site, succeeded=2, revoked=1)
+    site.ledger.wait_for("skipped")
+    assert (site.ledger.count("skipped"), site.client.state(last)) == (1, "SUCCESS")
