@@ -125,9 +125,10 @@ def test_what_waits_and_what_gets_a_row(deploy, all_tasks, at_once, stored, warn
     def _():
         from celery_safeguards.models import StoredMessage
 
-        counts = []
+        # The others get their rows from a thread, at any moment.
+        counts, in_transaction = [], StoredMessage.objects.filter(state="waiting")
         with transaction.atomic():
-            transaction.on_commit(lambda: counts.append(StoredMessage.objects.count()))
+            transaction.on_commit(lambda: counts.append(in_transaction.count()))
             call_of_each_kind()
         assert counts == [stored]
 
