@@ -13,7 +13,7 @@ from celery.exceptions import Ignore, TaskRevokedError
 
 from celery_safeguards import conf
 from celery_safeguards.db.connections import CALL_TIMEOUT
-from celery_safeguards.db.rows import Holder, IfLost, State, random_id
+from celery_safeguards.db.rows import Holder, IfLost, Row, State, random_id
 from celery_safeguards.message import Header, Message
 from celery_safeguards.utils.protocols import App, Request, Task
 
@@ -42,6 +42,8 @@ class Claim:
     #: Set once it is won: the row, and whether its id was revoked through Celery.
     row_id: int | None = None
     is_revoked: bool = False
+    #: Rows that the pool could not write, and could take to its death. Each has when it was sent.
+    next_tries: Sequence[tuple[Row, float]] = ()
     #: When its scopes were seen to have no cutoff and no pause, if they were.
     unrevoked_at: float = -inf
 

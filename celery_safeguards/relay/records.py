@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from math import inf
@@ -164,7 +164,13 @@ class Records:
         self._write_sent(connection)
         # After a long task, the row that a worker wrote may have been pruned already.
         self._drop(before=monotonic() - max(conf.settings().keep_for, MAX_WAIT))
-        entries = self._rows.copy().values()
+        self.write_rows(connection, self._rows.copy().values())
+        self._write_revoked(connection)
+
+    def write_rows(
+        self, connection: Connection, entries: Iterable[tuple[tuple[App, Row], float]]
+    ) -> None:
+        """Each is given with when it was sent, on the monotonic clock."""
         for batch in sql.batches((entry, entry[0][1].size) for entry in entries):
             by_app, now, clock = defaultdict(list), monotonic(), sql.clock(connection)
             for (app, row), sent_at in batch:
@@ -174,7 +180,11 @@ class Records:
             for app, rows in by_app.items():
                 Environment(app).store(connection, rows)
                 self._bytes -= sum(row.size for row in rows if self._rows.pop(row.id, None))
-        self._write_revoked(connection)
+
+    def next_tries(self, token: int | None) -> list[tuple[Row, float]]:
+        """The unwritten rows that follow this try, each with when it was sent."""
+        entries = self._rows.copy().values()
+        return [(row, at) for (_, row), at in entries if row.message.header.follows == token]
 
     def _in_order(self, instant: int) -> int:
         """A slow answer from the clock must not date one batch after the next."""

@@ -186,7 +186,7 @@ class Deliveries:
         if not isinstance(outcome, start.Outcome):
             self.end(delivery, _ending_in_thread(delivery, outcome))
             return stock(outcome, **kw)
-        delivery.claim.row_id = outcome.row_id
+        delivery.claim.row_id, delivery.claim.next_tries = outcome.row_id, outcome.next_tries
         self.end(delivery, outcome.ending)
         if outcome.result:
             return stock(outcome.result, **kw)

@@ -18,6 +18,7 @@ from celery_safeguards.db.rows import Holder, State, random_id
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.lifecycle import EXPIRED, REVOKED_BY_ID
 from celery_safeguards.models import StoredMessage
+from celery_safeguards.relay import records
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.utils import log
 from celery_safeguards.utils.protocols import App
@@ -147,6 +148,9 @@ class Reporter:
             sleep(GATHER_FOR)
 
     def _write(self, connection: Connection, batch: Sequence[tuple[Claim, Ending]]) -> None:
+        # First, or a task whose try has ended would have no row that says it is pending.
+        next_tries = [((self._app, row), at) for claim, _ in batch for row, at in claim.next_tries]
+        records.of(self._database.alias).write_rows(connection, next_tries)
         alike: dict[tuple[Ending, bool], list[Claim]] = defaultdict(list)
         for claim, ending in batch:
             alike[ending, claim.is_hidden].append(claim)

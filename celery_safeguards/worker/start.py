@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
@@ -18,7 +18,7 @@ from celery_safeguards.claim import RELEASED, Claim, Ending, Paused, SentBack, c
 from celery_safeguards.compat.celery import current_app, is_from_storing_success
 from celery_safeguards.compat.pool import TraceResult, error_in
 from celery_safeguards.db.connections import Database
-from celery_safeguards.db.rows import IfLost, State
+from celery_safeguards.db.rows import IfLost, Row, State
 from celery_safeguards.lifecycle import DUPLICATE, EXPIRED, REVOKED_BY_ID
 from celery_safeguards.message import Message
 from celery_safeguards.relay import publisher, records
@@ -49,6 +49,8 @@ class Outcome(NamedTuple):
     #: None if there is nothing left to record.
     ending: Ending | None
     row_id: int | None = None
+    #: See `Claim`.
+    next_tries: Sequence[tuple[Row, float]] = ()
 
 
 def run(trace: Callable[..., TraceResult], claim: Claim, name: str, *args: Any) -> Outcome:
@@ -101,6 +103,8 @@ def run(trace: Callable[..., TraceResult], claim: Claim, name: str, *args: Any) 
     if isinstance(raised := error_in(result), Paused):
         return Outcome(None, None, claim.row_id)
     ending = ending_of(raised, claim)
+    if raised and (next_tries := records.of(claim.alias).next_tries(header.token)):
+        return Outcome(result, ending, claim.row_id, next_tries)
     # Before the ack: whatever brings the message back then finds its row as it should be. And only
     # the row can tell that a chord's member got as far as answering its chord.
     is_urgent = claim.if_lost == IfLost.RESTART or bool(claim.message.headers.get("group"))

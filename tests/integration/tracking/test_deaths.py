@@ -584,3 +584,18 @@ def test_a_retry_has_its_row_beside_the_last_trys_and_so_is_revoked_with_it(site
     is_marked = f"SELECT 1 FROM {TABLE} WHERE state = 'queued' AND is_revoked"
     wait_until(lambda: site.database.execute(is_marked, "shop"))
     assert states(site) == {}
+
+
+@pytest.mark.deployment(proxied=["database"])
+def test_a_retry_from_an_outage_gets_its_row_though_its_pool_process_dies(site):
+    worker = site.start_worker()
+    [child] = psutil.Process(worker.process.pid).children()
+    with site.hold("work") as gate:
+        send(site, "moves_on", "x")
+        gate.wait_for_arrival()
+        site.database.proxy.refuse()
+    site.client.send_task("tracking.undecorated", "next")
+    site.ledger.wait_for("finished", 2)
+    child.kill()
+    site.database.proxy.restore()
+    wait_for_states(site, queued=1, timeout=15)
