@@ -213,8 +213,9 @@ def test_a_task_that_kills_its_worker_is_given_up_on(site):
     proxied=["broker"],
     celery={"worker_cancel_long_running_tasks_on_connection_loss": True},
 )
-def test_a_task_that_is_cancelled_for_a_lost_connection_starts_again(site):
-    site.start_worker()
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_task_that_is_cancelled_for_a_lost_connection_starts_again(site, pool):
+    worker = site.start_worker(pool=pool, concurrency=2)
     with site.hold("work") as gate:
         send(site, "late", "x")
         gate.wait_for_arrival()
@@ -222,6 +223,7 @@ def test_a_task_that_is_cancelled_for_a_lost_connection_starts_again(site):
         gate.wait_for_arrival(2, timeout=60)
     wait_for_states(site, succeeded=1)
     assert site.ledger.values("finished") == ["x"]
+    assert "_on_retry()" not in worker.logs()
 
 
 @pytest.mark.deployment(tasks=HASTY, proxied=["database", "broker"])
@@ -552,22 +554,6 @@ def test_a_try_whose_retry_arrives_is_no_failure(site, first_try):
 def test_a_worker_can_write_its_record_once_its_pool_has_stopped(site):
     site.start_worker(tasks=[tasks, "tests.integration.tracking.late_beat"]).stop()
     assert site.ledger.count("beat")
-
-
-@pytest.mark.deployment(
-    broker="rabbitmq",
-    proxied=["broker"],
-    celery={"worker_cancel_long_running_tasks_on_connection_loss": True},
-)
-def test_a_greenlet_that_is_cancelled_at_a_lost_connection_starts_again(site):
-    worker = site.start_worker(pool="gevent", concurrency=2)
-    with site.hold("work") as gate:
-        send(site, "late", 1)
-        gate.wait_for_arrival()
-        site.broker.proxy.cut()
-        site.ledger.wait_for("started", 2)
-    wait_for_states(site, succeeded=1)
-    assert "celery_safeguards/worker/deliveries.py" not in worker.logs()
 
 
 @pytest.mark.deployment(aliases=["shop"])
