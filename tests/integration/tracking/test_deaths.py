@@ -207,13 +207,12 @@ def test_a_task_that_kills_its_worker_is_given_up_on(site):
     assert started(site) == ["kills"] * 2
 
 
-@pytest.mark.corner
 @pytest.mark.deployment(
     broker="rabbitmq",
     proxied=["broker"],
     celery={"worker_cancel_long_running_tasks_on_connection_loss": True},
 )
-@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+@pytest.mark.parametrize("pool", [pytest.param("prefork", marks=pytest.mark.corner), "gevent"])
 def test_a_task_that_is_cancelled_for_a_lost_connection_starts_again(site, pool):
     worker = site.start_worker(pool=pool, concurrency=2)
     with site.hold("work") as gate:
