@@ -96,6 +96,11 @@ def store(
         before_commit()
 
 
+def record_sent(connection: Connection, namespace: str, origin: str, rows: Sequence[Row]) -> None:
+    """New rows whose messages the broker has, so they need not wait for the disk."""
+    table.write(connection, namespace, origin, rows, once=True, may_skip_disk=True)
+
+
 def lease_due(
     connection: Connection, namespace: str, origins: Sequence[str], owner: int
 ) -> list[Row]:

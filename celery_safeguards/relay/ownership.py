@@ -87,6 +87,9 @@ class Environment:
     ) -> None:
         lifecycle.store(connection, self.namespace, self.origin(connection), new, before_commit)
 
+    def record_sent(self, connection: Connection, new: Sequence[Row]) -> None:
+        lifecycle.record_sent(connection, self.namespace, self.origin(connection), new)
+
     def claim(self, connection: Connection, asked: Claim) -> bool:
         """Whether this delivery may start. Before `migrate` it may, and has no row."""
         header = asked.message.header

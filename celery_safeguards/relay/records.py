@@ -1,19 +1,18 @@
-"""What a caller writes once the broker has its messages. It does so in batches, and seldom waits.
+"""What a caller writes once the broker has its messages.
 
-A write may be lost with its process. A relay then sends a copy, or a worker writes the row.
+It waits for a new row, which could be a task's only trace. The rest goes in batches, and may be
+lost with its process. A relay then sends a copy, or a worker writes the row.
 """
 
 import logging
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
 from math import inf
 from time import monotonic
 
-from celery.signals import task_postrun
 from django.db import Error, connections
 
 from celery_safeguards import conf, lifecycle, lineage
@@ -30,8 +29,6 @@ from celery_safeguards.utils.threads import Job, PerProcess
 from celery_safeguards.utils.timestamps import SECOND, span
 
 GATHER_FOR = 0.1
-#: Seconds that a pool process waits for its task's end, to spare a second connection.
-GATHER_IN_TASK_FOR = 1
 #: While the database is away: the seconds between tries, and for how long and how much is kept.
 TRY_AGAIN_AFTER = 1
 MAX_WAIT = 60
@@ -66,21 +63,32 @@ class Records:
         finally:
             self._write_later()
 
-    def add_rows(self, app: App, rows: Sequence[Row]) -> None:
-        """Messages that were sent with no row. Outside a task, callers seldom wait for this."""
-        now = monotonic()
+    def add_rows(self, app: App, sent: Sequence[Row]) -> None:
+        """Messages that were sent with no row."""
+        now, rows = monotonic(), [Row.of_sent(row.message, envelope=row.envelope) for row in sent]
+
+        def write(connection: Connection) -> None:
+            for row in rows:
+                row.age = monotonic() - now
+            Environment(app).record_sent(connection, rows)
+
+        if self._may_wait_for(rows) and self._run(write):
+            return
         if not self._rows:
             self._bytes = 0
         for row in rows:
             if self._has_room():
-                recorded = Row.of_sent(row.message, envelope=row.envelope)
-                self._bytes += recorded.size
-                self._rows[row.id] = (app, recorded), now
-        # A retry's row waits for the end of this try, or its RETRY would more often be stored last.
-        may_write = _has_one_connection() and not any(row.message.header.follows for row in rows)
-        if may_write and not transactions.open_connections() and self._is_turn():
-            self.flush()
+                self._bytes += row.size
+                self._rows[row.id] = (app, row), now
         self._write_later()
+
+    def _may_wait_for(self, rows: Sequence[Row]) -> bool:
+        # A wait would more often store RETRY over the next try's state. This try's row covers it.
+        if all(row.message.header.follows for row in rows):
+            return False
+        # On SQLite, our write and the caller's transaction would lock each other out.
+        is_locking = connections[self._alias].vendor == "sqlite" and transactions.open_connections()
+        return not (is_locking or (self._is_failing and self._has_work))
 
     def _has_room(self) -> bool:
         is_full = self._bytes >= MAX_BYTES
@@ -110,15 +118,20 @@ class Records:
 
     def flush(self, timeout: float | None = CALL_TIMEOUT, *, for_task: bool = False) -> bool:
         """False if the database is away."""
-        if not self._has_work:
-            return True
+        # After a test run, the alias leads to the real database again.
+        if connections[self._alias].settings_dict["NAME"] != self._name:
+            self._drop(before=inf)
+        return not self._has_work or self._run(self._write, timeout, for_task)
+
+    def _run(
+        self,
+        write: Callable[[Connection], None],
+        timeout: float | None = CALL_TIMEOUT,
+        for_task: bool = False,
+    ) -> bool:
         database = Database(self._alias, timeout=timeout, outlives_rollback=True, for_task=for_task)
         try:
-            # After a test run, the alias leads to the real database again.
-            if connections[self._alias].settings_dict["NAME"] == self._name:
-                database.run(self._write)
-                self._is_failing = False
-                return True
+            database.run(write)
         except Error as error:
             raise_if_interrupt(error)
             template = "Cannot record sent or revoked tasks (%s). Meanwhile only the broker knows."
@@ -128,37 +141,27 @@ class Records:
             return False
         except (schema.NotMigrated, *BANS_ON_QUERIES) as error:
             raise_if_interrupt(error)
-        self._drop(before=inf)
+            self._drop(before=inf)
+        self._is_failing = False
         return True
 
     def _write_later(self) -> None:
         self._name = connections[self._alias].settings_dict["NAME"]
         if not threads.are_available():
             self.flush()
-            return
-        if patience := GATHER_IN_TASK_FOR * _has_one_connection():
-            _flush_after_each_task()
-        if self._has_work and not self._has_thread.locked():
-            writing = Job(partial(self._write_until_none_is_left, patience)).start()
+        elif self._has_work and not self._has_thread.locked():
+            writing = Job(self._write_until_none_is_left).start()
             Job(lambda: _delay_exit(writing)).start(delays_exit=True)
 
-    def _write_until_none_is_left(self, patience: float) -> None:
+    def _write_until_none_is_left(self) -> None:
         # Taken here, since in the caller a signal's exception could leave it locked for ever.
         while self._has_work and self._has_thread.acquire(blocking=False):
             try:
                 time.sleep(GATHER_FOR)
-                while self._longest_wait() >= patience and not self.flush(timeout=None):
+                while not self.flush(timeout=None):
                     time.sleep(TRY_AGAIN_AFTER)
             finally:
                 self._has_thread.release()
-
-    def _longest_wait(self) -> float:
-        entries = [*self._sent.copy().values(), *self._rows.copy().values()]
-        times = [
-            *(at for _, at in (*entries, *self._to_repeat.copy())),
-            *self._revoked.copy().values(),
-        ]
-        return monotonic() - min(times, default=monotonic())
 
     def _write(self, connection: Connection) -> None:
         self._write_sent(connection)
@@ -233,11 +236,6 @@ def _has_one_connection() -> bool:
     return threading.current_thread() is threading.main_thread() and lineage.in_worker()
 
 
-@cache
-def _flush_after_each_task() -> None:
-    task_postrun.connect(flush_all)
-
-
 def _delay_exit(writing: Job[None]) -> None:
     """Python waits for this thread before it exits, and not for one that a database may hang."""
     while threads.are_available():
@@ -249,6 +247,6 @@ def _delay_exit(writing: Job[None]) -> None:
 of: PerProcess[Records] = PerProcess(Records)
 
 
-def flush_all(**_: object) -> None:
+def flush_all() -> None:
     for records in of.all():
         records.flush(for_task=True)

@@ -99,7 +99,7 @@ def run(trace: Callable[..., TraceResult], claim: Claim, name: str, *args: Any) 
         claims.current.reset(token)
         if has_ended:
             has_ended.set()
-        records.flush_all()  # Its retry, or its next step, is on record before its end is.
+        records.flush_all()  # Its retry is on record before its end is.
     if isinstance(raised := error_in(result), Paused):
         return Outcome(None, None, claim.row_id)
     ending = ending_of(raised, claim)

@@ -6,7 +6,7 @@ from math import inf
 
 from tests.support.ledger import Entry
 from tools.chaos import records
-from tools.chaos.evidence import CLEAN_UP, PREVIEW, Call, Evidence
+from tools.chaos.evidence import CLEAN_UP, PREVIEW, SHARED, Call, Evidence
 from tools.chaos.history import History, grouped
 from tools.chaos.timeline import Effect
 from tools.chaos.verdict import Count, Verdict, Violation
@@ -110,7 +110,7 @@ class _Checker:
         for record in self._evidence.records:
             self._add(records.judge(record, self._history), record)
         for task_id, calls in self._history.calls_of_task.items():
-            is_owed = calls and not (calls[0].is_shared or self._died_unwritten(calls[0]))
+            is_owed = calls and not (calls[0].is_shared or self._may_lack_row(calls[0]))
             if is_owed and not self._records[task_id]:
                 self._add(Violation.WRONG_RECORD, calls[0])
 
@@ -124,13 +124,16 @@ class _Checker:
             if history.is_covered(call, inf):
                 self._add(Count.REVOKED)
                 continue
+            if not outcomes and self._was_superseded(call):
+                self._add(Count.SUPERSEDED)
+                continue
             if outcomes:
                 self._add(Count.ERRORED)
             elif any(record.state == "failed" for record in self._records[call.task_id]):
                 pass  # Its reason is judged with the records.
             elif call.is_shared and self._was_lost_as_in_stock(call):
                 self._add(Count.HANDED_OFF)
-            elif self._died_unwritten(call) and self._was_lost_as_in_stock(call):
+            elif self._may_lack_row(call) and self._was_lost_as_in_stock(call):
                 self._add(Count.UNWRITTEN)
             else:
                 self._add(Violation.LOST, call)
@@ -139,14 +142,28 @@ class _Checker:
                 excused.add(call.campaign)
         return excused
 
-    def _died_unwritten(self, call: Call) -> bool:
-        """Outside a transaction, the broker has the only copy until the caller writes the row."""
-        history = self._history
+    def _may_lack_row(self, call: Call) -> bool:
+        """Outside a transaction, the row waits out an outage, and does not wait for the disk."""
+        history, timeline = self._history, self._timeline
         if call.committed_at is not None or any(
             not start.is_foreign for start in history.starts_of_task[call.task_id]
         ):
             return False
-        return any(self._timeline.died_with(each, each) for each in history.publications[call.call])
+        return any(
+            timeline.may_be_forgotten(sent)
+            or (timeline.was_database_away(sent.time, sent.time) and timeline.died_with(sent, sent))
+            for sent in history.publications[call.call]
+        )
+
+    def _was_superseded(self, call: Call) -> bool:
+        """It is a retry, and the try that sent it died at once and has started again."""
+        history = self._history
+        return any(
+            self._timeline.died_with(sent, sent)
+            for sent in history.publications[call.call][:1]
+            for start in history.starts_of_task[call.task_id]
+            if start.time < sent.time < history.starts[start.call][-1].time
+        )
 
     def _was_lost_as_in_stock(self, call: Call) -> bool:
         """It has no row, and a fault struck while the broker or a worker had its message."""
@@ -161,8 +178,13 @@ class _Checker:
             later = (
                 history.deliveries[other.call][0].time
                 for other in history.calls.values()
-                if other.is_shared == call.is_shared and history.deliveries[other.call]
+                if _route(other) == _route(call) and history.deliveries[other.call]
                 if min(each.time for each in history.publications[other.call]) > last.time
             )
             until = min(later, default=inf)
         return self._timeline.had(Effect.DROPS_MESSAGES, last.time, until)
+
+
+def _route(call: Call) -> str:
+    """Calls with the same route go through the same queue."""
+    return SHARED if call.is_shared else call.name

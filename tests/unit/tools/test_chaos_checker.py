@@ -16,6 +16,7 @@ SHARED = AFTER._replace(is_shared=True)
 #: It has no scope, and no acks_late.
 UNSCOPED = BEFORE._replace(name=PREVIEW, epoch=None)
 OUTSIDE = UNSCOPED._replace(committed_at=None)
+RETRY = AFTER._replace(call="retry", committed_at=None)
 
 AWAY = [Effect.DATABASE_AWAY]
 RESTART = [*AWAY, Effect.DATABASE_RESTARTS]
@@ -81,6 +82,9 @@ def findings(verdict, among):
     return {each for each in (*+verdict.counts, *verdict.violations) if each in among}
 
 
+RETRYING = [*ran(30, outcome=None), entry("published", 30.05, call="retry")]
+
+
 @pytest.mark.parametrize(
     ("calls", "entries", "violations"),
     [
@@ -101,10 +105,15 @@ def findings(verdict, among):
         ([AFTER], [*paused(30, 32, 31), *ran(35)], set()),
         ([BEFORE], skipped(19), {Violation.WRONGLY_SKIPPED}),
         ([AFTER], skipped(22), {Violation.WRONGLY_SKIPPED, Violation.LOST}),
-        ([OUTSIDE], [*gone(10.05), *fault(11, 12, DROPS)], set()),
-        ([OUTSIDE], [*gone(15), *fault(11, 12, DROPS)], {Violation.LOST}),
-        ([OUTSIDE], gone(10.05), {Violation.LOST}),
-        ([UNSCOPED], [*gone(10.05), *fault(11, 12, DROPS)], {Violation.LOST}),
+        ([OUTSIDE], [*gone(10.05), *fault(11, 12, DROPS)], {Violation.LOST}),
+        ([OUTSIDE], [*fault(9, 11, AWAY), *gone(10.05), *fault(11, 12, DROPS)], set()),
+        ([OUTSIDE], [*fault(10.1, 11, CRASH), *fault(11, 12, DROPS)], set()),
+        ([OUTSIDE], [*fault(9, 11, AWAY), *gone(19), *fault(11, 12, DROPS)], {Violation.LOST}),
+        ([OUTSIDE], [*fault(9, 11, AWAY), *gone(10.05)], {Violation.LOST}),
+        ([UNSCOPED], [*fault(10.1, 11, CRASH), *fault(11, 12, DROPS)], {Violation.LOST}),
+        ([AFTER, RETRY], [*RETRYING, *gone(30.06), *ran(35, "second")], set()),
+        ([AFTER, RETRY], [*RETRYING, *gone(34), *ran(35, "second")], {Violation.LOST}),
+        ([AFTER, RETRY], [*RETRYING, *gone(30.06)], {Violation.LOST}),
         # Only on the shared queue, and only to a fault that came while it was under way.
         ([AFTER], fault(11, 12, DROPS), {Violation.LOST}),
         ([SHARED], fault(11, 12, DROPS), set()),
