@@ -122,9 +122,11 @@ def _replayed(
 ) -> Iterator[list[StoredMessage]]:
     for database, found in _batches(storage, snapshot.targets(), snapshot.states, outcome):
         for batch in sql.batches((row, row.size) for row in _whole(found, outcome)):
+            ours = (row for row in batch if row.namespace == storage.namespace)
+            steps = {row.id: row.task for row in ours if Header.load(row.marks).routes is not None}
+            _require_result_backend(storage.app, set(steps.values()), outcome)
             if leased := _lease(database, [row.id for row in batch], snapshot.states, outcome):
-                ours = {row.id for row in batch if row.namespace == storage.namespace}
-                _reopen_workflows(storage.app, [row for row in leased if row.id in ours])
+                _reopen_workflows(storage.app, [row for row in leased if row.id in steps])
                 headers = {row.id: _with_requeues_reset(row.message.header) for row in leased}
                 outcome.done += database.run(lifecycle.replay, headers, outcome.owner)
                 yield [row for row in batch if row.id in headers]
@@ -140,8 +142,7 @@ def _whole(rows: Sequence[StoredMessage], outcome: Outcome) -> list[StoredMessag
 
 def _reopen_workflows(app: App, rows: Sequence[Row]) -> None:
     for row in rows:
-        has_ended = row.state in (*State.ENDED, State.FAILED) and not row.in_doubt
-        if has_ended and row.message.header.routes is not None:
+        if row.state in (*State.ENDED, State.FAILED) and not row.in_doubt:
             request = row.message.request(app, data_only=True)
             with lifecycle.logging_errors(request, "reopen the workflow"):
                 backends.reopen_workflow(app, request)

@@ -130,6 +130,12 @@ def test_a_replay_forgets_the_results_that_its_failure_gave_to_later_steps(site)
     site.start_worker(pool="solo")
     site.client.wait_for_state(last, "REVOKED")
     wait_for_states(site, revoked=1)
+    away = {"result_backend": f"db+sqlite:///{site.directory}/no/such/folder"}
+    refused = site.manage(
+        "safeguards", "replay", "--no-input", "--skipped-by=job:a", celery=away, check=False
+    )
+    assert "the result backend did not answer" in refused.stderr
+    assert states(site) == {"revoked": 1}
     with site.hold("work"):
         site.run(lambda: safeguards("unrevoke", "job:a").out)
         site.run(lambda: safeguards("replay", "--skipped-by", "job:a").out)
