@@ -55,6 +55,7 @@ def test_calls_outlast_an_outage_of_the_broker(site, broker, fault, is_connected
     site.run(lambda: for_callers(app).address)
     if is_connected:
         site.run(lambda: tasks.job.apply_async(queue="earlier"))
+        wait_until(lambda: rows(site) == [])  # A slow first login goes on after its call.
     getattr(site.broker.proxy, fault)()
 
     @site.run
@@ -72,6 +73,7 @@ def test_calls_outlast_an_outage_of_the_broker(site, broker, fault, is_connected
         *("chain 1", "chain 2", "first", "immediate", "inside", "not durable", "outside")
     ]
     site.producer.wait_for_log("again.")
+    wait_until(lambda: site.run(lambda: for_callers(app).outage is None))
     site.run(lambda: tasks.job.apply_async(["later"], queue="later"))
     assert site.client.queue_length("later") == 1
 
