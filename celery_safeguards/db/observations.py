@@ -169,8 +169,9 @@ def known_since(connection: Connection) -> int:
     """When a worker first saw the database with its identity, which a restored dump changes."""
     identity = schema.require(connection).identity
     first = _table(connection).filter(id=_id(_THIS_DATABASE, _KNOWN, identity))
-    if not first.exists():
-        _add(connection, _THIS_DATABASE, _KNOWN, sql.clock(connection), event=identity)
+    if known := first.first():
+        return known.at
+    _add(connection, _THIS_DATABASE, _KNOWN, sql.clock(connection), event=identity)
     return first.get().at
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from celery_safeguards import lifecycle
 from celery_safeguards.db import history, revocations
@@ -24,8 +25,9 @@ class Pruning:
     until: int
 
     def old_failed(self) -> Snapshot:
-        return Snapshot.take(self.storage, self._failed())
+        return Snapshot.take(self.storage, self._failed)
 
+    @cached_property
     def _failed(self) -> Selection:
         """One that was held or paused for long may have failed only today."""
         return Selection(
@@ -95,7 +97,7 @@ class Pruning:
         self, but_old_failed: bool, advance: Callable[[int], object]
     ) -> Iterator[tuple[str, int, str]]:
         for database in self.storage.databases.values():
-            failed = database.run(queries.keys, self._failed()) if but_old_failed else []
+            failed = database.run(queries.keys, self._failed) if but_old_failed else []
             last, left_out = -1, {key.id for key in failed}
             while rows := database.run(queries.headers_after, last, BATCH_SIZE):
                 yield from (row[1:] for row in rows if row[0] not in left_out)

@@ -206,7 +206,9 @@ def _paused_in(connection: Connection, namespace: str, scopes: Sequence[str]) ->
     keys = [scope_index.key(namespace, scope) for scope in scopes]
     entries = ScopeEntry.objects.filter(scope_key__in=keys).values("row_id")
     held = _table(connection).filter(has_state(State.PAUSED), id__in=entries, format__lte=FORMAT)
-    return list(held.exclude(worker=REVOKED).values_list("id", flat=True))
+    # The namespace is not in the filter, or the planner may read all of its rows.
+    found = held.exclude(worker=REVOKED).values_list("id", "namespace")
+    return [row_id for row_id, its_own in found if its_own == namespace]
 
 
 def _keys_of(connection: Connection, ids: list[int]) -> dict[int, set[int]]:

@@ -65,10 +65,9 @@ class Audit:
         if self._watch.rank > 0 or not self._database.run(schema.is_ready):
             return LOOK_AGAIN_AFTER
         self._note_workers_of_old_release()
-        now = self._database.clock()
-        # After a loss, this also marks from when on the data are whole.
-        lost_ago = min((loss.latest_ago for loss in self._broker.losses()), default=inf)
-        self._lost_chords.check(now, lost_ago)
+        lost_ago = self._lost_ago()
+        if self._lost_chords.is_due(lost_ago):
+            self._lost_chords.check(self._database.clock(), self._lost_ago())
         served = {queue for each in _live(self._watch.records) for queue in each.facts.queues}
         queued = self._database.run(rows.queues_with, self._namespace, State.QUEUED)
         histories = self._database.run(observations.histories, self._namespace, {*served, *queued})
@@ -90,6 +89,10 @@ class Audit:
             self._next_review = monotonic() + ASK_EVERY
         has_more = any(ids != lasting[q] or len(ids) >= MAX_SUSPECTS for q, ids in found.items())
         return LOOK_AGAIN_AFTER if has_more else LOOK_EVERY
+
+    def _lost_ago(self) -> float:
+        """After a loss, this also marks from when on the data are whole."""
+        return min((loss.latest_ago for loss in self._broker.losses()), default=inf)
 
     def _history(self, queue: str) -> QueueHistory:
         return self._database.run(observations.history, self._namespace, queue)

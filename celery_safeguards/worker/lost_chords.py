@@ -19,7 +19,7 @@ from celery_safeguards.db.sql import Connection
 from celery_safeguards.message import Header, Message
 from celery_safeguards.models import StoredMessage
 from celery_safeguards.relay.ownership import Environment
-from celery_safeguards.utils.protocols import App, Step
+from celery_safeguards.utils.protocols import App, Backend, Step
 from celery_safeguards.utils.timestamps import span
 from celery_safeguards.worker.chords import in_workflows
 
@@ -33,21 +33,21 @@ class LostChords:
         self._app, self._database, self._environment = app, database, environment
         self._checked_at = float("-inf")
 
-    def check(self, now: int, lost_ago: float) -> None:
-        """Once after each loss. `lost_ago` is the seconds since the broker's last.
+    @property
+    def _backend(self) -> Backend | None:
+        return backends.redis_backend(self._app)
 
-        Read `now` first. A new Redis counts as a loss, just before its first message.
-        """
-        began = monotonic()
-        if lost_ago >= began - self._checked_at:
-            return
-        if (backend := backends.redis_backend(self._app)) is None:
-            return
-        is_done = True
+    def is_due(self, lost_ago: float) -> bool:
+        """Once after each loss. `lost_ago` is the seconds since the broker's last."""
+        return self._backend is not None and lost_ago < monotonic() - self._checked_at
+
+    def check(self, now: int, lost_ago: float) -> None:
+        """Read `now` first. A new Redis counts as a loss, just before its first message."""
+        began, is_done = monotonic(), True
         lost_at, lately = now - span(lost_ago), now - span(SENT_WITHIN)
         for group, (body, members) in self._chords(lost_at, lately).items():
             older = [row for row in members if (row.created_at or 0) < lost_at]
-            if not older or backends.knows_chord(backend, group):
+            if not older or backends.knows_chord(self._backend, group):
                 continue
             if any((row.created_at or 0) > lately for row in members):
                 is_done = False

@@ -32,6 +32,8 @@ LET_GO_WITHIN = 30
 RECENT_LOSS = 10
 MAX_SUSPECTS = 20_000
 
+_IS_QUEUED = Q(state=State.QUEUED)
+
 
 class Broker:
     """What a `Transport` can tell, on a publisher's connection."""
@@ -93,14 +95,16 @@ class Suspects:
         may_be_lost = now - oldest > lost_ago * SECOND
         namespace = self._environment.namespace
         if oldest < horizon and (may_be_lost or not self._broker.is_being_swept(namespace)):
-            found = self._own(partial(self._unheld, queue, aged_from__lt=horizon))
+            found = self._own(partial(self._unheld, queue, Q(_IS_QUEUED, aged_from__lt=horizon)))
         if not (found or self._is_cheap):
             self.rest(queue)
         if not self._needs_search(history):
             return found and found - self._broker.unacked_tokens()
         # A dead worker's would stay there until the visibility timeout.
         for tokens in sql.chunks(self._broker.unacked_tokens()):
-            found |= self._own(partial(self._unheld, queue, id__in=tokens))
+            found |= self._own(
+                partial(self._unheld, queue, Q(has_state(State.QUEUED), id__in=tokens))
+            )
         if not found:
             over = [each for each in history.faults if each.at < now - span(WRITTEN_WITHIN)]
             self.note_searched(over)
@@ -133,18 +137,13 @@ class Suspects:
         return self._needs_search(history) or rested_for >= min(LOOK_SELDOM, lost_ago)
 
     def _oldest(self, connection: Connection, queue: str) -> int | None:
-        oldest: int | None = self._unheld(queue, connection).aggregate(at=Min("aged_from"))["at"]
+        queued = self._unheld(queue, _IS_QUEUED, connection)
+        oldest: int | None = queued.aggregate(at=Min("aged_from"))["at"]
         return oldest
 
-    def _unheld(
-        self, queue: str, connection: Connection, **filters: object
-    ) -> QuerySet[StoredMessage]:
+    def _unheld(self, queue: str, which: Q, connection: Connection) -> QuerySet[StoredMessage]:
         return StoredMessage.objects.using(connection.alias).filter(
-            has_state(State.QUEUED) if "id__in" in filters else Q(state=State.QUEUED),
-            namespace=self._environment.namespace,
-            worker=Holder.NOBODY,
-            queue=queue,
-            **filters,
+            which, namespace=self._environment.namespace, worker=Holder.NOBODY, queue=queue
         )
 
     def _own(self, query: Callable[[Connection], QuerySet[StoredMessage]]) -> set[int]:
