@@ -1,4 +1,4 @@
-"""Forks the project's processes from one that has imported their libraries, which halves a start.
+"""Forks the project's processes from one that has imported their libraries, to start them sooner.
 
 Ours is not among those libraries. multiprocessing's fork server would skip a process's `atexit`.
 """
@@ -17,16 +17,19 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
 ROOT = Path(__file__).parents[2]
 # Not Celery's consumer: Sentry must patch a function before that imports it.
 LIBRARIES = (
-    *("celery.bin.celery", "celery.apps.worker", "celery.app.amqp"),
-    *("django.core.management", "django.db.migrations", "django.db.models", "django.urls"),
-    *("psutil", "psycopg", "redis"),
+    *("celery.bin.celery", "celery.apps.worker", "celery.app.amqp", "celery.app.control"),
+    *("celery.backends.redis", "celery.backends.rpc", "celery.concurrency.prefork"),
+    *("django.conf.urls", "django.core.management", "django.core.management.commands.migrate"),
+    *("django.db.backends.base.base", "django.db.models", "django.db.models.sql.compiler"),
+    *("django.template.defaulttags", "django.utils.log", "django.views.generic"),
+    *("kombu.transport.pyamqp", "kombu.transport.redis"),
+    *("cffi.cparser", "psutil", "psycopg", "pytest", "redis"),
 )
 PROGRAMS = ("celery", "django", "tests.project.producer")
 #: No library reads these variables as it is imported.
@@ -153,7 +156,7 @@ def _become(request: bytes, files: list[int]) -> None:
 
 if __name__ == "__main__":
     for library in LIBRARIES:
-        if find_spec(library):
+        with contextlib.suppress(ModuleNotFoundError):  # `make bare` has few of them.
             import_module(library)
     gc.freeze()
     if os.fork():
