@@ -58,6 +58,8 @@ class Database:
     :param timeout: Seconds after which `DatabaseTimeout` is raised, though the query goes on. It
         does not apply inside the caller's transaction.
     :param outlives_rollback: Never use the caller's transaction.
+    :param apart: For a call that makes no query in stock Celery. The caller's connection may be in
+        a raw transaction or a stream of rows, and a query that hangs would hold up its next one.
     :param background: For a worker's own threads, which take no connection from its tasks.
     :param for_task: For a pool process just before or after a task, where Celery has none current.
     """
@@ -68,10 +70,11 @@ class Database:
         *,
         timeout: float | None = None,
         outlives_rollback: bool = False,
+        apart: bool = False,
         background: bool = False,
         for_task: bool = False,
     ) -> None:
-        self._is_for_task = for_task
+        self._is_for_task, self._is_apart = for_task, apart
         self.alias = alias or conf.settings().database
         self.timeout = timeout
         self._outlives_rollback, self._is_background = outlives_rollback, background
@@ -107,6 +110,8 @@ class Database:
             if self._outlives_rollback and not compat.is_wrapped_by_test(connection):
                 return self._run_on_own(query, None)
             return query(connection)
+        if self._is_apart and not self._should_share(connection):
+            return self._run_on_own(query, None)
         try:
             return self._run_on_callers(query, connection)
         except LOST as error:
@@ -114,6 +119,16 @@ class Database:
             if isinstance(error, DatabaseTimeout) or connection.is_usable():
                 raise
         return self._run_on_own(query, None)
+
+    @property
+    def _is_in_pool_process(self) -> bool:
+        is_in_task = self._is_for_task or bool(current_task)
+        return is_in_task and threading.current_thread() is threading.main_thread()
+
+    def _should_share(self, connection: Connection) -> bool:
+        """A second connection would double a worker's total. Only PostgreSQL shows one in use."""
+        is_postgresql = connection.vendor == "postgresql"
+        return self._is_in_pool_process and is_postgresql and sql.is_idle(connection)
 
     def _run_on_callers(self, query: Callable[[Connection], R], connection: Connection) -> R:
         if self.timeout is None or connection.vendor == "sqlite":
@@ -127,8 +142,7 @@ class Database:
 
     def _run_on_own(self, query: Callable[[Connection], R], closed: Connection | None) -> R:
         pool = pools(self.alias, self._is_background)
-        is_in_task = self._is_for_task or current_task
-        if closed and is_in_task and threading.current_thread() is threading.main_thread():
+        if closed and self._is_in_pool_process:
             # A pool process has one connection: the task takes ours, if it needs one.
             compat.before_next_connect(closed, lambda: pools(self.alias, False).hand_over(closed))
         if self.timeout is None:

@@ -49,7 +49,7 @@ def store(
 
     for row in rows:
         row.state, row.delay, row.owner = state, delay, owner
-    database = Database(alias, timeout=timeout, outlives_rollback=True)
+    database = Database(alias, timeout=timeout, outlives_rollback=True, apart=True)
     database.run(Environment(app).store, rows, unless_too_late)
     for row in rows:
         row.is_stored = True

@@ -30,6 +30,6 @@ def delay_for(app: App, message: Message) -> float | None:
 
 
 def _has_live_relay(app: App) -> bool:
-    database = Database(timeout=CALL_TIMEOUT)
+    database = Database(timeout=CALL_TIMEOUT, apart=True)
     # One of release 0.1 has no origin, and would not send a tracked row.
     return database.run(schema.is_ready) and any(Environment(app).live_workers(database).values())

@@ -6,8 +6,6 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from django.db import Error
-
 from celery_safeguards import canvas, conf, lineage
 from celery_safeguards.compat.celery import current_worker_task
 from celery_safeguards.contrib import locks
@@ -182,8 +180,8 @@ def _stamp_new_work(header: Header, old_stamp: int, new: set[str], old: set[str]
 def read_stamp() -> int:
     """With the database down, the task is still sent. In doubt it runs."""
     try:
-        return Database(timeout=connections.CALL_TIMEOUT).clock()
-    except (Error, *connections.BANS_ON_QUERIES) as error:
+        return Database(timeout=connections.CALL_TIMEOUT, apart=True).clock()
+    except Exception as error:  # A login may run the user's code.
         raise_if_interrupt(error)
         template = (
             "Cannot read the database's clock (%s). No cutoff will skip tasks sent meanwhile."

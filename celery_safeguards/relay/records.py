@@ -13,7 +13,7 @@ from contextlib import suppress
 from math import inf
 from time import monotonic
 
-from django.db import Error, connections
+from django.db import connections
 
 from celery_safeguards import conf, lifecycle, lineage
 from celery_safeguards.db import schema, sql, transactions
@@ -68,18 +68,28 @@ class Records:
         now, rows = monotonic(), [Row.of_sent(row.message, envelope=row.envelope) for row in sent]
 
         def write(connection: Connection) -> None:
-            for row in rows:
-                row.age = monotonic() - now
-            Environment(app).record_sent(connection, rows)
+            if schema.is_ready(connection):  # An error would cost each call a login.
+                for row in rows:
+                    row.age = monotonic() - now
+                Environment(app).record_sent(connection, rows)
 
-        if self._may_wait_for(rows) and self._run(write):
-            return
+        is_written = False
+        try:
+            database = Database(
+                self._alias, timeout=CALL_TIMEOUT, outlives_rollback=True, apart=True
+            )
+            is_written = self._may_wait_for(rows) and self._run(database, write)
+        finally:  # Also after a signal's exception.
+            if not is_written:
+                self._keep(app, rows, now)
+
+    def _keep(self, app: App, rows: Sequence[Row], sent_at: float) -> None:
         if not self._rows:
             self._bytes = 0
         for row in rows:
             if self._has_room():
                 self._bytes += row.size
-                self._rows[row.id] = (app, row), now
+                self._rows[row.id] = (app, row), sent_at
         self._write_later()
 
     def _may_wait_for(self, rows: Sequence[Row]) -> bool:
@@ -121,27 +131,24 @@ class Records:
         # After a test run, the alias leads to the real database again.
         if connections[self._alias].settings_dict["NAME"] != self._name:
             self._drop(before=inf)
-        return not self._has_work or self._run(self._write, timeout, for_task)
-
-    def _run(
-        self,
-        write: Callable[[Connection], None],
-        timeout: float | None = CALL_TIMEOUT,
-        for_task: bool = False,
-    ) -> bool:
+        if not self._has_work:
+            return True
         database = Database(self._alias, timeout=timeout, outlives_rollback=True, for_task=for_task)
+        return self._run(database, self._write)
+
+    def _run(self, database: Database, write: Callable[[Connection], None]) -> bool:
         try:
             database.run(write)
-        except Error as error:
+        except (schema.NotMigrated, *BANS_ON_QUERIES) as error:
+            raise_if_interrupt(error)
+            self._drop(before=inf)
+        except Exception as error:  # A login may run the user's code.
             raise_if_interrupt(error)
             template = "Cannot record sent or revoked tasks (%s). Meanwhile only the broker knows."
             log.once(logging.WARNING, "records", template, describe(error))
             self._drop(before=monotonic() - MAX_WAIT)
             self._is_failing = True
             return False
-        except (schema.NotMigrated, *BANS_ON_QUERIES) as error:
-            raise_if_interrupt(error)
-            self._drop(before=inf)
         self._is_failing = False
         return True
 

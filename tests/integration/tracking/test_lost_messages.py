@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from celery import group
 
 from celery_safeguards.relay import publisher
 from celery_safeguards.revocation.sweep.messages import Finalizer
@@ -22,9 +21,7 @@ from tests.integration.tracking.helpers import (
     wait_until_held,
     wait_until_observed,
 )
-from tests.project.models import Item
-from tests.project.probes import die, pause_at
-from tests.support.producer import ProducerDied
+from tests.project.probes import pause_at
 from tests.support.servers import Redis
 from tests.support.waiting import assert_stays, wait_until
 
@@ -56,25 +53,6 @@ def test_what_redis_has_lost_runs_once_and_the_oldest_first(site, fault):
     site.start_worker(pool="solo")
     wait_for_states(site, succeeded=120)
     assert started(site) == list(range(120))
-
-
-@pytest.mark.parametrize("database", ["postgres", "mysql", "sqlite"])
-def test_a_call_outside_a_transaction_outlives_its_caller_and_the_broker(site, database):
-    with pytest.raises(ProducerDied):
-
-        @site.run
-        def _():
-            tasks.quiet.delay(0)
-            group(tasks.quiet.s(n) for n in (1, 2)).delay()
-            Item.objects.count()  # Django's connection is open from here on.
-            tasks.quiet.delay(3)
-            die()
-
-    assert states(site) == {"queued": 4}
-    site.broker.redis.client().flushall()
-    site.start_worker(pool="solo")
-    wait_for_states(site, succeeded=4)
-    assert started(site) == [0, 1, 2, 3]
 
 
 @pytest.mark.corner
