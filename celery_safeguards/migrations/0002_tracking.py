@@ -27,6 +27,21 @@ FIELDS: dict[str, Any] = {
 }
 
 
+def store_text_exactly(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
+    """MySQL's defaults may refuse some characters, and ignore case and trailing spaces."""
+    connection = schema_editor.connection
+    if connection.vendor != "mysql":
+        return
+    is_mariadb = connection.mysql_is_mariadb  # type: ignore[attr-defined]
+    collation = "utf8mb4_nopad_bin" if is_mariadb else "utf8mb4_0900_bin"
+    for table in ("heartbeat", "history", "message", "pause", "revocation", "worker"):
+        # A router may have kept it out of this database.
+        if (name := f"celery_safeguards_{table}") in connection.introspection.table_names():
+            schema_editor.execute(
+                f"ALTER TABLE {name} CONVERT TO CHARACTER SET utf8mb4 COLLATE {collation}"
+            )
+
+
 def store_bodies_uncompressed(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
     """PostgreSQL takes longer to compress a large body than to write it, and few stay for long."""
     if schema_editor.connection.vendor == "postgresql":
@@ -146,6 +161,12 @@ class Migration(migrations.Migration):
             store_bodies_uncompressed,
             migrations.RunPython.noop,
             hints={"model_name": "storedmessage"},
+        ),
+        migrations.RunPython(
+            store_text_exactly,
+            migrations.RunPython.noop,
+            hints={"model_name": "storedmessage"},
+            atomic=False,
         ),
         # Last: `db.schema` looks for it, and MySQL commits each step by itself.
         migrations.AddField("storedmessage", "in_doubt", models.BooleanField(db_default=False)),

@@ -14,7 +14,9 @@ from celery_safeguards.db import scope_index, sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Row, State
 from celery_safeguards.message import Header, Message
+from tests.integration.tracking import tasks
 from tests.integration.tracking.helpers import TABLE
+from tests.support.operations import safeguards
 from tests.support.waiting import wait_until
 
 
@@ -154,3 +156,21 @@ def test_a_change_of_some_rows_does_not_read_a_backlog_that_the_planner_has_not_
         return found
 
     assert {name: count for name, count in read_by_change.items() if not 0 < count < 100} == {}
+
+
+@pytest.mark.deployment(database="mysql", migrated=False)
+def test_text_is_stored_and_compared_exactly_whatever_mysqls_defaults(site):
+    site.database.execute("ALTER DATABASE CHARACTER SET latin1")
+    site.manage("migrate", "celery_safeguards")
+
+    @site.run
+    def _():
+        safeguards("pause", "job:Łódź🙂")
+        for task_id in ("id", "id ", "ID"):
+            tasks.quiet.apply_async(task_id=task_id)
+        tasks.quiet.app.control.revoke("id")
+
+    for table, name in (("pause", "scope"), ("history", "subject")):
+        found = site.database.execute(f"SELECT {name} FROM celery_safeguards_{table}")
+        assert found == [("job:Łódź🙂",)]
+    assert site.database.execute(f"SELECT task_id FROM {TABLE} WHERE is_revoked") == [("id",)]
