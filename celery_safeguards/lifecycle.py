@@ -60,6 +60,7 @@ LEASE = 15
 #: Seconds until the next try at ending a row, while the result backend is away.
 END_AGAIN_AFTER = 5
 MAX_CLAIM_TRIES = 20
+DELAYED = "the broker delays it"
 WAS_FOLLOWED = "its worker died after it had sent its next try"
 
 # For rows that are named by id. The index of states would lead through a whole backlog.
@@ -419,12 +420,14 @@ def _take(
             table.write(
                 connection, namespace, origin(), new, once=True, may_skip_disk=may_skip_disk
             )
-            asked.is_revoked = False
+            if asked.is_revoked:  # In another queue's row.
+                _update(connection, "is_revoked = TRUE", f"id = {row_id:d}")
             continue
         [(holder, state, task_id, queue, is_pinned, is_revoked)] = found
         was_expected, asked.is_revoked = asked.is_revoked == is_revoked, bool(is_revoked)
         if task_id != names[0] or (is_pinned and queue != names[1]):
             row_id = table.derived_id(row_id, *names)
+            asked.is_revoked &= task_id == names[0]
         elif not was_expected:
             continue
         elif holder == asked.id:
@@ -667,9 +670,9 @@ def end_missing(
 
 
 def expect_later(connection: Connection, row_id: int, delay: float) -> None:
-    """The broker delays this message itself, so it is not missing from its queue until then."""
-    changes = f"aged_from = {_after(connection, delay)}"
-    _update(connection, changes, f"id = {row_id:d} AND {_IS_QUEUED}")
+    """The broker delays this message itself, so it counts as queued that much later."""
+    changes = f"aged_from = aged_from + {span(delay):d}, reason = %s"
+    _update(connection, changes, f"id = {row_id:d} AND {_IS_QUEUED} AND reason = ''", DELAYED)
 
 
 def hand_off(connection: Connection, ids: Sequence[int], sent_before: int) -> None:

@@ -14,7 +14,7 @@ from kombu.common import Broadcast
 from celery_safeguards.compat import patches
 from celery_safeguards.compat.celery import may_wait_for_results
 from celery_safeguards.compat.patches import Method
-from celery_safeguards.message import HEADER, Message, dump_declaration, epoch_seconds
+from celery_safeguards.message import HEADER, Message, dump_declaration, epoch_seconds, likely_queue
 from celery_safeguards.utils.calls import setting
 from celery_safeguards.utils.protocols import App, Backend, Options, Result
 
@@ -75,7 +75,9 @@ class Recorder(Producer):  # type: ignore[misc]
             Message(
                 task=facts.get("task", ""),
                 task_id=facts.get("id", ""),
-                queue=queues[0] if queues else given.routing_key,
+                queue=queues[0]
+                if queues
+                else likely_queue(self._app, given.exchange, given.routing_key),
                 body=given.body,
                 content_type=given.content_type,
                 content_encoding=given.content_encoding,

@@ -417,9 +417,10 @@ def count_pending(connection: Connection, namespace: str, scope: str) -> int:
         f"SELECT COUNT(*) FROM {scope_index.qualified_name(connection)} AS entry "
         f"JOIN {table(connection)} AS message ON message.id = entry.row_id "
         f"WHERE scope_key = {scope_index.key(namespace, scope):d} AND namespace = %s "
-        f"AND state IN {State.PENDING} AND format > 1"
+        f"AND state IN {State.PENDING} AND (format > 1 OR marks LIKE %s)"
     )
-    return int(sql.fetch(connection, statement, [namespace])[0][0])
+    # A tracked task may wait in a row that is not its own, as after a nack.
+    return int(sql.fetch(connection, statement, [namespace, '%"token":%'])[0][0])
 
 
 def task_ids_in(

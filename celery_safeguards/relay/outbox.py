@@ -183,6 +183,9 @@ class OutboxPublisher:
 
     def note_sent(self, rows: list[Row]) -> None:
         if untracked := [row for row in rows if row.is_stored and not row.is_tracked]:
+            # One with a token stood in for its task's own row: see `_to_retry`.
+            if own := [Row.of_sent(row.message) for row in untracked if row.message.header.token]:
+                self.database.run(Environment(self.app).record_sent, own)
             self.database.run(lifecycle.delete, untracked)
         if owners := dict.fromkeys(_ids([row for row in rows if row.is_tracked]), self.owner):
             if self.is_relay:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from enum import Enum, auto
-from time import time
 
 from celery import states
 from kombu import Queue
@@ -34,13 +33,18 @@ from celery_safeguards.worker.tries import with_next_try
 
 #: Where no worker can be asked: the seconds after which a missing task counts as handed off.
 HAND_OFF_AFTER = 60
+#: Seconds by which a message that the broker delays may be late.
+LATE_BY = 60
 #: On a queue that is new to us, a few missing tasks may be running on an old worker that drains.
 #: Its platform gives it half a minute, unless told otherwise.
 MAX_DRAINING, DRAINS_WITHIN = 16, 45
 #: Seconds for which such a task's result is still looked for, after it was reported as gone.
 REVIEW_FOR = 24 * 3600
 
-GONE = "it is gone from its queue, and no worker had it: it was purged, deleted or evicted"
+GONE = (
+    "it is gone from its queue, and no worker had it: "
+    "it was purged, deleted, evicted or dead-lettered"
+)
 FORGOTTEN = (
     "it is gone from its queue, and the database has restarted or been restored since it was sent, "
     "so it may have run"
@@ -148,8 +152,8 @@ class Judge:
         self, row: StoredMessage, findings: Findings, is_doubtful: bool, now: int
     ) -> Verdict:
         message = _message(row)
-        if message.is_delayed_by_broker() and (delay := (message.eta or 0) - time()) > 0:
-            self._database.run(lifecycle.expect_later, row.id, delay + CLOCK_SKEW)
+        if not (row.reason or row.pinned) and (delay := message.delay_by_broker()):
+            self._database.run(lifecycle.expect_later, row.id, delay + LATE_BY)
             return Verdict.WAIT
         if findings.history.served_since is None or not (row.pinned or _has_plain_route(message)):
             return Verdict.HAND_OFF
@@ -314,7 +318,7 @@ def _message(row: StoredMessage) -> Message:
 
 def _has_plain_route(message: Message) -> bool:
     """Whether it surely went to its row's queue. An exchange may have sent it anywhere."""
-    if not message.exchange:
+    if not message.exchange or message.delay_by_broker():
         return True
     route = (message.queue, message.exchange, message.routing_key)
     declared = [each for each in map(load_declaration, message.declare) if isinstance(each, Queue)]
