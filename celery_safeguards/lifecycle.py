@@ -60,7 +60,6 @@ LEASE = 15
 #: Seconds until the next try at ending a row, while the result backend is away.
 END_AGAIN_AFTER = 5
 MAX_CLAIM_TRIES = 20
-DELAYED = "the broker delays it"
 WAS_FOLLOWED = "its worker died after it had sent its next try"
 
 # For rows that are named by id. The index of states would lead through a whole backlog.
@@ -670,9 +669,9 @@ def end_missing(
 
 
 def expect_later(connection: Connection, row_id: int, delay: float) -> None:
-    """The broker delays this message itself, so it counts as queued that much later."""
-    changes = f"aged_from = aged_from + {span(delay):d}, reason = %s"
-    _update(connection, changes, f"id = {row_id:d} AND {_IS_QUEUED} AND reason = ''", DELAYED)
+    """The broker delays this message itself, so it is not missing from its queue until then."""
+    changes = f"aged_from = {_after(connection, delay)}"
+    _update(connection, changes, f"id = {row_id:d} AND {_IS_QUEUED}")
 
 
 def hand_off(connection: Connection, ids: Sequence[int], sent_before: int) -> None:

@@ -3,7 +3,6 @@
 import json as plain_json
 import re
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from operator import attrgetter
@@ -178,10 +177,6 @@ def load_declaration(declaration: str) -> Queue | Exchange:
     return Queue(**fields)
 
 
-MAX_DELAY_BY_SQS = 900
-# The delay in binary, that of any earlier try, and the queue's own key.
-_DELAYED_KEY = re.compile(r"((?:[01]\.){28})(?:(?:[01]\.){28})*(.*)", re.DOTALL)
-
 JSON, PICKLE = "application/json", "application/x-python-serialize"
 _UNREAD = dict.fromkeys(["args", "kwargs", "callbacks", "errbacks", "chain", "chord"])
 
@@ -309,14 +304,10 @@ class Message:
         self.queue = self.routing_key = queue
         self.exchange, self.headers = "", _without(self.headers, _DELIVERY_HEADERS)
 
-    def delay_by_broker(self) -> int:
-        """The seconds from each publish until the broker puts it in its queue."""
-        if delayed := _natively_delayed(self.exchange, self.routing_key):
-            return int(delayed[1].replace(".", ""), 2)
-        for name in ("delay_seconds", "DelaySeconds"):
-            with suppress(LookupError, TypeError, ValueError, OverflowError):
-                return min(max(int(self.properties[name]), 0), MAX_DELAY_BY_SQS)
-        return 0
+    def is_delayed_by_broker(self) -> bool:
+        return self.exchange.startswith("celery_delayed") or any(
+            self.properties.get(name) for name in ("DelaySeconds", "delay_seconds")
+        )
 
     def has_expired(self) -> bool:
         return self.expires is not None and self.expires <= time()
@@ -365,18 +356,6 @@ class Message:
             },
         )
         return request
-
-
-def _natively_delayed(exchange: str, routing_key: str) -> re.Match[str] | None:
-    return _DELAYED_KEY.fullmatch(routing_key) if "celery_delayed" in exchange else None
-
-
-def likely_queue(app: App, exchange: str, routing_key: str) -> str:
-    """For a message that names none. With a native delay, it is the app's queue for that key."""
-    if not (delayed := _natively_delayed(exchange, routing_key)):
-        return routing_key
-    bound = (queue.name for queue in app.amqp.queues.values() if queue.routing_key == delayed[2])
-    return next(bound, delayed[2])
 
 
 def accepted_content(app: App, *, data_only: bool) -> set[str]:

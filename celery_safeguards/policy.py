@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import cast
 
-from kombu.common import Broadcast
-
 from celery_safeguards import conf
 from celery_safeguards.compat.celery import registered_task
 from celery_safeguards.scopes import Scopes
@@ -56,11 +54,6 @@ def waits_for_commit(task: Task | None) -> bool:
 def scopes_of(task: Task | None) -> Scopes | None:
     policy = policy_of(task)
     return policy.scopes if policy else None
-
-
-def is_broadcast(app: App, exchange: object) -> bool:
-    queues = app.amqp.queues.values() if exchange else ()
-    return any(isinstance(q, Broadcast) and q.exchange.name == exchange for q in queues)
 
 
 def backend_of(app: App, name: str) -> Backend:

@@ -1,6 +1,6 @@
 """Letting Celery build a message as it always does, and keeping it instead of publishing it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from copy import deepcopy
 from functools import cache
@@ -11,10 +11,11 @@ from celery.app.amqp import AMQP
 from kombu import Connection, Exchange, Producer, Queue
 from kombu.common import Broadcast
 
+from celery_safeguards import routing
 from celery_safeguards.compat import patches
 from celery_safeguards.compat.celery import may_wait_for_results
 from celery_safeguards.compat.patches import Method
-from celery_safeguards.message import HEADER, Message, dump_declaration, epoch_seconds, likely_queue
+from celery_safeguards.message import HEADER, Message, dump_declaration, epoch_seconds
 from celery_safeguards.utils.calls import setting
 from celery_safeguards.utils.protocols import App, Backend, Options, Result
 
@@ -70,14 +71,12 @@ class Recorder(Producer):  # type: ignore[misc]
         if isinstance(given.properties.get("reply_to"), Queue):
             given.properties["reply_to"] = given.properties["reply_to"].name
         declare = given.declare or (self._broadcast_exchanges(given.exchange) if facts else [])
-        queues = [entity.name for entity in declare if isinstance(entity, Queue)]
+        queue, undeclared = self._destination(given, declare) if facts else (given.routing_key, [])
         self.messages.append(
             Message(
                 task=facts.get("task", ""),
                 task_id=facts.get("id", ""),
-                queue=queues[0]
-                if queues
-                else likely_queue(self._app, given.exchange, given.routing_key),
+                queue=queue,
                 body=given.body,
                 content_type=given.content_type,
                 content_encoding=given.content_encoding,
@@ -87,16 +86,35 @@ class Recorder(Producer):  # type: ignore[misc]
                 exchange=given.exchange,
                 routing_key=given.routing_key,
                 declare=list(
-                    map(dump_declaration, [*declare, *(self.also_declare if facts else ())])
+                    map(
+                        dump_declaration,
+                        [*declare, *undeclared, *(self.also_declare if facts else ())],
+                    )
                 ),
                 eta=epoch_seconds(self._app, facts, "eta"),
                 expires=epoch_seconds(self._app, facts, "expires"),
             )
         )
 
+    def _destination(
+        self, given: _Publication, declare: Sequence[Queue | Exchange]
+    ) -> tuple[str, list[Queue]]:
+        """Its queue's name, and the queue itself if Celery would not declare that.
+
+        Celery names none, or the default one, for a route by key, a retry and a native delay.
+        """
+        declared = [entity for entity in declare if isinstance(entity, Queue)]
+        route = given.exchange, given.routing_key
+        if given.exchange and not routing.broadcasts(self._app, given.exchange):
+            if bound := routing.bound_queues(declared, *route):
+                return bound[0].name, []
+            if bound := routing.bound_queues(routing.queues_of(self._app), *route):
+                return bound[0].name, bound if len(bound) == 1 else []
+        return declared[0].name if declared else routing.without_delay(*route), []
+
     def _broadcast_exchanges(self, name: str) -> list[Exchange]:
         """On Redis, a connection that has not declared a fanout exchange takes it for direct."""
-        queues = self._app.amqp.queues.values() if name else ()
+        queues = routing.queues_of(self._app) if name else ()
         return [q.exchange for q in queues if isinstance(q, Broadcast) and q.exchange.name == name]
 
 

@@ -146,6 +146,8 @@ class Row:
         row.in_doubt, row.is_revoked, row.created_at = bool(in_doubt), bool(is_revoked), created_at
         if row.is_tracked and (in_doubt or aged_from is not None):
             header.resent = True
+        if aged_from is not None:  # SQS would take it for the message that it has had.
+            message.properties.pop("MessageDeduplicationId", None)
         return row
 
     @classmethod

@@ -7,7 +7,7 @@ from functools import partial
 from django.db import connections
 from kombu import Connection
 
-from celery_safeguards import conf, signals
+from celery_safeguards import conf, routing, signals
 from celery_safeguards.compat import recorder
 from celery_safeguards.compat.celery import active_apps
 from celery_safeguards.compat.django import is_tests_own
@@ -15,7 +15,7 @@ from celery_safeguards.compat.patches import Method
 from celery_safeguards.contrib import locks
 from celery_safeguards.db import transactions
 from celery_safeguards.message import HEADER
-from celery_safeguards.policy import find_task, is_broadcast
+from celery_safeguards.policy import find_task
 from celery_safeguards.producer import plans, results
 from celery_safeguards.producer.outbox import PendingMessage, send_now
 from celery_safeguards.relay import publisher
@@ -62,7 +62,7 @@ def send_task(
     if options.get("headers") and not elsewhere:
         broker.transport_class.check(message)
     if plan.is_tracked and (
-        elsewhere or _is_in_test(broker) or is_broadcast(app, message.exchange)
+        elsewhere or _is_in_test(broker) or routing.broadcasts(app, message.exchange)
     ):
         plan.is_tracked = False
     pending = PendingMessage(app, message, result, plan, elsewhere)

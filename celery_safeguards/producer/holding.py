@@ -19,7 +19,7 @@ def delay_for(app: App, message: Message) -> float | None:
     hold_after = conf.hold_after(app)
     if hold_after is None or message.eta is None or (wait := message.eta - time()) <= hold_after:
         return None
-    if message.delay_by_broker():
+    if message.is_delayed_by_broker():
         return None  # The broker would delay it all over again.
     namespace = conf.namespace(app)
     if monotonic() - _relay_seen_at.get(namespace, -ASK_AGAIN_AFTER) >= ASK_AGAIN_AFTER:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
-from math import inf
-from time import monotonic
+from math import ceil, inf
+from time import monotonic, time
 
 import amqp
 from amqp.exceptions import (
@@ -16,6 +16,7 @@ from amqp.exceptions import (
 )
 from kombu import Connection, Exchange, Producer, Queue
 
+from celery_safeguards import routing
 from celery_safeguards.compat.kombu import encode_amqp_properties, stop_waiting_for_each_confirm
 from celery_safeguards.message import Message
 from celery_safeguards.relay.transport import (
@@ -144,6 +145,7 @@ class RabbitMQTransport(Transport):
                 self._await_confirms()
             try:
                 self.declare(message)
+                _shorten_delay(message)
                 headers = headers_of(message)
                 size = _checked_size(message, headers)
             except Exception as error:
@@ -210,6 +212,13 @@ class RabbitMQTransport(Transport):
     def _settled(self, tag: int, multiple: bool) -> list[tuple[int, Message]]:
         tags = [t for t in self._unconfirmed if t <= tag] if multiple else [tag]
         return [entry for t in tags if (entry := self._unconfirmed.pop(t, None))]
+
+
+def _shorten_delay(message: Message) -> None:
+    """The broker counts it from now, not from the call."""
+    if message.eta is not None:
+        left = ceil(message.eta - time())
+        message.routing_key = routing.delayed_at_most(left, message.exchange, message.routing_key)
 
 
 def _checked_size(message: Message, headers: dict[str, object]) -> int:

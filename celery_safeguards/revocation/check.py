@@ -14,7 +14,7 @@ from celery.app.task import Context
 from celery.exceptions import Ignore, SoftTimeLimitExceeded, TaskRevokedError
 from django.db import Error
 
-from celery_safeguards import backends, canvas, claim, conf, lifecycle, lineage
+from celery_safeguards import backends, canvas, claim, conf, lifecycle, lineage, routing
 from celery_safeguards.claim import Claim, Ending, SentBack
 from celery_safeguards.compat import patches
 from celery_safeguards.compat.celery import current_task, current_worker_task
@@ -25,7 +25,7 @@ from celery_safeguards.db.rows import State
 from celery_safeguards.db.sql import Connection
 from celery_safeguards.lifecycle import DUPLICATE, Skipped
 from celery_safeguards.message import Header, Message
-from celery_safeguards.policy import Policy, is_broadcast, scopes_of
+from celery_safeguards.policy import Policy, scopes_of
 from celery_safeguards.relay.ownership import Environment
 from celery_safeguards.revocation import errbacks
 from celery_safeguards.revocation.sending_back import send_back
@@ -187,7 +187,7 @@ def _why_not_run(
             reason, paused = database.run(_read_scopes, namespace, header, created_at)
             # A broadcast's queue is this worker's alone, so nothing could bring it back.
             exchange = (task.request.delivery_info or {}).get("exchange")
-            if paused and not reason and not is_broadcast(task.app, exchange):
+            if paused and not reason and not routing.broadcasts(task.app, exchange):
                 suspend(task, header, header.scopes or (), paused[0])
             if reason and not task.request.is_eager:
                 backends.require(task.app, task.name)

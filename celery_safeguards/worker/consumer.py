@@ -8,10 +8,9 @@ from typing import Any, TypeAlias
 
 import kombu
 from celery.exceptions import NotRegistered
-from kombu.common import Broadcast
 from kombu.exceptions import ContentDisallowed, DecodeError
 
-from celery_safeguards import conf
+from celery_safeguards import conf, routing
 from celery_safeguards.canvas import MAPS
 from celery_safeguards.claim import Ending, give_token
 from celery_safeguards.compat import consumer as compat
@@ -222,9 +221,7 @@ class ConsumerHook:
 
     def _is_broadcast(self, queue: kombu.Queue) -> bool:
         """Whether the queue is this worker's alone."""
-        if isinstance(queue, Broadcast) or queue.exclusive:
-            return True
-        return not self._is_amqp and getattr(queue.exchange, "type", None) == "fanout"
+        return bool(queue.exclusive) or routing.is_broadcast(queue, self._is_amqp)
 
 
 def _ended_copy(tracked: Delivery | None) -> Skipped | None:

@@ -9,11 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from enum import Enum, auto
+from time import time
 
 from celery import states
 from kombu import Queue
 
-from celery_safeguards import backends, conf, lifecycle, signals
+from celery_safeguards import backends, conf, lifecycle, routing, signals
 from celery_safeguards.backends import CLOCK_SKEW
 from celery_safeguards.claim import Claim
 from celery_safeguards.db import observations, revocations, schema, sql
@@ -152,9 +153,11 @@ class Judge:
         self, row: StoredMessage, findings: Findings, is_doubtful: bool, now: int
     ) -> Verdict:
         message = _message(row)
-        if not (row.reason or row.pinned) and (delay := message.delay_by_broker()):
-            self._database.run(lifecycle.expect_later, row.id, delay + LATE_BY)
-            return Verdict.WAIT
+        if message.is_delayed_by_broker():
+            if (delay := (message.eta or 0) - time()) > 0:
+                self._database.run(lifecycle.expect_later, row.id, delay)
+            if delay > -LATE_BY or now - _sent_at(row) < span(LATE_BY):
+                return Verdict.WAIT
         if findings.history.served_since is None or not (row.pinned or _has_plain_route(message)):
             return Verdict.HAND_OFF
         if is_doubtful:
@@ -318,11 +321,8 @@ def _message(row: StoredMessage) -> Message:
 
 def _has_plain_route(message: Message) -> bool:
     """Whether it surely went to its row's queue. An exchange may have sent it anywhere."""
-    if not message.exchange or message.delay_by_broker():
+    if not message.exchange:
         return True
-    route = (message.queue, message.exchange, message.routing_key)
     declared = [each for each in map(load_declaration, message.declare) if isinstance(each, Queue)]
-    is_bound = any(
-        route == (q.name, getattr(q.exchange, "name", ""), q.routing_key) for q in declared
-    )
-    return is_bound and "x-delay" not in message.headers
+    bound = routing.bound_queues(declared, message.exchange, message.routing_key)
+    return any(queue.name == message.queue for queue in bound) and "x-delay" not in message.headers

@@ -48,7 +48,7 @@ def test_what_is_never_held(site):
         commit_call(tasks.fleeting, "not durable", countdown=600)
         commit_call(tasks.plain, "undecorated", countdown=600)
         commit_call(tasks.job, "delayed by SQS", countdown=600, DelaySeconds=600)
-        delayed = Queue("celery", Exchange("celery_delayed_27", "topic"), "0." * 27 + "1.key")
+        delayed = Queue("celery", Exchange("celery_delayed_27", "topic"), "key")
         commit_call(tasks.job, "delayed by RabbitMQ", countdown=600, queue=delayed)
         with rolled_back(), immediately():
             tasks.job.apply_async(["immediate"], countdown=600)
