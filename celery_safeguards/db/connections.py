@@ -126,9 +126,11 @@ class Database:
         return is_in_task and threading.current_thread() is threading.main_thread()
 
     def _should_share(self, connection: Connection) -> bool:
-        """A second connection would double a worker's total. Only PostgreSQL shows one in use."""
-        is_postgresql = connection.vendor == "postgresql"
-        return self._is_in_pool_process and is_postgresql and sql.is_idle(connection)
+        """A second connection would double a worker's total, or wait for SQLite's read lock."""
+        if connection.vendor == "mysql":  # It does not show whether it is in use.
+            return False
+        is_sqlite = connection.vendor == "sqlite"
+        return (is_sqlite or self._is_in_pool_process) and sql.is_idle(connection)
 
     def _run_on_callers(self, query: Callable[[Connection], R], connection: Connection) -> R:
         if self.timeout is None or connection.vendor == "sqlite":

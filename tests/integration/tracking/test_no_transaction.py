@@ -1,7 +1,6 @@
 """A call outside a transaction waits for its row, and does its caller no harm by that."""
 
 import signal
-import sqlite3
 
 import pytest
 from celery import group
@@ -23,10 +22,6 @@ SERIALIZABLE = {"OPTIONS": {"options": "-c default_transaction_isolation=seriali
 
 def lock_our_table():
     """Until the returned connection is closed."""
-    if connection.vendor == "sqlite":
-        other = sqlite3.connect(connection.settings_dict["NAME"], isolation_level=None)
-        other.execute("BEGIN IMMEDIATE")
-        return other
     other = connections.create_connection("default")
     locks = {"postgresql": f"BEGIN; LOCK TABLE {TABLE}", "mysql": f"LOCK TABLE {TABLE} WRITE"}
     other.cursor().execute(locks[connection.vendor])
@@ -65,7 +60,19 @@ def test_a_raw_transaction_stays_the_callers(site, database):
     assert states(site) == {"queued": 1}
 
 
-@pytest.mark.parametrize("database", ["postgres", "mysql", "sqlite"])
+@pytest.mark.deployment(database="sqlite")
+def test_on_sqlite_the_caller_can_write_while_it_reads(site):
+    @site.run
+    def _():
+        Item.objects.bulk_create(Item() for _ in range(5))
+        for item in Item.objects.iterator(chunk_size=1):
+            tasks.quiet.delay(item.pk)
+            item.delete()
+
+    assert states(site) == {"queued": 5}
+
+
+@pytest.mark.parametrize("database", ["postgres", "mysql"])
 def test_a_lock_on_our_table_holds_up_one_call_and_no_query(site, database):
     @site.run
     def _():
