@@ -165,7 +165,6 @@ class Migration(migrations.Migration):
         migrations.RunPython(
             store_text_exactly,
             migrations.RunPython.noop,
-            hints={"model_name": "storedmessage"},
             atomic=False,
         ),
         # Last: `db.schema` looks for it, and MySQL commits each step by itself.
