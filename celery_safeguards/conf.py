@@ -197,6 +197,12 @@ def namespace(app: App) -> str:
     return settings().namespace or printable(app.main or "celery", MAX_NAMESPACE_LENGTH)
 
 
+def unacked_key(app: App) -> str:
+    """kombu's name for a Redis worker's record of its messages. Empty if it keeps none."""
+    options = app.conf.broker_transport_options
+    return str(options.get("unacked_key", "unacked")) if options.get("ack_emulation", True) else ""
+
+
 def hold_after(app: App) -> float | None:
     if (given := settings().hold_after) != "auto":
         return given

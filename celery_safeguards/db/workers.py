@@ -31,6 +31,10 @@ class Facts:
     #: Which signs of life it gives: a lock in the database, and its name in the broker.
     has_session: bool = False
     is_on_broker: bool = False
+    #: Whether it answers Celery's remote control.
+    can_be_asked: bool = True
+    #: Where kombu notes the messages that it has taken from Redis, if anywhere.
+    unacked_key: str = "unacked"
 
     @classmethod
     def load(cls, text: str) -> "Facts":

@@ -144,7 +144,8 @@ class Audit:
                 *(each.tokens for each in answers.values())
             ):
                 is_complete = all(each.id in certain for each in ours) and not may_be_ours
-                self._decide(queue, ids, sent_before, is_complete)
+                can_ask = self._can_ask and all(each.facts.can_be_asked for each in ours)
+                self._decide(queue, ids, sent_before, can_ask, is_complete)
 
     def _may_have_lingering_consumer(self, queue: str) -> bool:
         """Taken for another's, it would make each missing task count as handed off."""
@@ -152,7 +153,9 @@ class Audit:
         ended_at = max(history.cut_at, _last_death(self._watch.read()[1], queue))
         return now - ended_at < span(LINGERS_FOR) and not history.may_be_shared(now)
 
-    def _decide(self, queue: str, ids: Set[int], sent_before: int, is_complete: bool) -> None:
+    def _decide(
+        self, queue: str, ids: Set[int], sent_before: int, can_ask: bool, is_complete: bool
+    ) -> None:
         history, now = self._history(queue), self._database.clock()
         losses = self._broker.losses()
         sent_before = min(sent_before, self._suspects.left_before(queue, now))
@@ -169,7 +172,7 @@ class Audit:
         # The broker read its clock after we did. A late end would repeat a task sent just after.
         lost = [range(now - span(since + MARGIN), now - span(until)) for since, until in losses]
         died_at = _last_death(self._watch.records, queue)
-        findings = Findings(queue, history, sent_before, lost, self._can_ask, is_complete, died_at)
+        findings = Findings(queue, history, sent_before, lost, can_ask, is_complete, died_at)
         self._judge.decide(sorted(ids - unacked), findings, is_being_swept)
 
 

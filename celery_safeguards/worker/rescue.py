@@ -109,8 +109,11 @@ class Rescue:
                 is_restart=not facts.is_stopping,
                 in_doubt=in_doubt and (task.started_at or 0) < restarted_at,
             )
+        # Where we cannot see what it left unacked, its messages need copies.
+        can_restore = facts.unacked_key == conf.unacked_key(self._app) != ""
+        holder = Holder.DEAD if can_restore else Holder.DISCONNECTED
         for ids in sql.chunks(rows.with_worker(connection, self._namespace, State.QUEUED, dead.id)):
-            lifecycle.let_go(connection, ids, dead.id, Holder.NOBODY if in_doubt else Holder.DEAD)
+            lifecycle.let_go(connection, ids, dead.id, Holder.NOBODY if in_doubt else holder)
 
     def _note_faults(self, connection: Connection, dead: Record, running: Sequence[int]) -> None:
         """It may have taken one message with it unseen, and more of those sent while it worked."""

@@ -116,6 +116,8 @@ class Tracker:
             prefetch=compat.configured_prefetch(consumer),
             is_stopping=self._is_stopping or pool.is_shutting_down(),
             is_reconnecting=self._is_reconnecting,
+            can_be_asked=bool(consumer.app.conf.worker_enable_remote_control),
+            unacked_key=conf.unacked_key(consumer.app),
         )
 
     def _is_catching_up(self) -> bool:

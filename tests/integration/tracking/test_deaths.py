@@ -584,3 +584,16 @@ def test_a_retry_from_an_outage_gets_its_row_though_its_pool_process_dies(site):
     child.kill()
     site.database.proxy.restore()
     wait_for_states(site, queued=1, timeout=15)
+
+
+@pytest.mark.parametrize("options", [{"ack_emulation": False}, {"unacked_key": "its own"}], ids=str)
+def test_what_a_dead_worker_held_runs_though_no_other_can_see_it_in_redis(site, options):
+    doomed = site.start_worker(celery={"broker_transport_options": options})
+    with site.hold("work") as gate:
+        send(site, "late", "busy")
+        gate.wait_for_arrival()
+        send(site, "quiet", 1, 2, 3)
+        wait_until_held(site, 3)
+        site.start_worker(pool="solo")
+        doomed.kill()
+    wait_for_states(site, succeeded=4)
