@@ -242,10 +242,10 @@ class Rescue:
 
     def _has_not_run(self, row: StoredMessage, holder: int) -> bool:
         """A worker that was cut off from the database may have run it, and the audit can tell."""
-        if holder == Holder.DISCONNECTED or row.ended_at:  # It says so, or this is a restart.
+        if row.ended_at:  # This is a restart.
             return True
-        if self._publisher.transport_class.shows_presence:  # It would still be unacked.
-            return False
+        if holder == Holder.DEAD and self._publisher.transport_class.shows_presence:
+            return False  # It would still be unacked.
         result = backends.result_of(self._app, row.task, row.task_id)
         return result.state not in states.READY_STATES
 

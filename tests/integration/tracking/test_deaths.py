@@ -350,8 +350,9 @@ def test_a_claim_that_arrives_after_its_workers_death_is_seen_to(site):
 
 
 @pytest.mark.deployment(proxied=["database"])
-def test_what_a_worker_ran_in_an_outage_and_never_recorded_does_not_run_again(site):
-    worker = site.start_worker()
+@pytest.mark.parametrize("options", [{}, {"ack_emulation": False}], ids=str)
+def test_what_a_worker_ran_in_an_outage_and_never_recorded_does_not_run_again(site, options):
+    worker = site.start_worker(celery={"broker_transport_options": options})
     with site.hold("work") as gate:
         ids = send(site, "plain", "a", "b", "c")
         gate.wait_for_arrival()
