@@ -16,6 +16,7 @@ from kombu import Exchange, Queue, binding, compression, serialization
 from kombu.exceptions import DecodeError
 from kombu.utils import json
 
+from celery_safeguards import routing
 from celery_safeguards.compat.serializers import decompress_bounded, is_data
 from celery_safeguards.utils.protocols import App, Options, Request
 from celery_safeguards.utils.timestamps import END_OF_TIME
@@ -305,7 +306,7 @@ class Message:
         self.exchange, self.headers = "", _without(self.headers, _DELIVERY_HEADERS)
 
     def is_delayed_by_broker(self) -> bool:
-        return self.exchange.startswith("celery_delayed") or any(
+        return routing.is_for_delays(self.exchange) or any(
             self.properties.get(name) for name in ("DelaySeconds", "delay_seconds")
         )
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from kombu import Queue
+from kombu import Queue, binding
 from kombu.common import Broadcast
 
 from celery_safeguards.utils.protocols import App
@@ -24,23 +24,20 @@ def queues_of(app: App) -> list[Queue]:
 
 def bound_queues(queues: Iterable[Queue], exchange: str, key: str) -> list[Queue]:
     """Those of them that get a message which is sent to a named exchange."""
-    delayed = _delayed(exchange, key)
     return [
         queue
         for queue in queues
-        if any(
-            each.routing_key == delayed[2]
-            if delayed
-            else each.exchange.name == exchange
-            and _takes(each.exchange.type, each.routing_key, key)
-            for each in (queue, *queue.bindings)
-            if each.exchange
-        )
+        if any(_takes(each, exchange, key) for each in (queue, *queue.bindings))
     ]
 
 
-def _takes(kind: str, pattern: str, key: str) -> bool:
-    if kind == "topic":
+def _takes(bound: Queue | binding, exchange: str, key: str) -> bool:
+    kind, pattern = getattr(bound.exchange, "type", None), bound.routing_key
+    if delayed := _delayed(exchange, key):
+        return kind in ("topic", "fanout") and pattern == delayed[2]
+    if getattr(bound.exchange, "name", None) != exchange:
+        return False
+    if kind == "topic" and isinstance(pattern, str) and isinstance(key, str):
         return pattern == key or bool(_topic(pattern).fullmatch(key))
     return kind == "fanout" or (kind == "direct" and pattern == key)
 
@@ -51,8 +48,12 @@ def _topic(pattern: str) -> re.Pattern[str]:
     return re.compile(r"\.".join(words))
 
 
+def is_for_delays(exchange: str) -> bool:
+    return "celery_delayed" in exchange
+
+
 def _delayed(exchange: str, key: str) -> re.Match[str] | None:
-    return _DELAYED_KEY.fullmatch(key) if "celery_delayed" in exchange else None
+    return _DELAYED_KEY.fullmatch(key) if is_for_delays(exchange) else None
 
 
 def without_delay(exchange: str, key: str) -> str:

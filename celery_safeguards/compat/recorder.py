@@ -48,8 +48,8 @@ class Recorder(Producer):  # type: ignore[misc]
     exchange = Exchange("")
     auto_declare = False
 
-    def __init__(self, app: App, connection: Connection) -> None:
-        self._app, self.__connection__ = app, connection
+    def __init__(self, app: App, connection: Connection, may_declare: bool = True) -> None:
+        self._app, self.__connection__, self._may_declare = app, connection, may_declare
         self._unserialized: object = None
         self.messages: list[Message] = []
         self.also_declare: list[Queue] = []
@@ -109,7 +109,11 @@ class Recorder(Producer):  # type: ignore[misc]
             if bound := routing.bound_queues(declared, *route):
                 return bound[0].name, []
             if bound := routing.bound_queues(routing.queues_of(self._app), *route):
-                return bound[0].name, bound if len(bound) == 1 else []
+                # One that ends with its consumer is not ours to create.
+                is_safe = (
+                    len(bound) == 1 and bound[0].can_cache_declaration and not bound[0].expires
+                )
+                return bound[0].name, bound if is_safe and self._may_declare else []
         return declared[0].name if declared else routing.without_delay(*route), []
 
     def _broadcast_exchanges(self, name: str) -> list[Exchange]:
@@ -131,7 +135,7 @@ def record(
             "Producer._publish has changed."
         )
     _keep_off_the_network(app.backend.__class__)
-    recorder = Recorder(app, connection)
+    recorder = Recorder(app, connection, may_declare=options.get("declare") is None)
     # With `retry`, Celery and kombu would ask the producer to connect.
     options = {
         **options,

@@ -91,7 +91,7 @@ class Holder:
     """What the column `worker` says in place of a worker's id."""
 
     NOBODY: Final = 0
-    #: Its process has gone. Or its worker has lost the broker, and with it the message.
+    #: Its process has gone. Or its worker has lost the message, with the broker or at its death.
     DEAD: Final = -1
     DISCONNECTED: Final = -2
 
@@ -146,7 +146,7 @@ class Row:
         row.in_doubt, row.is_revoked, row.created_at = bool(in_doubt), bool(is_revoked), created_at
         if row.is_tracked and (in_doubt or aged_from is not None):
             header.resent = True
-        if aged_from is not None:  # SQS would take it for the message that it has had.
+        if is_pinned:  # SQS would take it for the message that a worker has had.
             message.properties.pop("MessageDeduplicationId", None)
         return row
 

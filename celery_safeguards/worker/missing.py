@@ -323,6 +323,8 @@ def _has_plain_route(message: Message) -> bool:
     """Whether it surely went to its row's queue. An exchange may have sent it anywhere."""
     if not message.exchange:
         return True
+    if "x-delay" in message.headers or (message.is_delayed_by_broker() and message.eta is None):
+        return False  # There is no telling when.
     declared = [each for each in map(load_declaration, message.declare) if isinstance(each, Queue)]
     bound = routing.bound_queues(declared, message.exchange, message.routing_key)
-    return any(queue.name == message.queue for queue in bound) and "x-delay" not in message.headers
+    return any(queue.name == message.queue for queue in bound)

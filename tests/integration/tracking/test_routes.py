@@ -113,7 +113,7 @@ def test_on_redis_a_fanout_is_a_broadcast_and_has_no_row_to_miss(site):
 @pytest.mark.deployment(broker="sqs", celery={"task_default_queue": "jobs.fifo"})
 def test_a_replay_on_a_fifo_queue_is_no_duplicate_of_itself(site):
     [task_id] = send(site, "plain", 1, MessageGroupId="g", MessageDeduplicationId="order-1")
-    site.database.execute(f"UPDATE {TABLE} SET state = 'failed'")
+    site.database.execute(f"UPDATE {TABLE} SET state = 'failed', pinned = TRUE")
     site.run(lambda: safeguards("replay", task_id) and relay_until_idle())
     assert site.client.queue_length("jobs.fifo") == 2
 
