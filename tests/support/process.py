@@ -100,7 +100,9 @@ class Process:
         if not self._has_group:
             return
         # PostgreSQL's and Erlang's children leave the process group.
-        children = psutil.Process(self.pid).children(recursive=True) if self.running else []
+        children = []
+        with contextlib.suppress(psutil.NoSuchProcess):  # It may be exiting by itself.
+            children = psutil.Process(self.pid).children(recursive=True) if self.running else []
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         for child in children:

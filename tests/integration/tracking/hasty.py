@@ -11,4 +11,4 @@ def hurry(**_):
     workers.BEAT_EVERY = 0.5
     missing.DRAINS_WITHIN = audit.ASK_EVERY = rescue.SEARCH_EVERY = suspects.LOOK_SELDOM = 1
     deaths.SILENT_IF_CLOSED, deaths.SILENT, deaths.CALM_FOR = 3, 8, 2
-    missing.LATE_BY = 2
+    missing.LATE_BY = missing.HAND_OFF_AFTER = 2

@@ -397,13 +397,10 @@ def test_a_worker_outlives_a_late_ack_on_a_connection_that_is_gone(site, pool):
 
 def test_a_worker_with_no_remote_control_is_not_waited_for(site):
     site.start_worker(
-        queues=["other"], pool="solo", tasks=[tasks, "tests.integration.tracking.first_in_rank"]
+        queues=["other"], pool="solo", tasks=[*HASTY, "tests.integration.tracking.first_in_rank"]
     )
     _, gate = occupy(site, celery={"worker_enable_remote_control": False})
     send(site, "quiet", "purged")
     site.broker.redis.client().delete("celery")
     gate.release()
-    site.database.execute(
-        f"UPDATE {TABLE} SET aged_from = aged_from - 600e6 WHERE state = 'queued'"
-    )
     wait_for_states(site, succeeded=1)
