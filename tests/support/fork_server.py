@@ -24,12 +24,13 @@ ROOT = Path(__file__).parents[2]
 # Not Celery's consumer: Sentry must patch a function before that imports it.
 LIBRARIES = (
     *("celery.bin.celery", "celery.apps.worker", "celery.app.amqp", "celery.app.control"),
-    *("celery.backends.redis", "celery.backends.rpc", "celery.concurrency.prefork"),
+    *("celery.backends.rpc", "celery.concurrency.prefork", "kombu.transport.pyamqp"),
     *("django.conf.urls", "django.core.management", "django.core.management.commands.migrate"),
     *("django.db.backends.base.base", "django.db.models", "django.db.models.sql.compiler"),
     *("django.template.defaulttags", "django.utils.log", "django.views.generic"),
-    *("kombu.transport.pyamqp", "kombu.transport.redis"),
-    *("cffi.cparser", "psutil", "psycopg", "pytest", "redis"),
+    *("psutil", "pytest"),
+    # `make bare` has none from here on.
+    *("redis", "celery.backends.redis", "kombu.transport.redis", "psycopg", "cffi.cparser"),
 )
 PROGRAMS = ("celery", "django", "tests.project.producer")
 #: No library reads these variables as it is imported.
@@ -155,8 +156,8 @@ def _become(request: bytes, files: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    for library in LIBRARIES:
-        with contextlib.suppress(ModuleNotFoundError):  # `make bare` has few of them.
+    with contextlib.suppress(ModuleNotFoundError):
+        for library in LIBRARIES:
             import_module(library)
     gc.freeze()
     if os.fork():
