@@ -19,8 +19,10 @@ quick: lint
 	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal tests/unit $(PYTEST_ARGS)
 
 # The oldest and the newest supported versions, against the built wheel.
+corners: CORNERS = -e oldest,newest --discover $$($(BIN)/python -m tests.support.pythons 3.10 3.14)
 corners: servers
-	$(BIN)/tox run -e oldest,newest --discover $$($(BIN)/python -m tests.support.pythons 3.10 3.14)
+	$(BIN)/tox run-parallel --notest --parallel-no-spinner $(CORNERS)
+	$(BIN)/tox run --skip-pkg-install $(CORNERS)
 
 # The built wheel with no extras, on RabbitMQ.
 bare: servers

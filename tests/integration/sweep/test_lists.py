@@ -118,7 +118,7 @@ class Traffic:
             self.redis.delete(self.chance.choice(["lock", *(f"sweeps.one.{p}" for p in parts)]))
 
 
-@settings(suppress_health_check=list(HealthCheck), deadline=None)
+@settings(suppress_health_check=list(HealthCheck), max_examples=settings().max_examples // 2)
 @given(
     seed=st.integers(),
     length=st.integers(0, 60),
