@@ -173,7 +173,7 @@ class _Checker:
             return False
         last = max(traces, key=lambda entry: entry.time)
         if last.event == "delivered":
-            until = last.time + records.HELD_FOR
+            until = history.turn_of(last) + records.HELD_FOR
         else:  # It has left the queue once a later one has.
             later = (
                 history.deliveries[other.call][0].time

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from math import inf
 from operator import attrgetter
 from typing import Any
 
@@ -25,6 +26,7 @@ class History:
         self.calls_of_task = grouped(evidence.calls, "task_id")
         self.starts = grouped(events["started"], "call")
         self.starts_of_task = grouped(events["started"], "task_id")
+        self._starts_of_life = grouped(events["started"], "life")
         self.publications = grouped(events["published"], "call")
         self.deliveries = grouped(events["delivered"], "call")
         self._endings = {ending.run: ending for ending in events["ended"]}
@@ -33,6 +35,15 @@ class History:
 
     def ending(self, start: Entry) -> Entry | None:
         return self._endings.get(start.run)
+
+    def turn_of(self, delivery: Entry) -> float:
+        """When its worker started the last of the messages that it had received before."""
+        turn = delivery.time
+        for start in self._starts_of_life[delivery.life]:
+            its_own = (each.time for each in self.deliveries[start.call] if each.time <= start.time)
+            if max(its_own, default=inf) < delivery.time:
+                turn = max(turn, start.time)
+        return turn
 
     def outcomes(self, starts: Iterable[Entry]) -> set[str]:
         """Of "returned", "skipped", "retried" and "raised"."""

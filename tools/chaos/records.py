@@ -49,9 +49,13 @@ def _judge_failure(record: Record, history: History) -> Count | Violation:
     waiting = [c for c in calls if "retried" not in history.outcomes(history.starts[c.call])]
     last = starts[-1] if starts else None
     ending = last and history.ending(last)
-    if ending and ending.outcome == "retried" and any(c.call != last.call for c in waiting):
-        last = ending = None
     deliveries = [each for call in waiting for each in history.deliveries[call.call]]
+    has_retried = (
+        ending and ending.outcome == "retried" and any(c.call != last.call for c in waiting)
+    )
+    # No worker had a retry that was never delivered, so such a death can only be this try's.
+    if has_retried and (deliveries or "its outcome is unknown" not in record.reason):
+        last = ending = None
     if last:
         has_died = timeline.died_with(last, ending)
     else:  # Between its claim and its first line.

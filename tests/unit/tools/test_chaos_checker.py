@@ -82,6 +82,8 @@ def findings(verdict, among):
     return {each for each in (*+verdict.counts, *verdict.violations) if each in among}
 
 
+AHEAD = AFTER._replace(call="ahead", task_id="other")
+STUCK = [entry("delivered", 10.5, call="ahead"), *ran(29, call=AHEAD)[1:]]
 RETRYING = [*ran(30, outcome=None), entry("published", 30.05, call="retry")]
 
 
@@ -120,6 +122,7 @@ RETRYING = [*ran(30, outcome=None), entry("published", 30.05, call="retry")]
         ([SHARED], fault(5, 6, DROPS), {Violation.LOST}),
         ([SHARED], fault(11, 12, CRASH), {Violation.LOST}),
         ([SHARED], [entry("delivered", 11), *fault(30, 31, DROPS)], {Violation.LOST}),
+        ([SHARED, AHEAD], [*STUCK, entry("delivered", 11), *fault(30, 31, DROPS)], set()),
     ],
 )
 def test_histories(calls, entries, violations):
@@ -239,3 +242,11 @@ def test_only_a_task_that_is_accounted_for_excuses_a_stranded_campaign():
     failed = [Record("id", "failed", "send_message", IN_DOUBT, None)]
     verdict = judge([AFTER], fault(12, 13, RESTART), records=failed, unfinished={1, 2})
     assert verdict.violations == {Violation.STRANDED: [2]}
+
+
+@pytest.mark.parametrize(("died_at", "violations"), [(30.2, set()), (39, {Violation.FALSE_ALARM})])
+def test_a_try_that_died_with_its_retry_unrecorded_may_be_failed(died_at, violations):
+    calls = [UNSCOPED, OUTSIDE._replace(call="retry")]
+    entries = [*ran(30, call=UNSCOPED, outcome="retried"), *gone(died_at)]
+    record = Record("id", "failed", PREVIEW, UNKNOWN, "w")
+    assert judge(calls, entries, records=[record]).violations.keys() == violations
