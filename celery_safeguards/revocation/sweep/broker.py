@@ -10,7 +10,7 @@ DEFAULT_TIMEOUTS = {"socket_timeout": 10, "socket_connect_timeout": 10}
 
 
 class Busy(Exception):
-    """The queues are long, and another scope is being swept from them."""
+    """Another sweep is at work on long queues, or has stopped while it had one."""
 
 
 def connect(app: App) -> Connection:

@@ -16,11 +16,14 @@ from kombu.utils.encoding import bytes_to_str
 from redis import Redis, RedisError, ResponseError
 
 from celery_safeguards.compat.redis import RESTORED_MARK
+from celery_safeguards.revocation.sweep.broker import Busy
 
 LEASE_SECONDS = 15
 MAX_COPIES = 5
 MAX_SWAP_ATTEMPTS = 200
 ASK_FOR_LOCK_EVERY = 0.05
+#: Seconds with no step after which a lock's holder may have died.
+SILENT_AFTER = 1
 #: Bytes, for a Redis that does not let us ask how much memory it has.
 ROOM_IF_UNKNOWN = 2**20
 # What one step may handle, so that it holds Redis for about a millisecond.
@@ -64,6 +67,9 @@ class Lease:
         with suppress(LeaseLost):
             return bool(self.run("return 1"))
         return False
+
+    def is_silent(self) -> bool:
+        return 0 < self._client.pttl(self.key) < (LEASE_SECONDS - SILENT_AFTER) * 1000
 
     def run(
         self, script: str, keys: Sequence[str] = (), args: Sequence[bytes | str | int] = ()
@@ -180,11 +186,13 @@ class ListFilter:
     ) -> None:
         self._client, self._key, self._lock_key, self._is_revoked = client, key, lock, is_revoked
 
-    def run(self, old: OldList) -> None:
+    def run(self, old: OldList, is_patient: bool = True) -> None:
         """Leave the list without its revoked entries, and `old` with them."""
         for _ in range(MAX_COPIES):
             lock = Lease(self._client, self._lock_key, old.lease.token)
             while not lock.take():
+                if not is_patient and lock.is_silent():
+                    raise Busy("another sweep has stopped, and still has a queue's lock")
                 sleep(ASK_FOR_LOCK_EVERY)
             try:
                 with suppress(_Overtaken, LeaseLost):

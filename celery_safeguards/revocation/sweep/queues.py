@@ -12,7 +12,7 @@ from kombu.utils.encoding import bytes_to_str
 from redis import Redis, RedisError, ResponseError
 from redis.exceptions import NoPermissionError
 
-from celery_safeguards import conf
+from celery_safeguards import conf, lineage
 from celery_safeguards.compat.redis import RedisChannel
 from celery_safeguards.db.revocations import Cutoff
 from celery_safeguards.db.rows import derived_id
@@ -98,7 +98,9 @@ class RedisQueues:
         details = {"list": key, "queue": queue, "scope": matcher.scope, "cutoff": cutoff}
         old = OldList(self._client, self._registry, uuid4().hex, details)
         try:
-            ListFilter(self._client, key, lock, is_revoked).run(old)
+            # Or after one death, the sweeps that wait would fill every worker's pool.
+            is_patient = not lineage.in_worker()
+            ListFilter(self._client, key, lock, is_revoked).run(old, is_patient)
         except BaseException:
             with suppress(LeaseLost, RedisError):
                 if not old.is_swapped_out():

@@ -18,7 +18,7 @@ from celery_safeguards.utils.protocols import App
 def sweep_scope(app: App, scope: str, hostname: str | None = None) -> int:
     """Take out and end the messages that a worker would skip. Returns how many.
 
-    In a worker it may raise `Busy`, before it has taken any.
+    In a worker it may raise `Busy`, and is then to be repeated.
     """
     # Eager tasks have no queue. And a rollback could undo the cutoff, but not the sweep.
     if app.conf.task_always_eager or (not lineage.in_worker() and transactions.open_connections()):

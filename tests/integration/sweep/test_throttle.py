@@ -4,6 +4,7 @@ import pytest
 from django.db import transaction
 
 from celery_safeguards import now
+from celery_safeguards.revocation.sweep.lists import LEASE_SECONDS
 from celery_safeguards.revocation.sweep.queues import SHORT_BACKLOG
 from celery_safeguards.tasks import revoke_scope
 from tests.integration.sweep import tasks
@@ -38,3 +39,14 @@ def test_one_sweep_at_a_time_reads_a_long_backlog(site):
     assert site.client.wait_for_state(first, "SUCCESS") == 1
     assert site.client.wait_for_state(second, "SUCCESS", timeout=90) == 2
     assert site.client.queue_length("side") == SHORT_BACKLOG + 2
+
+
+def test_the_lock_of_a_dead_sweep_holds_up_no_worker(site):
+    site.run(lambda: tasks.routed.delay(1))
+    redis, lock = site.broker.redis.client(), "_safeguards.sweeping.side"
+    redis.set(lock, "dead", ex=LEASE_SECONDS)
+    site.start_worker()
+    sweep = site.run(lambda: revoke_scope.delay("campaign:1", created_before=None))
+    site.client.wait_for_state(sweep, "RETRY")
+    redis.delete(lock)
+    assert site.client.wait_for_state(sweep, "SUCCESS") == 1
