@@ -38,7 +38,7 @@ ON_QUORUM = {
 )
 def test_a_task_that_was_nacked_is_pending_and_has_its_row_once_it_is_taken(site):
     _, nacked = send(site, "scoped", 7, 7)
-    assert states(site) == {"queued": 1, "waiting": 1}
+    wait_for_states(site, queued=1, waiting=1)
     assert site.run(lambda: pending("job:7")) == 2
     take_all(site.client.app)
     wait_until(lambda: site.run(relay_until_idle) or "waiting" not in states(site))
@@ -113,6 +113,7 @@ def test_on_redis_a_fanout_is_a_broadcast_and_has_no_row_to_miss(site):
 @pytest.mark.deployment(broker="sqs", celery={"task_default_queue": "jobs.fifo"})
 def test_a_replay_on_a_fifo_queue_is_no_duplicate_of_itself(site):
     [task_id] = send(site, "plain", 1, MessageGroupId="g", MessageDeduplicationId="order-1")
+    wait_for_states(site, queued=1)
     site.database.execute(f"UPDATE {TABLE} SET state = 'failed', pinned = TRUE")
     site.run(lambda: safeguards("replay", task_id) and relay_until_idle())
     assert site.client.queue_length("jobs.fifo") == 2
