@@ -48,7 +48,7 @@ class Recorder(Producer):  # type: ignore[misc]
     exchange = Exchange("")
     auto_declare = False
 
-    def __init__(self, app: App, connection: Connection, may_declare: bool = True) -> None:
+    def __init__(self, app: App, connection: Connection, may_declare: bool) -> None:
         self._app, self.__connection__, self._may_declare = app, connection, may_declare
         self._unserialized: object = None
         self.messages: list[Message] = []

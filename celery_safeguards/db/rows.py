@@ -91,8 +91,9 @@ class Holder:
     """What the column `worker` says in place of a worker's id."""
 
     NOBODY: Final = 0
-    #: Its process has gone. Or its worker has lost the message, with the broker or at its death.
+    #: Its process has gone.
     DEAD: Final = -1
+    #: Its worker has lost the broker, or has died where no other can see what it left unacked.
     DISCONNECTED: Final = -2
 
 
