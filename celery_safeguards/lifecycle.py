@@ -415,12 +415,11 @@ def _take(
         if take(row_id):
             break
         if not (found := sql.fetch(connection, select, [row_id])):
-            new = [Row.of_sent(replace(message, header=replace(message.header, token=row_id)))]
+            new = Row.of_sent(replace(message, header=replace(message.header, token=row_id)))
+            new.is_revoked = asked.is_revoked  # As another queue's row is.
             table.write(
-                connection, namespace, origin(), new, once=True, may_skip_disk=may_skip_disk
+                connection, namespace, origin(), [new], once=True, may_skip_disk=may_skip_disk
             )
-            if asked.is_revoked:  # In another queue's row.
-                _update(connection, "is_revoked = TRUE", f"id = {row_id:d}")
             continue
         [(holder, state, task_id, queue, is_pinned, is_revoked)] = found
         was_expected, asked.is_revoked = asked.is_revoked == is_revoked, bool(is_revoked)

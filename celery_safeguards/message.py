@@ -301,9 +301,11 @@ class Message:
         return self.body.encode() if isinstance(self.body, str) else self.body
 
     def pin_to(self, queue: str) -> None:
-        """Address it to this queue alone: any other has had its copy."""
-        self.queue = self.routing_key = queue
-        self.exchange, self.headers = "", _without(self.headers, _DELIVERY_HEADERS)
+        """A worker has had it from this queue. Address it there alone: any other has its copy."""
+        self.properties.pop("MessageDeduplicationId", None)  # SQS would drop it as a repeat.
+        if self.exchange or self.routing_key != queue:
+            self.queue = self.routing_key = queue
+            self.exchange, self.headers = "", _without(self.headers, _DELIVERY_HEADERS)
 
     def is_delayed_by_broker(self) -> bool:
         return routing.is_for_delays(self.exchange) or any(

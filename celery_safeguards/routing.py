@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from kombu import Queue, binding
 from kombu.common import Broadcast
@@ -24,17 +24,17 @@ def queues_of(app: App) -> list[Queue]:
 
 def bound_queues(queues: Iterable[Queue], exchange: str, key: str) -> list[Queue]:
     """Those of them that get a message which is sent to a named exchange."""
-    return [
-        queue
-        for queue in queues
-        if any(_takes(each, exchange, key) for each in (queue, *queue.bindings))
-    ]
+    delayed = _delayed(exchange, key)
+    takes = partial(_takes_delayed, delayed[2]) if delayed else partial(_takes, exchange, key)
+    return [queue for queue in queues if any(map(takes, (queue, *queue.bindings)))]
 
 
-def _takes(bound: Queue | binding, exchange: str, key: str) -> bool:
+def _takes_delayed(key: str, bound: Queue | binding) -> bool:
+    return getattr(bound.exchange, "type", None) in ("topic", "fanout") and bound.routing_key == key
+
+
+def _takes(exchange: str, key: str, bound: Queue | binding) -> bool:
     kind, pattern = getattr(bound.exchange, "type", None), bound.routing_key
-    if delayed := _delayed(exchange, key):
-        return kind in ("topic", "fanout") and pattern == delayed[2]
     if getattr(bound.exchange, "name", None) != exchange:
         return False
     if kind == "topic" and isinstance(pattern, str) and isinstance(key, str):

@@ -185,6 +185,11 @@ def is_banned_by_test(connection: Connection) -> bool:
     return "DatabaseFailure" in type(connection.cursor).__name__ or "pytest_django" in blocker
 
 
+def is_ban_by_test(connection: Connection, error: Exception) -> bool:
+    """Django's runner bans a new connection too, and only its error shows that."""
+    return type(error).__name__ == "DatabaseOperationForbidden" or is_banned_by_test(connection)
+
+
 def is_tests_own(connection: Connection) -> bool:
     """Whether a test forbids it, or has it in memory, where a thread of ours would lock tables."""
     in_memory = connection.vendor == "sqlite" and connection.is_in_memory_db()  # type: ignore[attr-defined]

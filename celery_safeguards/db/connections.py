@@ -121,7 +121,7 @@ class Database:
         return self._run_on_own(query, None)
 
     @property
-    def _is_in_pool_process(self) -> bool:
+    def is_in_pool_process(self) -> bool:
         is_in_task = self._is_for_task or bool(current_task)
         return is_in_task and threading.current_thread() is threading.main_thread()
 
@@ -130,7 +130,7 @@ class Database:
         if connection.vendor == "mysql":  # It does not show whether it is in use.
             return False
         is_sqlite = connection.vendor == "sqlite"
-        return (is_sqlite or self._is_in_pool_process) and sql.is_idle(connection)
+        return (is_sqlite or self.is_in_pool_process) and sql.is_idle(connection)
 
     def _run_on_callers(self, query: Callable[[Connection], R], connection: Connection) -> R:
         if self.timeout is None or connection.vendor == "sqlite":
@@ -144,7 +144,7 @@ class Database:
 
     def _run_on_own(self, query: Callable[[Connection], R], closed: Connection | None) -> R:
         pool = pools(self.alias, self._is_background)
-        if closed and self._is_in_pool_process:
+        if closed and self.is_in_pool_process:
             # A pool process has one connection: the task takes ours, if it needs one.
             compat.before_next_connect(closed, lambda: pools(self.alias, False).hand_over(closed))
         if self.timeout is None:

@@ -15,9 +15,17 @@ from typing import TypeVar
 
 from django.db import Error, InterfaceError, OperationalError, connections
 
-from celery_safeguards.compat.django import Connection, driver_of, is_pooled, make_unpooled
+from celery_safeguards.compat.django import (
+    Connection,
+    driver_of,
+    is_ban_by_test,
+    is_pooled,
+    make_unpooled,
+)
 from celery_safeguards.db import sql
 from celery_safeguards.utils import threads
+from celery_safeguards.utils.calls import raise_if_interrupt
+from celery_safeguards.utils.text import describe
 from celery_safeguards.utils.threads import Job, PerProcess
 
 R = TypeVar("R")
@@ -217,7 +225,7 @@ class Pool:
 
     def _connect(self, connection: Connection) -> None:
         try:
-            connection.ensure_connection()
+            _log_in(connection)
         except Error as error:
             if self._is_background:  # Or each of a worker's threads would try for itself.
                 self._refusal, self._refused_until = error, time.monotonic() + REFUSED_FOR
@@ -231,6 +239,17 @@ class Pool:
                 with suppress(ValueError):  # It is in use.
                     self._idle.remove(entry)
                     entry.close()
+
+
+def _log_in(connection: Connection) -> None:
+    """A login may run the user's code, as to fetch a token. Any error of that is an outage."""
+    try:
+        connection.ensure_connection()
+    except Exception as error:
+        raise_if_interrupt(error)
+        if isinstance(error, Error) or is_ban_by_test(connection, error):
+            raise
+        raise OperationalError(f"the login raised {describe(error)}") from error
 
 
 def without_blocking(connection: Connection, work: Callable[[], R]) -> R:

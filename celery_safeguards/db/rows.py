@@ -44,6 +44,7 @@ _WRITTEN = {
     "attempts": "int4",
     "in_doubt": "bool",
     "once": "bool",
+    "is_revoked": "bool",
     "owner": "int8",
     "size": "int8",
     "marks": "text",
@@ -141,14 +142,12 @@ class Row:
             message = Message.load(envelope, bytes(body), header)
         except Exception as error:  # Its text may quote the message.
             message, damage = Message.unreadable(task, task_id, queue, header), type(error).__name__
-        if is_pinned and (message.exchange or message.routing_key != queue):
+        if is_pinned:
             message.pin_to(queue)
         row = cls(row_id, state, message, envelope, reason=reason, attempts=attempts, damage=damage)
         row.in_doubt, row.is_revoked, row.created_at = bool(in_doubt), bool(is_revoked), created_at
         if row.is_tracked and (in_doubt or aged_from is not None):
             header.resent = True
-        if is_pinned:  # SQS would take it for the message that a worker has had.
-            message.properties.pop("MessageDeduplicationId", None)
         return row
 
     @classmethod
@@ -298,6 +297,7 @@ def _values(namespace: str, origin: str, row: Row, now: int) -> list[object]:
         row.attempts,
         row.in_doubt,
         message.header.once is not None,
+        row.is_revoked,
         row.owner,
         row.size if message.body else 0,  # Its column also says whether it can be replayed.
         message.header.dump(),

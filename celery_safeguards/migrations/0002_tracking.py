@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 from django.apps.registry import Apps
@@ -5,6 +6,7 @@ from django.db import migrations, models
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 
 STATES = "waiting held parked failed paused queued running succeeded errored revoked passed"
+WITH_TEXT = ("heartbeat", "historyentry", "pause", "revocation", "storedmessage", "worker")
 FIELDS: dict[str, Any] = {
     "origin": models.CharField(max_length=100, db_default=""),
     "claim": models.BigIntegerField(null=True),
@@ -27,19 +29,23 @@ FIELDS: dict[str, Any] = {
 }
 
 
-def store_text_exactly(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
+class RunStatements(migrations.RunPython):
+    """For a function that only executes SQL, so that `sqlmigrate` prints that too."""
+
+    reduces_to_sql = True
+
+
+def store_text_exactly(model: str, apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
     """MySQL's defaults may refuse some characters, and ignore case and trailing spaces."""
     connection = schema_editor.connection
     if connection.vendor != "mysql":
         return
     is_mariadb = connection.mysql_is_mariadb  # type: ignore[attr-defined]
     collation = "utf8mb4_nopad_bin" if is_mariadb else "utf8mb4_0900_bin"
-    for table in ("heartbeat", "history", "message", "pause", "revocation", "worker"):
-        # A router may have kept it out of this database.
-        if (name := f"celery_safeguards_{table}") in connection.introspection.table_names():
-            schema_editor.execute(
-                f"ALTER TABLE {name} CONVERT TO CHARACTER SET utf8mb4 COLLATE {collation}"
-            )
+    table = apps.get_model("celery_safeguards", model)._meta.db_table
+    schema_editor.execute(
+        f"ALTER TABLE {table} CONVERT TO CHARACTER SET utf8mb4 COLLATE {collation}"
+    )
 
 
 def store_bodies_uncompressed(apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
@@ -157,15 +163,19 @@ class Migration(migrations.Migration):
                 name="safeguards_age",
             ),
         ),
-        migrations.RunPython(
+        RunStatements(
             store_bodies_uncompressed,
             migrations.RunPython.noop,
             hints={"model_name": "storedmessage"},
         ),
-        migrations.RunPython(
-            store_text_exactly,
-            migrations.RunPython.noop,
-            atomic=False,
+        *(
+            RunStatements(
+                partial(store_text_exactly, model),
+                migrations.RunPython.noop,
+                atomic=False,
+                hints={"model_name": model},
+            )
+            for model in WITH_TEXT
         ),
         # Last: `db.schema` looks for it, and MySQL commits each step by itself.
         migrations.AddField("storedmessage", "in_doubt", models.BooleanField(db_default=False)),

@@ -181,7 +181,7 @@ def read_stamp() -> int:
     """With the database down, the task is still sent. In doubt it runs."""
     try:
         return Database(timeout=connections.CALL_TIMEOUT, apart=True).clock()
-    except Exception as error:  # A login may run the user's code.
+    except Exception as error:  # A test runner's ban too.
         raise_if_interrupt(error)
         template = (
             "Cannot read the database's clock (%s). No cutoff will skip tasks sent meanwhile."

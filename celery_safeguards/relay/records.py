@@ -15,7 +15,7 @@ from time import monotonic
 
 from django.db import connections
 
-from celery_safeguards import conf, lifecycle, lineage
+from celery_safeguards import conf, lifecycle
 from celery_safeguards.db import schema, sql, transactions
 from celery_safeguards.db.connections import BANS_ON_QUERIES, CALL_TIMEOUT, Database
 from celery_safeguards.db.rows import Row
@@ -58,7 +58,7 @@ class Records:
         now = monotonic()
         self._sent.update((row_id, (owner, now)) for row_id, owner in owners.items())
         try:
-            if self._is_turn() or _has_one_connection():
+            if self._is_turn() or database.is_in_pool_process:  # A thread would need a second.
                 database.run(self._write_sent)
         finally:
             self._write_later()
@@ -142,7 +142,7 @@ class Records:
         except (schema.NotMigrated, *BANS_ON_QUERIES) as error:
             raise_if_interrupt(error)
             self._drop(before=inf)
-        except Exception as error:  # A login may run the user's code.
+        except Exception as error:
             raise_if_interrupt(error)
             template = "Cannot record sent or revoked tasks (%s). Meanwhile only the broker knows."
             log.once(logging.WARNING, "records", template, describe(error))
@@ -236,11 +236,6 @@ class Records:
             while self._to_repeat[0][1] < before:
                 self._to_repeat.popleft()
         self._bytes = sum(row.size for (_, row), _ in self._rows.copy().values())
-
-
-def _has_one_connection() -> bool:
-    """In a task of a pool process, a thread would need a second."""
-    return threading.current_thread() is threading.main_thread() and lineage.in_worker()
 
 
 def _delay_exit(writing: Job[None]) -> None:

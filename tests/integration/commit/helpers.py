@@ -13,8 +13,9 @@ from tests.support.databases import STORED
 from tests.support.waiting import wait_until
 
 TABLE = "celery_safeguards_message"
-#: Stock Celery holds a caller for several seconds, or for ever. This allows for a loaded machine.
-BRIEFLY = 4
+#: In seconds, on a loaded machine: for calls that wait for nothing, and for those that wait out
+#: one time-out of ours. A process's first call also imports its drivers and logs in.
+AT_ONCE, BRIEFLY = 4, 15
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from celery_safeguards import immediately, signals
 from celery_safeguards.relay.publisher import for_callers
 from tests.integration.commit import tasks
 from tests.integration.commit.helpers import (
+    AT_ONCE,
     BRIEFLY,
     all_that_ran,
     commit_call,
@@ -62,7 +63,7 @@ def test_calls_outlast_an_outage_of_the_broker(site, broker, fault, is_connected
     def _():
         assert seconds_for(commit_call, tasks.job, "first") < BRIEFLY
         # Each would take a second if it tried the broker.
-        assert seconds_for(call_in_every_way) < BRIEFLY
+        assert seconds_for(call_in_every_way) < AT_ONCE
 
     assert rows(site) == ["waiting"] * 6
     site.broker.proxy.cut()

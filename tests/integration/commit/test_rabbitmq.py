@@ -12,6 +12,7 @@ from kombu import Exchange, Queue
 
 from tests.integration.commit import tasks
 from tests.integration.commit.helpers import (
+    AT_ONCE,
     BRIEFLY,
     TABLE,
     all_that_ran,
@@ -196,7 +197,7 @@ def test_a_memory_alarm_is_an_outage(site):
         @site.run
         def _():
             assert seconds_for(commit_call, tasks.job, "first") < BRIEFLY
-            assert seconds_for(lambda: [tasks.job.delay(n) for n in range(10)]) < BRIEFLY
+            assert seconds_for(lambda: [tasks.job.delay(n) for n in range(10)]) < AT_ONCE
 
         assert rows(site) == ["waiting"] * 11
         # The broker cannot see a blocked connection close, so the probe keeps to one.

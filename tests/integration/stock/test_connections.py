@@ -230,8 +230,8 @@ def test_a_hanging_database_holds_up_one_call_briefly(site, database, is_open):
         tasks.scoped.delay(1)
 
     site.database.proxy.stall()
-    assert site.run(lambda: seconds_for(lambda: [tasks.scoped.delay(1) for _ in "1234"])) < BRIEFLY
-    assert len(take_all(site.client.app)) == 5
+    assert site.run(seconds_for, lambda: [tasks.scoped.delay(1) for _ in range(20)]) < BRIEFLY
+    assert len(take_all(site.client.app)) == 21
     if is_open:
         site.producer.begin(query, "SELECT COUNT(*) FROM session_state")
         site.database.proxy.restore()

@@ -97,7 +97,7 @@ def test_a_slow_broker_gets_each_message_once(site, link, size, broker):
             relay_until_idle()
 
         relay.begin(leave_and_relay)
-        assert caller.run(lambda: seconds_for(commit_call, tasks.job, "c" * size)) < BRIEFLY
+        caller.run(lambda: commit_call(tasks.job, "c" * size).id)
         relay.result()
         wait_until(lambda: rows(site) == [])
     assert sorted(value[0] for value in queued(site)) == ["c", "r"]

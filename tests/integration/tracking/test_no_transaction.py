@@ -1,6 +1,7 @@
 """A call outside a transaction waits for its row, and does its caller no harm by that."""
 
 import signal
+from contextlib import contextmanager
 
 import pytest
 from celery import group
@@ -78,11 +79,11 @@ def test_a_lock_on_our_table_holds_up_one_call_and_no_query(site, database):
     def _():
         Item.objects.count()
         lock = lock_our_table()
-        assert seconds_for(lambda: [tasks.quiet.delay(n) for n in range(5)]) < BRIEFLY
+        assert seconds_for(lambda: [tasks.quiet.delay(n) for n in range(20)]) < BRIEFLY
         assert Item.objects.count() == 0
         lock.close()
 
-    wait_for_states(site, queued=5)
+    wait_for_states(site, queued=20)
 
 
 @pytest.mark.deployment(database_settings=SERIALIZABLE)
@@ -103,18 +104,28 @@ def test_a_signals_exception_during_the_write_loses_no_row(site):
     wait_for_states(site, queued=2)
 
 
-def test_any_error_at_the_login_leaves_the_task_sent_and_its_row_for_later(site):
+@contextmanager
+def failing_logins(kind):
+    def no_token(self):
+        raise kind("the token service did not answer")
+
+    connection.close()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(connections["default"]), "get_connection_params", no_token)
+        yield
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, RuntimeError])
+def test_any_error_at_the_login_leaves_the_task_sent_and_its_row_for_later(site, kind):
     @site.run
     def _():
-        def no_token(self):
-            raise TimeoutError("the token service did not answer")
-
-        connection.close()
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(type(connections["default"]), "get_connection_params", no_token)
+        with failing_logins(kind):
             tasks.scoped.delay(0)
+            tasks.scoped.apply_async([1], countdown=3600)
 
-    wait_for_states(site, queued=1)
+    wait_for_states(site, queued=2)
+    assert site.client.queue_length() == 2
+    site.producer.wait_for_log(f"the login raised {kind.__name__}")
 
 
 @pytest.mark.deployment(migrated=False)

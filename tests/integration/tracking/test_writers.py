@@ -10,7 +10,7 @@ from django.db import connection, transaction
 
 from celery_safeguards import lifecycle
 from celery_safeguards.claim import Claim, Ending
-from celery_safeguards.db import scope_index, sql
+from celery_safeguards.db import rows, scope_index, sql
 from celery_safeguards.db.connections import Database
 from celery_safeguards.db.rows import Row, State
 from celery_safeguards.message import Header, Message
@@ -174,3 +174,25 @@ def test_text_is_stored_and_compared_exactly_whatever_mysqls_defaults(site):
         found = site.database.execute(f"SELECT {name} FROM celery_safeguards_{table}")
         assert found == [("job:Łódź🙂",)]
     assert site.database.execute(f"SELECT task_id FROM {TABLE} WHERE is_revoked") == [("id",)]
+    printed = site.manage("sqlmigrate", "celery_safeguards", "0002").stdout
+    assert f"ALTER TABLE {TABLE} CONVERT TO CHARACTER SET utf8mb4" in printed
+
+
+def test_a_revoked_id_stops_another_queues_copy_though_its_claim_was_cut_short(site):
+    @site.run
+    def _():
+        first = row(1)
+        lifecycle.store(connection, "app", "", [first])
+        assert lifecycle.claim(connection, "app", str, Claim(first.message))
+        lifecycle.revoke_ids(connection, "app", ["1"])
+        copy, write = replace(first.message, queue="other"), rows.write
+
+        def write_and_die(*args, **kwargs):
+            write(*args, **kwargs)
+            raise SystemExit
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+            patch.setattr(rows, "write", write_and_die)
+            lifecycle.claim(connection, "app", str, Claim(copy))
+        assert lifecycle.claim(connection, "app", str, again := Claim(copy))
+        assert again.is_revoked
