@@ -4,14 +4,16 @@ import logging
 import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from datetime import timezone
-from functools import partial
+from datetime import datetime, timedelta, timezone
+from functools import lru_cache, partial
+from time import time
 from typing import TYPE_CHECKING, NamedTuple, cast
+from uuid import uuid4
 
 from celery import states
 from celery.backends.base import DisabledBackend
 from celery.exceptions import WorkerLostError
-from celery.utils.time import maybe_iso8601, maybe_make_aware
+from celery.utils.time import maybe_iso8601
 from django.db import Error, connections
 from kombu.exceptions import ContentDisallowed
 
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 CLOCK_SKEW = 2
 
 _PROBE_ID = "celery-safeguards-probe"
+_ZONE_STEP = timedelta(minutes=15)
 
 
 class StoredResult(NamedTuple):
@@ -52,8 +55,24 @@ def result_of(app: App, task_name: str, task_id: str) -> StoredResult:
     except ContentDisallowed:  # It has a result that this process may not read, so leave that.
         return StoredResult(states.SUCCESS)
     done = maybe_iso8601(meta.get("date_done"))
-    stored_at = from_datetime(maybe_make_aware(done, timezone.utc)) if done else None
+    if done and not done.tzinfo:
+        done = done.replace(tzinfo=_zone_of(backend, minute=int(time() // 60)))
+    stored_at = from_datetime(done) if done else None
     return StoredResult(meta["status"], stored_at, isinstance(meta.get("result"), WorkerLostError))
+
+
+@lru_cache(maxsize=16)
+def _zone_of(backend: Backend, minute: int) -> timezone:
+    """A date with no zone may be in UTC, Django's, Celery's or its server's. Only a write tells."""
+    probe_id = f"{_PROBE_ID}-{uuid4().hex}"
+    backend.store_result(probe_id, None, states.SUCCESS)
+    try:
+        done = maybe_iso8601(backend.get_task_meta(probe_id, cache=False)["date_done"])
+    finally:
+        with suppress(NotImplementedError):
+            backend.forget(probe_id)
+    ahead = done.replace(tzinfo=timezone.utc) - datetime.now(timezone.utc)
+    return timezone(round(ahead / _ZONE_STEP) * _ZONE_STEP)
 
 
 def require(app: App, task_name: str) -> None:

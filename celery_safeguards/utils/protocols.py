@@ -1,6 +1,6 @@
 """The parts of Celery's objects that we use. Celery ships no types of its own."""
 
-from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 #: A task's arguments, and the options of a call. Their values are the user's.
@@ -45,7 +45,7 @@ class WorkerRequest(Protocol):
     on_reject: Callable[..., object]
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     persistent: bool
     is_async: bool
     expires: float | None

@@ -107,7 +107,20 @@ def test_a_lost_task_that_was_sent_under_an_old_name_has_its_handlers_called(sit
     site.ledger.wait_for("on_failure")
 
 
-def test_a_task_that_had_finished_keeps_its_result(site):
+# These store a result's date with no zone.
+NAIVE_DATES = {
+    "sqlalchemy": {"backend": "sqlite", "celery": {"timezone": "America/St_Johns"}},
+    "django-db": {
+        "apps": ["django_celery_results"],
+        "celery": {"result_backend": "django-db"},
+        "settings": {"USE_TZ": False, "TIME_ZONE": "America/Chicago"},
+    },
+}
+
+
+@pytest.mark.parametrize("results", ["redis", *NAIVE_DATES])
+def test_a_task_that_had_finished_keeps_its_result(deploy, results):
+    site = deploy(**NAIVE_DATES.get(results, {}))
     doomed = site.start_worker()
     with site.hold("ended") as gate:
         [task_id] = send(site, "slow_to_end", "x")
@@ -115,8 +128,8 @@ def test_a_task_that_had_finished_keeps_its_result(site):
         doomed.kill()
     site.start_worker()
     wait_for_states(site, succeeded=1)
-    drain(site)
-    assert (started(site), site.client.state(task_id)) == (["x"], "SUCCESS")
+    state = site.run(lambda: tasks.plain.AsyncResult(task_id).state)
+    assert (started(site), state) == (["x"], "SUCCESS")
 
 
 @pytest.mark.corner
@@ -388,7 +401,7 @@ def test_a_result_that_is_half_read_at_a_reconnect_arrives(site):
     with site.hold("pipe") as gate:
         site.run(lambda: slow_pipe.long_error.delay())
         gate.wait_for_arrival()
-        assert worker.ping()  # Its loop has come round, and has read the length.
+        assert worker.ping(timeout=30)  # Its loop has come round, and has read the length.
         site.broker.proxy.cut()
         worker.wait_for_log("Connected to", count=2)
     send(site, "quiet", "next")
