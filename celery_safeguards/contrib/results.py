@@ -5,7 +5,7 @@ from typing import Any
 
 from celery.states import READY_STATES
 from django.apps import apps
-from django.db import router
+from django.db import router, transaction
 from django.db.models import F
 from django.utils import timezone
 
@@ -35,8 +35,11 @@ def renew_chords(app: App, groups: Collection[str]) -> None:
 
 def expect_again(task_id: str, group: str) -> None:
     """It counts answers, and not members. One too many would end the chord with no body sent."""
-    if _model("TaskResult").objects.filter(task_id=task_id, status__in=READY_STATES).exists():
-        _model("ChordCounter").objects.filter(group_id=group).update(count=F("count") + 1)
+    counters, results = _model("ChordCounter"), _model("TaskResult")
+    # The answer goes with the count, so that a replay which was cut short can be repeated.
+    with transaction.atomic(router.db_for_write(results)):
+        if results.objects.filter(task_id=task_id, status__in=READY_STATES).delete()[0]:
+            counters.objects.filter(group_id=group).update(count=F("count") + 1)
 
 
 def _model(name: str) -> Any:

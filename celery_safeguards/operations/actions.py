@@ -142,7 +142,8 @@ def _whole(rows: Sequence[StoredMessage], outcome: Outcome) -> list[StoredMessag
 
 def _reopen_workflows(app: App, rows: Sequence[Row]) -> None:
     for row in rows:
-        if row.state in (*State.ENDED, State.FAILED) and not row.in_doubt:
+        # An ended row is in doubt only after a replay that was killed.
+        if row.state in State.ENDED or (row.state == State.FAILED and not row.in_doubt):
             request = row.message.request(app, data_only=True)
             with lifecycle.logging_errors(request, "reopen the workflow"):
                 backends.reopen_workflow(app, request)

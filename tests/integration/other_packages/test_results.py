@@ -4,10 +4,13 @@ import pytest
 from celery import chord
 from django.db import transaction
 
-from celery_safeguards import pause, resume, revoke
-from tests.integration.commit.helpers import rolled_back, rows
+from celery_safeguards import backends, lifecycle, pause, resume, revoke
+from tests.integration.commit.helpers import end_leases, rolled_back, rows
 from tests.integration.other_packages import tasks
 from tests.integration.tracking.helpers import wait_for_states
+from tests.project.probes import die
+from tests.support.operations import safeguards
+from tests.support.producer import ProducerDied
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.deployment(
@@ -90,7 +93,12 @@ def test_an_ending_outlives_the_loss_of_its_connection(site):
     wait_until(lambda: results(site) == expected, show=lambda: results(site))
 
 
-def test_a_member_that_is_replayed_while_its_chord_is_open_counts_once(site):
+@pytest.mark.parametrize(
+    ("module", "killed_at"),
+    [(backends, "reopen_workflow"), (lifecycle, "replay")],
+    ids=["before", "after"],
+)
+def test_a_member_that_is_replayed_while_its_chord_is_open_counts_once(site, module, killed_at):
     worker = site.start_worker(concurrency=2)
     with site.hold("slow"):
 
@@ -104,6 +112,14 @@ def test_a_member_that_is_replayed_while_its_chord_is_open_counts_once(site):
         site.client.app.control.revoke("second", terminate=True, signal="SIGKILL")
         wait_for_states(site, errored=1, revoked=1)
     worker.kill()  # It remembers the revoked id.
+    with pytest.raises(ProducerDied):
+
+        @site.run
+        def _():
+            setattr(module, killed_at, lambda *_: die())
+            safeguards("replay", "--no-input", "first", "second")
+
+    end_leases(site)
     site.manage("safeguards", "replay", "--no-input", "first", "second")
     site.start_worker(pool="solo")
     wait_until(lambda: results(site).get("body") == ("gather", "SUCCESS"))
