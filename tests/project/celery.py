@@ -1,8 +1,9 @@
 import os
 
-from celery.signals import worker_ready
+from celery.signals import worker_init, worker_ready
 from django.utils.module_loading import import_string
 
+from tests.project import time_outs
 from tests.project.config import config
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "tests.project.settings")
@@ -28,6 +29,8 @@ if config.plugin and config.bootstep:
     from celery_safeguards import SafeguardsStep
 
     app.steps["consumer"].add(SafeguardsStep)
+
+worker_init.connect(time_outs.lengthen_in_worker)
 
 
 @worker_ready.connect

@@ -27,6 +27,7 @@ class Config:
     bootstep: bool = True
     admin: bool = True
     psycopg2: bool = False
+    never_hung: tuple[str, ...] = ()
     apps: tuple[str, ...] = ()
     databases: dict[str, dict[str, Any]] = field(default_factory=_databases_in_memory)
     celery: dict[str, Any] = field(

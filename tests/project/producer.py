@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 
 import django
 
-from tests.project import app
+from tests.project import app, time_outs
 from tests.support import shipping
 
 
@@ -26,6 +26,7 @@ def main() -> None:
     # Not Celery's loader: it would run the system checks, which a web process does not.
     for module in ("tests.project.tasks", *app.conf.imports):
         import_module(module)
+    time_outs.lengthen()
     while True:
         connection.send_bytes(answer(connection.recv_bytes()))
 

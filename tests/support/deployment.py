@@ -149,6 +149,7 @@ class Deployment:
             bootstep=options.bootstep,
             admin=options.admin,
             psycopg2=options.database == "psycopg2",
+            never_hung=options.never_hung,
             apps=tuple(options.apps),
             databases={
                 alias: merge(settings, options.database_settings)

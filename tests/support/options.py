@@ -1,6 +1,7 @@
 """All that a test can choose about a deployment."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ class Options:
     broker: str = "redis"  # or rabbitmq, quorum, sqs, sqlite
     backend: str | None = "auto"  # or redis, sqlite, rpc, None; auto is redis unless on sqlite
     proxied: Sequence[str] = ()  # "database", "broker"
+    hangs: Sequence[str] = ()  # those that the test holds up in another way, as by a lock
     append_only: bool = False  # Redis keeps its data across a restart
     migrated: bool = True  # False leaves out the plugin's tables, and only those
 
@@ -38,6 +40,14 @@ class Options:
     def but(self, **changes: Any) -> "Options":
         """A copy with these changes. Dictionaries are merged."""
         return dataclasses.replace(self, **merge(vars(self), changes))
+
+    @property
+    def never_hung(self) -> tuple[str, ...]:
+        """See `project.time_outs`. Benchmarks, and another release, keep their defaults."""
+        if not self.plugin or "PYTEST_VERSION" not in os.environ or "PYTHONPATH" in self.env:
+            return ()
+        has_no_login = ["database"] if self.database == "sqlite" else []
+        return tuple({"database", "broker"} - {*self.proxied, *self.hangs, *has_no_login})
 
     @property
     def result_backend(self) -> str | None:

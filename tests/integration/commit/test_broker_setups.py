@@ -30,6 +30,7 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.deployment(tasks=[tasks])
 
 
+@pytest.mark.deployment(hangs=["broker"])
 def test_a_silent_sentinel_is_given_up_on_after_the_users_time_out(site):
     with Sentinel(site.broker.server) as sentinel, contextlib.closing(Proxy(sentinel.port)) as mute:
         mute.stall()

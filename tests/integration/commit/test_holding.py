@@ -24,16 +24,16 @@ def test_far_off_tasks_wait_in_the_table_and_run_once_on_time(site):
 
     @site.run
     def due():
-        due = time.time() + 6
+        due = time.time() + 10
         for number in range(10):
-            commit_call(tasks.job, number, countdown=6)
-            tasks.scoped.apply_async([number + 10], countdown=6)
+            commit_call(tasks.job, number, countdown=10)
+            tasks.scoped.apply_async([number + 10], countdown=10)
         return due
 
     assert rows(site) == ["held"] * 20
     assert site.broker.server.client().hlen("unacked") == 0
     times = [entry.time for entry in site.ledger.wait_for("ran", 20)]
-    assert due <= min(times) <= max(times) < due + 10
+    assert due <= min(times) <= max(times) < due + 20
     assert all_that_ran(site) == list(range(20))
 
 

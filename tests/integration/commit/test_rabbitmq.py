@@ -185,6 +185,7 @@ def memory_alarm(server):
         set_watermark("0.6")
 
 
+@pytest.mark.deployment(hangs=["broker"])
 def test_a_memory_alarm_is_an_outage(site):
     def ports_to_the_broker():
         sockets = psutil.Process(site.producer.pid).net_connections()

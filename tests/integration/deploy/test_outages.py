@@ -107,6 +107,7 @@ def test_a_new_worker_gets_its_tasks_even_with_the_database_down(site):
     site.ledger.wait_for("novelty", timeout=60)
 
 
+@pytest.mark.deployment(hangs=["database"])
 def test_a_table_locked_by_a_migration_does_not_stop_a_warm_shutdown(site):
     worker = site.start_worker(release="old")
     address = site.database.settings()["default"]
@@ -123,6 +124,7 @@ def test_a_table_locked_by_a_migration_does_not_stop_a_warm_shutdown(site):
 
 @pytest.mark.deployment(broker="rabbitmq", safeguards={"MAX_REQUEUES": 0, "RETIRED": ["gone"]})
 @pytest.mark.parametrize("fault", ["refuse", "stall"])
+@pytest.mark.deployment(hangs=["broker"])
 def test_an_ending_waits_for_the_result_backend(site, fault):
     with contextlib.closing(Proxy(site.broker.redis.port)) as proxy:
         url = f"redis://127.0.0.1:{proxy.port}/0"

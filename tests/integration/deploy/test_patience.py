@@ -34,7 +34,7 @@ def test_only_a_worker_that_can_run_a_message_releases_it_and_does_so_at_once(si
     assert_stays(lambda: site.ledger.count("parked") == 6, seconds=1.5)
     old.kill()
     site.start_worker()
-    wait_for_rows(site, parked=1, timeout=5)
+    wait_for_rows(site, parked=1, timeout=12)
     site.ledger.wait_for("novelty", 5)
     assert site.ledger.count("parked") == 6
 

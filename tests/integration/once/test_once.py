@@ -9,7 +9,6 @@ from django.db import transaction
 
 from celery_safeguards import lifecycle, revoke
 from celery_safeguards.db import starts
-from celery_safeguards.relay import publisher
 from celery_safeguards.relay.rabbitmq import RabbitMQTransport
 from celery_safeguards.relay.transport import PublishResult
 from celery_safeguards.utils.timestamps import span
@@ -222,7 +221,6 @@ def test_storing_a_message_that_got_no_confirm_does_not_let_it_start_again(site)
             result.refused.append((0, ConnectionError()))
 
         stock, RabbitMQTransport.send = RabbitMQTransport.send, send
-        publisher.ANSWER_WITHIN = 60
         tasks.charge.delay(1)
 
     site.run(lose_the_confirm)

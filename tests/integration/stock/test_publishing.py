@@ -82,6 +82,7 @@ class Narrow(Proxy):
     [(SlowToLogIn, 1, "rabbitmq"), (Narrow, 4_000_000, "redis")],
     ids=["slow login", "slow link"],
 )
+@pytest.mark.deployment(hangs=["broker"])
 def test_a_slow_broker_gets_each_message_once(site, link, size, broker):
     with contextlib.closing(link(site.broker.server.port)) as proxy:
         url = site.broker.settings()["broker_url"]

@@ -43,9 +43,9 @@ def test_one_sweep_at_a_time_reads_a_long_backlog(site):
 
 def test_the_lock_of_a_dead_sweep_holds_up_no_worker(site):
     site.run(lambda: tasks.routed.delay(1))
+    site.start_worker()
     redis, lock = site.broker.redis.client(), "_safeguards.sweeping.side"
     redis.set(lock, "dead", ex=LEASE_SECONDS)
-    site.start_worker()
     sweep = site.run(lambda: revoke_scope.delay("campaign:1", created_before=None))
     site.client.wait_for_state(sweep, "RETRY")
     redis.delete(lock)

@@ -74,6 +74,7 @@ def test_on_sqlite_the_caller_can_write_while_it_reads(site):
 
 
 @pytest.mark.parametrize("database", ["postgres", "mysql"])
+@pytest.mark.deployment(hangs=["database"])
 def test_a_lock_on_our_table_holds_up_one_call_and_no_query(site, database):
     @site.run
     def _():
@@ -96,7 +97,7 @@ def test_a_signals_exception_during_the_write_loses_no_row(site):
         tasks.quiet.delay(0)
         lock = lock_our_table()
         signal.signal(signal.SIGALRM, interrupt)
-        signal.setitimer(signal.ITIMER_REAL, 1)
+        signal.setitimer(signal.ITIMER_REAL, 3)
         with pytest.raises(SoftTimeLimitExceeded):
             tasks.quiet.delay(1)
         lock.close()

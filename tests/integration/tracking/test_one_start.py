@@ -171,8 +171,11 @@ def test_each_ending_is_recorded_with_the_arguments_that_a_replay_needs(site):
     send(site, "chatty", 1)
     send(site, "undecorated", 1)
     overrun = site.run(lambda: tasks.overruns.delay())
-    site.start_worker()
-    site.client.app.control.revoke(cancelled, reply=True, limit=1, timeout=30)
+    with site.hold("work") as gate:
+        worker = site.start_worker()
+        gate.wait_for_arrival()
+        wait_until(worker.ping)
+        site.client.app.control.revoke(cancelled, reply=True, limit=1, timeout=30)
     wait_for_states(site, succeeded=1, errored=4, revoked=2)
     reasons = {each: column(site, "reason", each) for each in (bad, overrun, expired, cancelled)}
     assert reasons == {

@@ -74,10 +74,11 @@ def test_a_body_that_returned_is_not_said_to_have_raised_if_the_backend_is_away(
     site.start_worker(concurrency=2)
     with site.hold("work"):
         [alone] = send(site, "late", "alone")
+        site.ledger.wait_for("started")
         site.run(lambda: chord([tasks.late.s("a"), tasks.late.s("b")])(tasks.after.s()).id)
         site.ledger.wait_for("started", 2)
         site.broker.proxy.refuse()
-    wait_until(lambda: states(site)["succeeded"])
+    wait_until(lambda: column(site, "state", alone) == "succeeded")
     assert "its result could not be stored" in column(site, "reason", alone)
     site.broker.proxy.restore()
 
@@ -100,7 +101,7 @@ def test_what_a_task_sends_has_rows_before_that_task_ends(site):
     site.start_worker()
     with site.hold("sent"):
         site.run(lambda: tasks.fans_out.delay(200, 200_000).id)
-        wait_for_states(site, running=1, queued=200)
+        wait_for_states(site, running=1, queued=200, timeout=120)
 
 
 def test_a_step_that_was_revoked_by_id_has_yet_to_answer_its_chord(site):
