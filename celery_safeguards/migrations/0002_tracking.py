@@ -6,7 +6,12 @@ from django.db import migrations, models
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 
 STATES = "waiting held parked failed paused queued running succeeded errored revoked passed"
-WITH_TEXT = ("heartbeat", "historyentry", "pause", "revocation", "storedmessage", "worker")
+#: The models that have text, each with the end of its table's name.
+WITH_TEXT = {
+    "historyentry": "history",
+    "storedmessage": "message",
+    **{name: name for name in ("heartbeat", "pause", "revocation", "worker")},
+}
 FIELDS: dict[str, Any] = {
     "origin": models.CharField(max_length=100, db_default=""),
     "claim": models.BigIntegerField(null=True),
@@ -35,14 +40,13 @@ class RunStatements(migrations.RunPython):
     reduces_to_sql = True
 
 
-def store_text_exactly(model: str, apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
+def store_text_exactly(table: str, apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
     """MySQL's defaults may refuse some characters, and ignore case and trailing spaces."""
     connection = schema_editor.connection
     if connection.vendor != "mysql":
         return
     is_mariadb = connection.mysql_is_mariadb  # type: ignore[attr-defined]
     collation = "utf8mb4_nopad_bin" if is_mariadb else "utf8mb4_0900_bin"
-    table = apps.get_model("celery_safeguards", model)._meta.db_table
     schema_editor.execute(
         f"ALTER TABLE {table} CONVERT TO CHARACTER SET utf8mb4 COLLATE {collation}"
     )
@@ -170,12 +174,12 @@ class Migration(migrations.Migration):
         ),
         *(
             RunStatements(
-                partial(store_text_exactly, model),
+                partial(store_text_exactly, f"celery_safeguards_{table}"),
                 migrations.RunPython.noop,
                 atomic=False,
                 hints={"model_name": model},
             )
-            for model in WITH_TEXT
+            for model, table in WITH_TEXT.items()
         ),
         # Last: `db.schema` looks for it, and MySQL commits each step by itself.
         migrations.AddField("storedmessage", "in_doubt", models.BooleanField(db_default=False)),
