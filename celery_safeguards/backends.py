@@ -55,22 +55,27 @@ def result_of(app: App, task_name: str, task_id: str) -> StoredResult:
     except ContentDisallowed:  # It has a result that this process may not read, so leave that.
         return StoredResult(states.SUCCESS)
     done = maybe_iso8601(meta.get("date_done"))
-    if done and not done.tzinfo:
-        done = done.replace(tzinfo=_zone_of(backend, minute=int(time() // 60)))
-    stored_at = from_datetime(done) if done else None
+    stored_at = from_datetime(_with_zone(done, backend)) if done else None
     return StoredResult(meta["status"], stored_at, isinstance(meta.get("result"), WorkerLostError))
+
+
+def _with_zone(done: datetime, backend: Backend) -> datetime:
+    if done.tzinfo or _is_in_django(backend):  # Without USE_TZ, Django's dates are local.
+        return done.astimezone(timezone.utc)
+    if _is_a(backend, "celery.backends.database", "DatabaseBackend"):
+        return done.replace(tzinfo=_zone_of(backend, minute=int(time() // 60)))
+    return done.replace(tzinfo=timezone.utc)
 
 
 @lru_cache(maxsize=16)
 def _zone_of(backend: Backend, minute: int) -> timezone:
-    """A date with no zone may be in UTC, Django's, Celery's or its server's. Only a write tells."""
+    """SQLAlchemy's dates are in UTC, in Celery's zone or in the server's. Only a write tells."""
     probe_id = f"{_PROBE_ID}-{uuid4().hex}"
     backend.store_result(probe_id, None, states.SUCCESS)
     try:
         done = maybe_iso8601(backend.get_task_meta(probe_id, cache=False)["date_done"])
     finally:
-        with suppress(NotImplementedError):
-            backend.forget(probe_id)
+        backend.forget(probe_id)
     ahead = done.replace(tzinfo=timezone.utc) - datetime.now(timezone.utc)
     return timezone(round(ahead / _ZONE_STEP) * _ZONE_STEP)
 

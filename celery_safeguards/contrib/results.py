@@ -36,10 +36,12 @@ def renew_chords(app: App, groups: Collection[str]) -> None:
 def expect_again(task_id: str, group: str) -> None:
     """It counts answers, and not members. One too many would end the chord with no body sent."""
     counters, results = _model("ChordCounter"), _model("TaskResult")
+    counter = counters.objects.filter(group_id=group)
+    answer = results.objects.filter(task_id=task_id, status__in=READY_STATES)
     # The answer goes with the count, so that a replay which was cut short can be repeated.
-    with transaction.atomic(router.db_for_write(results)):
-        if results.objects.filter(task_id=task_id, status__in=READY_STATES).delete()[0]:
-            counters.objects.filter(group_id=group).update(count=F("count") + 1)
+    with transaction.atomic(router.db_for_write(counters)):
+        if counter.select_for_update().first() and answer.delete()[0]:
+            counter.update(count=F("count") + 1)
 
 
 def _model(name: str) -> Any:

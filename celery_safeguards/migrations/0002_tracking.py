@@ -2,7 +2,7 @@ from functools import partial
 from typing import Any
 
 from django.apps.registry import Apps
-from django.db import migrations, models
+from django.db import migrations, models, router
 from django.db.backends.base.schema import BaseDatabaseSchemaEditor
 
 STATES = "waiting held parked failed paused queued running succeeded errored revoked passed"
@@ -40,11 +40,15 @@ class RunStatements(migrations.RunPython):
     reduces_to_sql = True
 
 
-def store_text_exactly(table: str, apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
+def store_text_exactly(model: str, apps: Apps, schema_editor: BaseDatabaseSchemaEditor) -> None:
     """MySQL's defaults may refuse some characters, and ignore case and trailing spaces."""
     connection = schema_editor.connection
-    if connection.vendor != "mysql":
+    is_here = router.allow_migrate_model(
+        connection.alias, apps.get_model("celery_safeguards", model)
+    )
+    if connection.vendor != "mysql" or not is_here:
         return
+    table = f"celery_safeguards_{WITH_TEXT[model]}"
     is_mariadb = connection.mysql_is_mariadb  # type: ignore[attr-defined]
     collation = "utf8mb4_nopad_bin" if is_mariadb else "utf8mb4_0900_bin"
     schema_editor.execute(
@@ -174,12 +178,12 @@ class Migration(migrations.Migration):
         ),
         *(
             RunStatements(
-                partial(store_text_exactly, f"celery_safeguards_{table}"),
+                partial(store_text_exactly, model),
                 migrations.RunPython.noop,
                 atomic=False,
                 hints={"model_name": model},
             )
-            for model, table in WITH_TEXT.items()
+            for model in WITH_TEXT
         ),
         # Last: `db.schema` looks for it, and MySQL commits each step by itself.
         migrations.AddField("storedmessage", "in_doubt", models.BooleanField(db_default=False)),
