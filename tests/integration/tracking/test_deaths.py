@@ -128,8 +128,10 @@ def test_a_task_that_had_finished_keeps_its_result(deploy, results):
         doomed.kill()
     site.start_worker()
     wait_for_states(site, succeeded=1)
+    send(site, "quiet", "next")
+    wait_for_states(site, succeeded=2)
     state = site.run(lambda: tasks.plain.AsyncResult(task_id).state)
-    assert (started(site), state) == (["x"], "SUCCESS")
+    assert (started(site), state) == (["x", "next"], "SUCCESS")
 
 
 @pytest.mark.corner
